@@ -1,0 +1,62 @@
+"""The collapsed upper tail inequality (thesis §4.8), for samples ≥ 0."""
+
+import numpy as np
+
+from safe_rl.bounds.classical import bernstein
+
+_LEAST_THRESHOLD = 1.0  # c_min, in the samples' units
+
+
+def cut_at(x: np.ndarray, delta: float, c: float | np.ndarray, size: int | None = None) -> float:
+    """Theorem 23 with thresholds fixed beforehand; with `size`, the prediction (4.15)."""
+    z = np.minimum(x, c) / c
+    return float(bernstein(z.mean(), z.var(ddof=1), 1, size or len(x), delta) / np.mean(1 / c))
+
+
+def confidence_at(x: np.ndarray, value: float, c: float | np.ndarray) -> float:
+    """Corollary 7: the confidence with which Theorem 23 gives the lower bound `value`."""
+    n, z = len(x), np.minimum(x, c) / c
+    k1 = 7 * n / (3 * (n - 1))
+    k2 = np.sqrt(2 * n * z.var(ddof=1))
+    k3 = value * n * np.mean(1 / c) - z.sum()
+    if k3 >= 0:
+        return 0.0
+    k4 = (np.sqrt(k2**2 - 4 * k1 * k3) - k2) / (2 * k1)
+    return float(max(0.0, 1 - 2 * np.exp(-(k4**2))))
+
+
+def best_threshold(x: np.ndarray, delta: float, size: int) -> float:
+    """The c ≥ c_min that maximises (4.15), among the samples and a fine geometric grid."""
+    n, x = len(x), np.sort(x)
+    if n < 2:
+        return float(x.max(initial=_LEAST_THRESHOLD))
+    grid = np.geomspace(_LEAST_THRESHOLD, max(x[-1], _LEAST_THRESHOLD), 200)
+    c = np.concatenate([grid, x[x > _LEAST_THRESHOLD]])
+    kept = np.searchsorted(x, c)
+    total = np.append(0, np.cumsum(x))[kept] + (n - kept) * c
+    squares = np.append(0, np.cumsum(x**2))[kept] + (n - kept) * c**2
+    variance = np.maximum(squares - total**2 / n, 0) / (n - 1)
+    return float(c[np.argmax(bernstein(total / n, variance, c, size, delta))])
+
+
+def split_threshold(
+    x: np.ndarray, delta: float, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Algorithm 4.11, lines 1 to 3: the samples left to test, and c from the other fifth."""
+    pre, post = np.split(rng.permutation(np.minimum(x, 1e100)), [len(x) // 5])
+    return post, best_threshold(pre, delta, len(post))
+
+
+def cut(x: np.ndarray, delta: float, rng: np.random.Generator) -> float:
+    """Algorithm 4.11."""
+    post, c = split_threshold(x, delta, rng)
+    return cut_at(post, delta, c)
+
+
+def predict_cut(x: np.ndarray, delta: float, size: int, rng: np.random.Generator) -> float:
+    """Algorithm 5.1: the bound that `size` such samples are predicted to give."""
+    if len(x) == 2:  # none can be spared to choose c
+        return cut_at(x, delta, best_threshold(x, delta, size), size)
+    spared = 1 if len(x) < 200 else len(x) // 20
+    x = rng.permutation(x)
+    return cut_at(x[spared:], delta, best_threshold(x[:spared], delta, size), size)

@@ -1,0 +1,166 @@
+"""Gaffke's bound: the δ-quantile of Σ Dᵢxᵢ, with D uniform on the simplex and x₀ = 0 added.
+
+It is exact for independent samples xᵢ ≥ 0 whose means are all at most μ (conjectured by Gaffke,
+2005; proved by Vlassis and Thomas, arXiv:2607.08415). Writing D as normalised unit exponentials E,
+
+    P(Σ Dᵢxᵢ ≤ m) = P(Σ Eᵢyᵢ ≤ 0),   yᵢ = xᵢ/m − 1,
+
+and the right side has the moment generating function Π 1/(1 − s·yᵢ), which is inverted here.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, ndtri
+
+_LARGEST_RATIO = 1e100  # lowering a sample keeps the bound valid, and this keeps squares finite
+_SERIES_RADIUS = 0.5
+_SERIES_TERMS = 16
+_HALVINGS = 13
+
+
+def gaffke(x: np.ndarray, delta: float) -> float:
+    """The 1−δ lower bound for samples `x` ≥ 0 of shape (n,)."""
+    values, counts = _with_zero(x)
+    scale = values[-1]
+    if scale == 0:
+        return 0.0
+    values = values / scale
+    below, above = 0.0, 1.0
+    m = float(saddlepoint_bound(*summarise(np.maximum(x, 0) / scale), min(delta, 0.3)))
+    for _ in range(200):
+        if not below < m < above:
+            m = np.sqrt(below) * np.sqrt(above) if below else above / 16
+        log_p, slope = _log_tail(values, counts, m)
+        miss = np.log(delta) - log_p
+        below, above = (m, above) if miss > 0 else (below, m)
+        # log P is concave in m, so a Newton step never lands above the quantile.
+        step = miss / slope if slope > 0 else np.inf
+        m *= 1 + step
+        if abs(miss) < 1e-6 and abs(step) < 1e-6:
+            return float(min(m, above) * scale)
+        if above - below <= 1e-14 * above:
+            break
+    return float(below * scale)
+
+
+def tail_probability(x: np.ndarray, m: float) -> float:
+    """P(Σ Dᵢxᵢ ≤ m): the p-value of "the mean is at most m"."""
+    if m >= x.max():
+        return 1.0
+    return float(np.exp(_log_tail(*_with_zero(x), m)[0])) if m > 0 else 0.0
+
+
+def _with_zero(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    values, counts = np.unique(np.append(x, 0.0), return_counts=True)
+    return values, counts.astype(float)
+
+
+def _log_tail(values: np.ndarray, counts: np.ndarray, m: float) -> tuple[float, float]:
+    """log P(Σ Dᵢxᵢ ≤ m) and its derivative in log m, along the line s = −q(1 + iτ).
+
+    With aᵢ = q·yᵢ/(1 + q·yᵢ) and φ(τ) = Π 1/(1 + iτaᵢ),
+
+        P = Π 1/(1 + q·yᵢ) · (1/π) ∫₀^∞ Re φ(τ)/(1 + iτ) dτ.
+
+    Any q in (0, 1) gives the same P; the saddlepoint makes the integrand a bump.
+    """
+    y = np.minimum(values, m * _LARGEST_RATIO) / m - 1
+    q = expit(brentq(lambda v: counts @ (y / (1 / expit(v) + y)) + 1, -40, 30, xtol=1e-4))
+    a = y / (1 / q + y)
+    width = 1 / np.sqrt(counts @ a**2 + 1)
+    reach = 8 * width
+    while counts @ np.log1p((reach * a) ** 2) + np.log1p(reach**2) < 56 + 2 * np.log(reach / width):
+        reach *= 2
+    tail, density = _integrate(_characteristic(a * reach, counts), width, reach)
+    log_p = np.log(tail / np.pi) - counts @ np.log1p(q * y)
+    return min(float(log_p), 0.0), float((counts.sum() - 1) * q * density / tail)
+
+
+def _characteristic(a: np.ndarray, counts: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """φ(τ) = Π 1/(1 + iτaᵢ) for τ in [0, 1]. Small aᵢ enter through their power sums."""
+    small = np.abs(a) < _SERIES_RADIUS
+    series = np.zeros(_SERIES_TERMS + 1)
+    bulk, power = a[small], counts[small]
+    for k in range(1, _SERIES_TERMS + 1):
+        power *= bulk
+        series[-1 - k] = power.sum() / k
+    rest, rest_counts = a[~small], counts[~small]
+
+    def evaluate(tau: np.ndarray) -> np.ndarray:
+        log_phi = np.polyval(series, -1j * tau)
+        for start in range(0, len(rest), 64):
+            z, n = np.outer(tau, rest[start : start + 64]), rest_counts[start : start + 64]
+            log_phi -= np.log1p(z * z) @ n / 2 + 1j * (np.arctan(z) @ n)
+        return np.exp(log_phi)
+
+    return evaluate
+
+
+def _integrate(phi: Callable[[np.ndarray], np.ndarray], width: float, reach: float) -> np.ndarray:
+    """∫ Re φ/(1 + iτ) and ∫ Re φ by the trapezoid rule in τ = width·sinh v, halving the step."""
+
+    def total(v: np.ndarray) -> np.ndarray:
+        tau = width * np.sinh(v)
+        terms = phi(tau / reach) * (width * np.cosh(v))
+        return np.array([(terms / (1 + 1j * tau)).real.sum(), terms.real.sum()])
+
+    end, step = np.arcsinh(reach / width), 1 / 8
+    result = step * (width / 2 + total(np.arange(step, end, step)))
+    for _ in range(_HALVINGS):
+        previous, step = result, step / 2
+        result = previous / 2 + step * total(np.arange(step, end, 2 * step))
+        if abs(result[0] - previous[0]) < 1e-9 * result[0]:
+            break
+    return result
+
+
+def summarise(x: np.ndarray, groups: int = 96) -> tuple[np.ndarray, np.ndarray]:
+    """Group means and sizes of the sorted samples (..., n); both tails stay ungrouped."""
+    n = x.shape[-1]
+    if n <= 2 * groups:
+        return x, np.ones(n)
+    ranks = np.geomspace(1, n / 2, groups).astype(int)
+    edges = np.unique(np.concatenate([[0, n], ranks, n - ranks]))
+    counts = np.diff(edges).astype(float)
+    return np.add.reduceat(np.sort(x, axis=-1), edges[:-1], axis=-1) / counts, counts
+
+
+def saddlepoint_bound(x: np.ndarray, counts: np.ndarray, delta: float) -> np.ndarray:
+    """Approximate bounds for rows of samples (..., k), sample j seen `counts[j]` times.
+
+    This is the Lugannani–Rice tail in its r* form. A tilt u > 0 is the saddlepoint of
+    m = Σ xᵢ/(1 + u·xᵢ) / Σ 1/(1 + u·xᵢ), so one secant search in log u finds the bound.
+    It serves searches and starting points, never a decision.
+    """
+    x = np.concatenate([x, np.zeros((*x.shape[:-1], 1))], axis=-1)
+    counts = np.append(counts, 1.0)
+    empty = x.max(axis=-1) <= 0
+    x[empty, 0] = 1.0
+    scale = np.maximum(x @ counts / counts.sum(), 1e-300)
+    x /= scale[..., None]
+    target = -ndtri(min(delta, 0.3))
+
+    def at(log_u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        u = np.exp(log_u)[..., None]
+        tilt = 1 / (1 + u * x)
+        m = (tilt * x) @ counts / (tilt @ counts)
+        a = u * (x - m[..., None]) / (1 + u * m[..., None])
+        w = np.sqrt(np.maximum(2 * np.log1p(np.maximum(a, 1e-16 - 1)) @ counts, 1e-12))
+        v = np.sqrt(np.maximum((a * tilt * (1 + u * m[..., None])) ** 2 @ counts, 1e-12))
+        return m, w + np.log(v / w) / w - target
+
+    log_u = np.log(target / np.sqrt((x - 1) ** 2 @ counts))
+    m, miss = at(log_u)
+    slope = np.ones_like(miss)
+    for _ in range(60):
+        if np.abs(miss).max() < 1e-3:
+            break
+        step = np.clip(-miss / slope, -4, 4)
+        log_u = log_u + step
+        m, new_miss = at(log_u)
+        moved = np.abs(step) > 1e-9
+        slope = np.clip((new_miss - miss) / np.where(moved, step, 1), 0.05, 20)
+        slope, miss = np.where(moved, slope, 1), new_miss
+    return np.where(empty, 0.0, m * scale)
