@@ -1,0 +1,80 @@
+"""Deploy a policy only when a high-confidence lower bound on its return clears a baseline.
+
+Importing the package registers its environments. Everything else loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from safe_rl import envs
+from safe_rl._version import __version__
+from safe_rl.envs import baseline_policy
+
+if TYPE_CHECKING:
+    from safe_rl import bounds
+    from safe_rl.agents.daedalus import Daedalus, Daedalus2
+    from safe_rl.data.episodes import Episodes
+    from safe_rl.data.rollout import collect
+    from safe_rl.evaluation import estimate, hcope, risk_curve
+    from safe_rl.gate import Decision, SafetyGate
+    from safe_rl.improvement import improve
+    from safe_rl.policies import (
+        LinearPolicy,
+        Mixture,
+        MlpPolicy,
+        Policy,
+        TabularPolicy,
+        load_policy,
+    )
+    from safe_rl.policies.sb3 import from_sb3
+    from safe_rl.returns import ReturnSpec
+
+_HOMES = {
+    "agents.daedalus": "Daedalus Daedalus2",
+    "data.episodes": "Episodes",
+    "data.rollout": "collect",
+    "evaluation": "estimate hcope risk_curve",
+    "gate": "Decision SafetyGate",
+    "improvement": "improve",
+    "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
+    "policies.sb3": "from_sb3",
+    "returns": "ReturnSpec",
+}
+
+__all__ = [
+    "Daedalus",
+    "Daedalus2",
+    "Decision",
+    "Episodes",
+    "LinearPolicy",
+    "Mixture",
+    "MlpPolicy",
+    "Policy",
+    "ReturnSpec",
+    "SafetyGate",
+    "TabularPolicy",
+    "__version__",
+    "baseline_policy",
+    "bounds",
+    "collect",
+    "envs",
+    "estimate",
+    "from_sb3",
+    "hcope",
+    "improve",
+    "load_policy",
+    "risk_curve",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("agents", "bounds", "estimators", "policies", "report"):
+        return importlib.import_module(f"safe_rl.{name}")
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"safe_rl.{module}"), name)
+    raise AttributeError(f"module 'safe_rl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

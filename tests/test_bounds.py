@@ -112,7 +112,9 @@ def test_betting_holds_at_every_moment_and_never_falls():
 @pytest.mark.parametrize("method", EXACT)
 def test_exact_bounds_allow_for_a_rare_large_loss(method):
     rng = np.random.default_rng(8)
-    bounds = [lower_bound(rng.random(60) > 0.02, 0.05, method, high=1, seed=rng) for _ in range(100)]
+    bounds = [
+        lower_bound(rng.random(60) > 0.02, 0.05, method, high=1, seed=rng) for _ in range(100)
+    ]
     assert np.mean(np.array(bounds) > 0.98) <= 0.05
 
 
@@ -126,7 +128,9 @@ def test_confidence_inverts_the_bound(method):
 
 
 def test_upper_bound_is_clopper_pearson():
-    assert upper_bound(np.arange(40) < 9, 0.05, high=1) == pytest.approx(stats.beta.ppf(0.95, 10, 31))
+    assert upper_bound(np.arange(40) < 9, 0.05, high=1) == pytest.approx(
+        stats.beta.ppf(0.95, 10, 31)
+    )
 
 
 @pytest.mark.parametrize("method", ["gaffke", "cut", "ttest", "bca"])
@@ -134,7 +138,9 @@ def test_prediction_has_the_width_of_the_later_bound(method):
     rng = np.random.default_rng(10)
     few, many = rng.gamma(2, 1, 4000), rng.gamma(2, 1, 16_000)
     predicted = few.mean() - predicted_bound(few, 0.05, method, size=16_000, seed=0)
-    assert predicted == pytest.approx(many.mean() - lower_bound(many, 0.05, method, seed=0), rel=0.3)
+    assert predicted == pytest.approx(
+        many.mean() - lower_bound(many, 0.05, method, seed=0), rel=0.3
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Agents that improve a policy safely, and the safe deployment of policies trained elsewhere."""

@@ -1,0 +1,120 @@
+"""An agent's progress bar, its printed decisions, and SB3's logger and callbacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from safe_rl.data.episodes import Episodes
+
+
+class Monitor:
+    """Tells the outside about an agent's iterations. SB3 is imported only if it is asked for.
+
+    Attributes:
+        untold: Steps of the last iteration that callbacks have not yet been called for.
+        listeners: Functions called with no arguments after each iteration.
+    """
+
+    def __init__(self, agent: Any) -> None:
+        self._agent, self.untold = agent, 0
+        self.listeners: list[Any] = []
+        self._logger: Any = None
+        self._callback: Any = None
+        self._own_logger = True
+
+    def use(self, logger: Any) -> None:
+        """Keep this logger from now on."""
+        self._logger, self._own_logger = logger, False
+
+    @property
+    def logger(self) -> Any:
+        """The SB3 logger; a silent one unless TensorBoard or another was asked for."""
+        if self._logger is None:
+            from stable_baselines3.common.logger import Logger
+
+            self._logger = Logger(None, [])
+        return self._logger
+
+    @contextmanager
+    def watch(
+        self, callback: Any, limits: tuple[Any, Any], name: str, new_run: bool, progress_bar: bool
+    ) -> Iterator[None]:
+        """Span one call of `learn`. `limits` are its episodes and its steps."""
+        if self._own_logger and self._agent.tensorboard_log is not None:
+            from stable_baselines3.common.utils import configure_logger
+
+            try:
+                self._logger = configure_logger(0, str(self._agent.tensorboard_log), name, new_run)
+            except ImportError as error:
+                raise ValueError("tensorboard_log needs it; run pip install tensorboard") from error
+        self._callback = None if callback is None else _as_callback(callback)
+        if self._callback is not None:
+            self._callback.init_callback(self._agent)
+            self._callback.on_training_start(
+                {"total_timesteps": limits[1], "self": self._agent}, {}
+            )
+            self._callback.on_rollout_start()
+        self._by_episodes = limits[0] is not None
+        total, unit = (limits[0], "episode") if self._by_episodes else (limits[1], "step")
+        with tqdm(total=total, unit=unit, disable=not progress_bar) as self._bar:
+            yield
+        if self._callback is not None:
+            self._callback.on_training_end()
+        if self._logger is not None and self._logger.name_to_value:
+            self._logger.dump(self._agent.num_timesteps)
+
+    def report(self, fresh: Episodes, log_interval: int | None) -> bool:
+        """Announce the iteration that just ended; False if a callback wants to stop."""
+        history = self._agent.history
+        record, decision = history[-1], history[-1].decision
+        for listener in self.listeners:
+            listener()
+        self._bar.update(len(fresh) if self._by_episodes else len(fresh.rewards))
+        if self._agent.verbose:
+            tqdm.write(f"[{record.episodes:,} episodes, mean {record.mean_return:.4g}] {decision}")
+        go_on = self._callback is None or self._tick(fresh)
+        if self._logger is not None and log_interval and len(history) % log_interval == 0:
+            values = {
+                "rollout/ep_rew_mean": record.mean_return,
+                "rollout/ep_len_mean": float(fresh.lengths.mean()),
+                "time/episodes": record.episodes,
+                "time/total_timesteps": record.timesteps,
+                "gate/tested": int(decision.tested),
+                "gate/passed": int(decision.passed),
+                "gate/delta_spent": decision.delta_spent,
+            }
+            if decision.tested:
+                values["gate/lower_bound"] = decision.bound.lower
+                values["gate/effective_sample_size"] = decision.bound.effective_sample_size
+            for key, value in values.items():
+                self._logger.record(key, value)
+            self._logger.dump(record.timesteps)
+        return go_on
+
+    def _tick(self, fresh: Episodes) -> bool:
+        """Call back once for each step collected, so that frequencies count steps, as in SB3."""
+        callback, self.untold = self._callback, len(fresh.rewards)
+        try:
+            callback.on_rollout_end()
+            for reward, step in zip(fresh.rewards, range(1, self.untold + 1), strict=True):
+                self.untold -= 1
+                done = fresh.offsets[fresh.offsets.searchsorted(step)] == step
+                callback.update_locals(
+                    {"rewards": reward[None], "dones": done[None], "infos": [{}]}
+                )
+                if not callback.on_step():
+                    return False
+            callback.on_rollout_start()
+        finally:
+            self.untold = 0
+        return True
+
+
+def _as_callback(callback: Any) -> Any:
+    from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+
+    if isinstance(callback, list):
+        return CallbackList(callback)
+    return callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)

@@ -1,0 +1,28 @@
+"""Independent random streams from one seed."""
+
+import zlib
+
+import numpy as np
+
+from safe_rl import _checks
+
+
+def resolve(seed: int | None) -> int:
+    """The seed as a Python int; fresh entropy for None."""
+    if seed is None:
+        return int(np.random.default_rng().integers(2**63))
+    return _checks.count("seed", seed, least=0)
+
+
+def derive(seed: int, purpose: str, index: int = 0) -> int:
+    """A 62-bit seed for one purpose, unrelated to those of other seeds, purposes and indices."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), index))
+    return int(sequence.generate_state(1, np.uint64)[0]) >> 2
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """Scramble uint64 values one to one (the finaliser of SplitMix64)."""
+    z = values + np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

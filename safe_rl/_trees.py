@@ -1,0 +1,57 @@
+"""Observations are arrays, or dicts and tuples of them, with the batch axis first in each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+Tree = Any
+
+
+def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to matching leaves. None stays None; a space gives its own structure."""
+    if isinstance(tree, np.ndarray):
+        return function(tree, *others)
+    if isinstance(tree, Mapping):
+        return {key: map(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if isinstance(tree, tuple | spaces.Tuple):
+        return tuple(map(function, *parts) for parts in zip(tree, *others, strict=True))
+    return None if tree is None else function(tree, *others)
+
+
+def leaves(tree: Tree, *others: Tree) -> list[Any]:
+    """The leaves in order; with `others`, tuples of matching leaves."""
+    found: list[Any] = []
+    map(lambda *parts: found.append(parts if others else parts[0]), tree, *others)
+    return found
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """Index every leaf along the batch axis."""
+    return map(lambda leaf: leaf[index], tree)
+
+
+def concatenate(trees: Sequence[Tree]) -> Tree:
+    """Join batches."""
+    return map(lambda *parts: np.concatenate(parts), *trees)
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """Make an array that we own read-only."""
+    array.flags.writeable = False
+    return array
+
+
+def to_state(tree: Tree) -> Any:
+    """A form that JSON keeps apart: it would turn tuples into lists and keys into text."""
+    if isinstance(tree, dict):
+        return {"items": [[key, to_state(value)] for key, value in tree.items()]}
+    return [to_state(part) for part in tree] if isinstance(tree, tuple) else tree
+
+
+def from_state(state: Any) -> Tree:
+    """The inverse of `to_state`."""
+    if isinstance(state, dict):
+        return {key: from_state(value) for key, value in state["items"]}
+    return tuple(from_state(part) for part in state) if isinstance(state, list) else state

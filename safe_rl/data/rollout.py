@@ -1,0 +1,140 @@
+"""Running a policy and logging its episodes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from safe_rl import _checks, _parallel, _random, _trees, identity
+from safe_rl.data import behavior
+from safe_rl.data.drivers import Driver
+from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.source import Source
+from safe_rl.policies.base import Policy
+from safe_rl.policies.sb3 import as_policy
+from safe_rl.policies.view import View
+from safe_rl.returns import ReturnSpec
+
+MAX_EPISODES = 20_000_000
+
+
+def collect(
+    env: Any,
+    policy: Any,
+    episodes: int,
+    *,
+    seed: int | None = None,
+    spec: ReturnSpec | None = None,
+    n_envs: int | None = None,
+    n_jobs: int | None = None,
+) -> Episodes:
+    """Run `policy` for a fixed number of whole episodes.
+
+    Args:
+        env: An env, an id, a function that makes one, a vector env or an SB3 VecEnv.
+        policy: A `Policy` or an SB3 model.
+        seed: Collections with one seed share their randomness, so they count as the same episodes.
+        spec: Needed unless `ReturnSpec.for_env` knows the env.
+        n_envs: Copies to step together, where the env can be copied. It changes the draws.
+        n_jobs: Worker processes, where the env can be copied. It does not change the result.
+    """
+    policy = as_policy(policy)
+    source = Source(env, policy, n_envs)
+    return draw(source, policy, episodes, _random.resolve(seed), source.spec(spec), n_jobs)
+
+
+def draw(
+    source: Source, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+) -> Episodes:
+    """`collect`, from a prepared source."""
+    episodes = _checks.count("the number of episodes", episodes)
+    if episodes > MAX_EPISODES:
+        raise ValueError(f"one collection holds at most {MAX_EPISODES:,} episodes; make several")
+    policy.check_spaces(source.observation_space, source.action_space)
+    size = source.block or episodes
+    blocks = [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
+    run = functools.partial(_run_block, source, policy, seed, spec)
+    return concatenate(list(_parallel.imap(run, blocks, n_jobs if len(blocks) > 1 else 1)))
+
+
+def _run_block(
+    source: Source, policy: Policy, seed: int, spec: ReturnSpec, block: range
+) -> Episodes:
+    n = len(block)
+    rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
+    with source.open(n) as driver:
+        log = _play(driver, policy, n, spec.horizon, _random.derive(seed, "env", block.start), rng)
+    columns = {name: _trees.concatenate([entry[name] for entry in log]) for name in log[0]}
+    episode, step = columns.pop("episode"), columns.pop("step")
+    offsets = np.append(0, np.cumsum(np.bincount(episode)))
+    order = np.empty_like(step)
+    order[offsets[episode] + step] = np.arange(len(step))
+    last = order[offsets[1:] - 1]
+    terminated, truncated = columns.pop("terminated")[last], columns.pop("truncated")[last]
+    identities = np.zeros((n, 3), dtype=np.uint64)
+    identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
+    return Episodes(
+        spec=spec,
+        offsets=offsets,
+        identities=identities,
+        behaviors=np.full(n, behavior.tag(policy)),
+        behavior_tables=behavior.tables(policy),
+        terminated=terminated,
+        truncated=truncated | ~terminated,
+        observation_space=source.observation_space,
+        action_space=source.action_space,
+        **_trees.take(columns, order),
+    ).check()
+
+
+def _play(
+    driver: Driver, policy: Policy, n: int, horizon: int, seed: int, rng: np.random.Generator
+) -> list[dict[str, Any]]:
+    """The columns of each step taken, for `n` episodes.
+
+    Env j plays the episodes j, j + size, …, however long they take: keeping the first n to finish
+    would favour short ones. An env is idle between episodes, past the horizon and past its share.
+    """
+    episode, step = np.arange(driver.size), np.zeros(driver.size, dtype=np.int64)
+    live, view, log = episode < n, None, []
+    observations, actions = driver.reset(seed), None
+    while True:
+        rows = np.flatnonzero(live)
+        if not len(rows):
+            if episode.min() >= n:
+                return log
+            observations, live, step[:] = driver.reset(None), episode < n, 0
+            continue
+        masks = driver.masks()
+        if masks is None and policy.needs_masks:
+            raise ValueError("this policy uses action masks; give the env an action_masks method")
+        starts = step == 0 if policy.memory > 1 else None
+        view = View.after(view, observations, masks, starts, policy.memory)
+        seen = view[rows]
+        distribution = policy.at(seen)
+        chosen = policy.shaped(distribution.sample(rng))
+        if actions is None:
+            actions = np.repeat(chosen[:1], driver.size, axis=0)
+        actions[rows] = chosen
+        if policy.needs_masks and masks is not None and (idle := ~live & masks.any(axis=1)).any():
+            actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
+        observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
+        log.append(
+            {
+                "episode": episode[rows],
+                "step": step[rows],
+                "observations": seen.observations,
+                "masks": seen.masks,
+                "actions": chosen,
+                "log_probs": distribution.log_prob(chosen),
+                "all_log_probs": distribution.table(),
+                "rewards": rewards[rows].astype(float, copy=False),
+                "terminated": terminated[rows],
+                "truncated": truncated[rows],
+            }
+        )
+        step += 1
+        ended = live & (terminated | truncated | (step == horizon))
+        episode[ended] += driver.size
+        step[fresh] = 0
+        live = (live ^ ended | fresh) & (episode < n)

@@ -1,0 +1,146 @@
+"""A candidate's importance weights along logged episodes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from safe_rl.data.behavior import replay
+from safe_rl.data.episodes import Episodes
+from safe_rl.policies.base import Policy
+from safe_rl.policies.distributions import Distribution
+
+Candidate = Policy | str  # a policy, or the name of a column of its probabilities
+_LARGEST_LOG_RATIO = 700.0
+_LARGEST_LOG_WEIGHT = 200.0  # lowering a weight keeps IS and NPDIS valid
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Per-step log-ratios of candidate to behaviour, each of shape (steps,).
+
+    Attributes:
+        log_ratios: Of the action taken.
+        log_max_ratios: The largest over all actions, where every action's probability is known.
+    """
+
+    data: Episodes
+    log_ratios: np.ndarray
+    log_max_ratios: np.ndarray | None = None
+
+    @cached_property
+    def log_weights(self) -> np.ndarray:
+        """log Π_{k≤t} πₑ/π_b at each step."""
+        if self.log_ratios.min() >= -_LARGEST_LOG_RATIO:
+            return running_sum(np.minimum(self.log_ratios, _LARGEST_LOG_RATIO), self.data.offsets)
+        zero = self.log_ratios < -_LARGEST_LOG_RATIO
+        ratios = np.where(zero, 0, np.minimum(self.log_ratios, _LARGEST_LOG_RATIO))
+        sums = running_sum(ratios, self.data.offsets)
+        sums[running_sum(zero.astype(float), self.data.offsets) > 0.5] = -np.inf
+        return sums
+
+    @cached_property
+    def final_log_weights(self) -> np.ndarray:
+        """Each episode's log-weight at its end."""
+        return self.log_weights[self.data.offsets[1:] - 1]
+
+    @cached_property
+    def log_weights_before(self) -> np.ndarray:
+        """The log-weight with which each step was entered."""
+        before = np.empty_like(self.log_weights)
+        before[1:] = self.log_weights[:-1]
+        before[self.data.offsets[:-1]] = 0
+        return before
+
+    @cached_property
+    def log_reach(self) -> np.ndarray:
+        """The largest log-weight that each step could have led to; NaN once the weight is 0."""
+        if self.log_max_ratios is None:
+            raise ValueError(
+                "the stopped estimator needs every action's probability under both policies; "
+                "log them, or use estimator='auto'"
+            )
+        with np.errstate(invalid="ignore"):
+            return self.log_weights_before + self.log_max_ratios
+
+    @property
+    def uncovered(self) -> bool:
+        """Whether the candidate is seen to take an action that the behaviour policy never does."""
+        return self.log_max_ratios is not None and bool(self.log_max_ratios.max() == np.inf)
+
+
+def running_sum(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Cumulative sums within each episode, overwriting `values`.
+
+    Each episode's total is taken off at the next one's start, so the sum stays small and precise.
+    """
+    values[offsets[1:-1]] -= np.add.reduceat(values, offsets[:-1])[:-1]
+    return np.cumsum(values, out=values)
+
+
+def capped(log_weights: np.ndarray) -> np.ndarray:
+    """Weights, lowered where they would overflow."""
+    weights = np.minimum(log_weights, _LARGEST_LOG_WEIGHT)
+    return np.exp(weights, out=weights)
+
+
+def ratios(
+    distribution: Distribution, data: Episodes, rows: slice = slice(None)
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The two columns of a `Trace` at some rows."""
+    taken = distribution.log_prob(data.actions[rows]) - data.log_probs[rows]
+    table = None if data.all_log_probs is None else distribution.table()
+    return taken, None if table is None else _largest(table, data.all_log_probs[rows])
+
+
+def _largest(candidate: np.ndarray, behavior: np.ndarray) -> np.ndarray:
+    if candidate.shape != behavior.shape:
+        raise ValueError(
+            f"the candidate has {candidate.shape[1]} actions and the log {behavior.shape[1]}; "
+            "use a policy built for this log"
+        )
+    with np.errstate(invalid="ignore"):  # an action that neither takes gives NaN, which fmax skips
+        return np.fmax.reduce(np.subtract(candidate, behavior, order="F"), axis=1)
+
+
+def trace(candidate: Candidate, data: Episodes) -> Trace:
+    """Score a candidate on logged episodes, in bounded memory."""
+    if isinstance(candidate, str):
+        result = _from_columns(candidate, data)
+    else:
+        taken, largest = np.empty(len(data.rewards)), np.empty(len(data.rewards))
+        for rows, distribution in replay(candidate, data):
+            taken[rows], block = ratios(distribution, data, rows)
+            if block is not None:
+                largest[rows] = block
+        result = Trace(data, taken, None if block is None else largest)
+    if not result.log_ratios.max() < np.inf:
+        raise ValueError("the candidate gives a NaN or infinite probability; check its weights")
+    return result
+
+
+def find_column(name: str, data: Episodes) -> Any:
+    """A kept column by name, in any letter case; None if there is none."""
+    folded = {key.strip().lower(): values for key, values in data.columns.items()}
+    return data.columns.get(name, folded.get(name.strip().lower()))
+
+
+def _from_columns(name: str, data: Episodes) -> Trace:
+    """From the column `name`, and from `name_0`, `name_1`, … for every action if they exist."""
+    from safe_rl.data.steps import candidate_log_probs
+
+    if (column := find_column(name, data)) is None:
+        raise ValueError(
+            f"the log has no column {name!r}; name one of {list(data.columns)}, or pass a policy"
+        )
+    taken = candidate_log_probs(name, column, data)
+    width = 0 if data.all_log_probs is None else data.all_log_probs.shape[1]
+    columns = [find_column(f"{name}_{action}", data) for action in range(width)]
+    if not columns or any(column is None for column in columns):
+        return Trace(data, taken - data.log_probs)
+    table = np.array([candidate_log_probs(f"{name}_{a}", c, data) for a, c in enumerate(columns)]).T
+    listed = table[np.arange(len(table)), data.actions.astype(int).ravel()]
+    if not (np.allclose(listed, taken, rtol=0, atol=1e-6) and np.allclose(np.exp(table).sum(1), 1)):
+        raise ValueError(f"the columns {name}_0, … must sum to 1 and agree with {name}; fix them")
+    return Trace(data, listed - data.log_probs, _largest(table, data.all_log_probs))

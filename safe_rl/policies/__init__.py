@@ -1,0 +1,21 @@
+"""Policies: immutable, fingerprinted distributions over actions."""
+
+from safe_rl.policies.base import Policy
+from safe_rl.policies.distributions import Categorical, Factored
+from safe_rl.policies.gaussian import Gaussian
+from safe_rl.policies.mixture import Mixture
+from safe_rl.policies.parametric import LinearPolicy, MlpPolicy
+from safe_rl.policies.storage import load_policy
+from safe_rl.policies.tabular import TabularPolicy
+
+__all__ = [
+    "Categorical",
+    "Factored",
+    "Gaussian",
+    "LinearPolicy",
+    "Mixture",
+    "MlpPolicy",
+    "Policy",
+    "TabularPolicy",
+    "load_policy",
+]

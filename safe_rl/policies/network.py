@@ -1,0 +1,82 @@
+"""A small tanh network with its derivatives. Without hidden layers it is a linear map."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from safe_rl.policies.distributions import Movable
+
+Layers = Sequence[np.ndarray]  # each (inputs, outputs); a hidden layer's bias is its last row
+LinearMap = Callable[[np.ndarray], np.ndarray]
+
+
+def unflatten(vector: np.ndarray, like: Layers) -> list[np.ndarray]:
+    """Cut a flat vector into arrays shaped like the layers."""
+    ends = np.cumsum([layer.size for layer in like])
+    return [
+        vector[end - layer.size : end].reshape(layer.shape)
+        for layer, end in zip(like, ends, strict=True)
+    ]
+
+
+def moved(layers: Layers, step: np.ndarray) -> list[np.ndarray]:
+    """The layers with a flat step added."""
+    return [layer + part for layer, part in zip(layers, unflatten(step, layers), strict=True)]
+
+
+def _product(x: Any, layer: np.ndarray) -> np.ndarray:
+    """x @ layer in column-major order, which the distributions work fastest on."""
+    return (layer.T @ x.T).T if isinstance(x, np.ndarray) else x @ layer
+
+
+def activations(layers: Layers, inputs: Any) -> list[Any]:
+    """The input of each layer. `inputs` is (n, features), dense or sparse."""
+    found = [inputs]
+    for layer in layers[:-1]:
+        hidden = np.tanh(found[-1] @ layer)
+        found.append(np.hstack([hidden, np.ones((len(hidden), 1))]))
+    return found
+
+
+def forward(layers: Layers, inputs: Any) -> np.ndarray:
+    """The outputs, shape (n, outputs)."""
+    return _product(activations(layers, inputs)[-1], layers[-1])
+
+
+def linearise(layers: Layers, inputs: Any) -> tuple[LinearMap, LinearMap]:
+    """The products with the outputs' Jacobian in the flat parameters, and with its transpose."""
+    xs = activations(layers, inputs)
+    slopes = [1 - x[:, :-1] ** 2 for x in xs[1:]]
+
+    def push(step: np.ndarray) -> np.ndarray:
+        parts = unflatten(step, layers)
+        change = _product(xs[0], parts[0])
+        for x, slope, layer, part in zip(xs[1:], slopes, layers[1:], parts[1:], strict=True):
+            change = (change * slope) @ layer[:-1] + x @ part
+        return change
+
+    def pull(gradient: np.ndarray) -> np.ndarray:
+        parts = []
+        for index in reversed(range(len(layers))):
+            parts.append((xs[index].T @ gradient).ravel())
+            if index:
+                gradient = (gradient @ layers[index][:-1].T) * slopes[index - 1]
+        return np.concatenate(parts[::-1])
+
+    return push, pull
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """A policy and those near it, on a fixed batch: `base`, shifted by the network's outputs."""
+
+    base: Movable
+    inputs: Any
+    layers: Layers
+
+    def at(self, step: np.ndarray | None = None) -> Movable:
+        """The distributions of the policy moved by `step`."""
+        layers = self.layers if step is None else moved(self.layers, step)
+        return self.base.shifted(forward(layers, self.inputs))

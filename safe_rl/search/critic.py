@@ -1,0 +1,69 @@
+"""Advantages of logged actions under the current policy. Their errors cost progress, not safety."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.linalg import splu
+
+from safe_rl.data.episodes import Episodes
+
+_TRACE_DECAY = 0.9
+_SWEEPS = 4
+_RANDOM_FEATURES, _FEW_INPUTS = 32, 12
+
+
+def advantages(
+    inputs: Any, data: Episodes, ratios: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Generalised advantages from a linear value function, fitted to V-trace targets.
+
+    Args:
+        inputs: The policy's features at each step, (steps, features), dense or sparse.
+        ratios: Of the current policy to the logging one, for each action taken.
+    """
+    fit = _regression(_features(inputs, data, rng))
+    carry = np.full(len(ratios), data.spec.gamma)
+    carry[data.offsets[1:] - 1] = 0
+    ratios, values = np.minimum(ratios, 1), np.zeros(len(ratios))
+    for decay in [1.0] + [_TRACE_DECAY] * _SWEEPS:
+        errors = data.rewards + carry * np.roll(values, -1) - values
+        # Aₜ = δₜ + γλ·ρₜ₊₁·Aₜ₊₁ is one bidiagonal system over all the steps.
+        bands = np.ones((2, len(errors)), order="F")
+        bands[0] = -decay * np.roll(carry, 1) * ratios
+        advantage = linalg.lapack.dtbtrs(bands, errors, diag="U")[0]
+        values = fit(values + ratios * advantage)
+    return advantage
+
+
+def _features(inputs: Any, data: Episodes, rng: np.random.Generator) -> Any:
+    """The inputs, random bends of them if they are few, and both again times the time left."""
+    left = (1 - data.steps / data.spec.horizon)[:, None]
+    if sparse.issparse(inputs):
+        return sparse.hstack([inputs, inputs.multiply(left), left, left**2, left**0], format="csr")
+    inputs = inputs.astype(np.float32)
+    inputs = (inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-3)
+    left, width = left.astype(np.float32), inputs.shape[1]
+    if width <= _FEW_INPUTS:
+        mixing = rng.normal(0, width**-0.5, (width, _RANDOM_FEATURES)).astype(np.float32)
+        bends = np.tanh(inputs @ mixing + rng.normal(size=_RANDOM_FEATURES).astype(np.float32))
+        inputs = np.hstack([inputs, bends])
+    return np.hstack([inputs, inputs * left, left, left**2, left**0])
+
+
+def _regression(features: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """The function from targets to their ridge fit."""
+    n, width = features.shape
+    gram = features.T @ features
+    if sparse.issparse(gram):
+        solve = splu(sparse.csc_matrix(gram + sparse.eye(width))).solve
+    else:
+        solve = linalg.pinvh(gram.astype(float) + (1 + 1e-4 * n) * np.eye(width)).dot
+
+    def fit(targets: np.ndarray) -> np.ndarray:
+        mean = targets.mean()
+        weights = solve(features.T @ (targets - mean).astype(features.dtype))
+        return mean + (features @ weights.astype(features.dtype)).astype(float)
+
+    return fit
