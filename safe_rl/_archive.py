@@ -76,13 +76,13 @@ def save(path: PathLike, kind: str, content: Any) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def is_ours(path: PathLike) -> bool:
-    """Whether `path` is a zip in this format, as opposed to SB3's or a table."""
+def kind(path: PathLike) -> str | None:
+    """What a file of ours holds; None for any other file, such as SB3's zip or a table."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return _DOCUMENT in archive.namelist()
+            return json.loads(archive.read(_DOCUMENT))["kind"]
     except _DAMAGE:
-        return False
+        return None
 
 
 def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:

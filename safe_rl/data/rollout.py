@@ -64,13 +64,8 @@ def _run_block(
     rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
     with source.open(n) as driver:
         log = _play(driver, policy, n, spec.horizon, _random.derive(seed, "env", block.start), rng)
-    columns = {name: _trees.concatenate([entry[name] for entry in log]) for name in log[0]}
-    episode, step = columns.pop("episode"), columns.pop("step")
-    offsets = np.append(0, np.cumsum(np.bincount(episode)))
-    order = np.empty_like(step)
-    order[offsets[episode] + step] = np.arange(len(step))
-    last = order[offsets[1:] - 1]
-    terminated, truncated = columns.pop("terminated")[last], columns.pop("truncated")[last]
+    offsets, columns = _by_episode(log, n)
+    terminated, truncated = columns.pop("terminated"), columns.pop("truncated")
     identities = np.zeros((n, 3), dtype=np.uint64)
     identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
     return Episodes(
@@ -83,8 +78,26 @@ def _run_block(
         truncated=truncated | ~terminated,
         observation_space=source.observation_space,
         action_space=source.action_space,
-        **_trees.take(columns, order),
+        **columns,
     ).check()
+
+
+def _by_episode(log: list[dict[str, Any]], n: int) -> tuple[np.ndarray, dict[str, Any]]:
+    """The offsets and the columns, with each episode's rows together. It empties `log`."""
+    lengths, endings = np.empty(n, dtype=np.int64), np.empty((2, n), dtype=bool)
+    for entry in log:
+        episodes, lengths_now, *flags = entry["ended"]
+        lengths[episodes], endings[:, episodes] = lengths_now, flags
+    offsets = np.append(0, np.cumsum(lengths))
+    columns = _trees.map(
+        lambda x: np.empty((offsets[-1], *x.shape[1:]), x.dtype), log[0]["columns"]
+    )
+    while log:
+        entry = log.pop()
+        rows = offsets[entry["episode"]] + entry["step"]
+        for column, values in _trees.leaves(columns, entry["columns"]):
+            column[rows] = values
+    return offsets, columns | {"terminated": endings[0], "truncated": endings[1]}
 
 
 def _play(
@@ -119,22 +132,19 @@ def _play(
         if policy.needs_masks and masks is not None and (idle := ~live & masks.any(axis=1)).any():
             actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
         observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
-        log.append(
-            {
-                "episode": episode[rows],
-                "step": step[rows],
-                "observations": seen.observations,
-                "masks": seen.masks,
-                "actions": chosen,
-                "log_probs": distribution.log_prob(chosen),
-                "all_log_probs": distribution.table(),
-                "rewards": rewards[rows].astype(float, copy=False),
-                "terminated": terminated[rows],
-                "truncated": truncated[rows],
-            }
-        )
+        columns = {
+            "observations": seen.observations,
+            "masks": seen.masks,
+            "actions": chosen,
+            "log_probs": distribution.log_prob(chosen),
+            "all_log_probs": distribution.table(),
+            "rewards": rewards[rows].astype(float, copy=False),
+        }
+        log.append({"episode": episode[rows], "step": step[rows], "columns": columns})
         step += 1
         ended = live & (terminated | truncated | (step == horizon))
-        episode[ended] += driver.size
+        over = np.flatnonzero(ended)
+        log[-1]["ended"] = (episode[over], step[over], terminated[over], truncated[over])
+        episode[over] += driver.size
         step[fresh] = 0
         live = (live ^ ended | fresh) & (episode < n)

@@ -3,6 +3,8 @@
 Nothing here may see the episodes that are tested.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from safe_rl.bounds import gaffke
@@ -46,14 +48,16 @@ def choose(trace: Trace, delta: float, size: int, relative: bool) -> Estimator:
     rows, given_up = [samples.samples(trace, name) for name in names], [0.0, 0.0]
     if trace.log_max_ratios is not None:
         value = weighted_mean(trace.final_log_weights, returns)
-        for cap in 1 + np.geomspace(0.25, max(size / 4, 1), 9):
+        stop_chance = _stop_chance(trace)
+        # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
+        given_up = [value * stop_chance(size) / 2] * 2
+        for cap in 1 + np.geomspace(0.25, max(size / 3, 1), 9):
             m, least = samples.stop(trace, cap)
-            stopped = least < returns
-            loss = m @ (stopped * np.maximum(value - least, 0)) / len(m)
+            seen = m @ ((least < returns) * np.maximum(value - least, 0)) / len(m)
             for centre in (value, value / 2):
                 options.append(Stopped(float(cap), min(centre, 1.0)))
                 rows.append(samples.centred(m, least, centre))
-                given_up.append(loss)
+                given_up.append(max(seen, value * stop_chance(cap)))
     x = np.array(rows) - np.array([samples.floor(option, spec) for option in options])[:, None]
     x = np.maximum(x + relative * (1 - returns), 0)
     values, counts = gaffke.summarise(x)
@@ -64,3 +68,20 @@ def choose(trace: Trace, delta: float, size: int, relative: bool) -> Estimator:
     # Of the near-best, the largest cap: stops too rare to show up here would still cost value.
     near = np.flatnonzero(losses <= max(_NEAR_BEST * losses.min(), losses.min()))
     return options[max(near, key=lambda i: (getattr(options[i], "cap", np.inf), -losses[i]))]
+
+
+def _stop_chance(trace: Trace) -> Callable[[float], float]:
+    """The chance that a cap stops an episode of the candidate, beyond what the log can show.
+
+    Such episodes are `cap` times rarer in the log, so a small one seldom holds any. The tail of the
+    episodes' peak weights is extrapolated instead, as a power law with Hill's exponent.
+    """
+    peaks = np.sort(np.fmax.reduceat(trace.log_reach, trace.data.offsets[:-1]))
+    peaks = peaks[np.isfinite(peaks)]  # an action outside the log's support is lost at any cap
+    tail = min(int(2 * np.sqrt(len(peaks))), len(peaks) - 1)
+    if tail < 1:
+        return lambda cap: 0.0
+    start = peaks[-tail - 1]
+    decay = max(1 / max(np.mean(peaks[-tail:] - start), 1e-9) - 1, 0)
+    at_start = min(np.log(tail / len(trace.data)) + start, 0)
+    return lambda cap: np.exp(at_start - decay * max(np.log(cap) - start, 0))

@@ -67,4 +67,6 @@ class Features:
         if self.fourier_order:
             x = np.where(self._bounded, np.clip(columns[0], -1, 1), np.tanh(columns[0]))
             return np.cos((x + 1) / 2 @ self._frequencies)
-        return np.concatenate([*columns, np.ones((len(columns[0]), 1))], axis=1)
+        features = np.ones((len(columns[0]), self.size), order="F")
+        np.concatenate(columns, axis=1, out=features[:, :-1])
+        return features

@@ -38,18 +38,24 @@ def advantages(
 
 
 def _features(inputs: Any, data: Episodes, rng: np.random.Generator) -> Any:
-    """The inputs, random bends of them if they are few, and both again times the time left."""
+    """The inputs, their products with the time left, and random bends of them if they are few."""
     left = (1 - data.steps / data.spec.horizon)[:, None]
     if sparse.issparse(inputs):
         return sparse.hstack([inputs, inputs.multiply(left), left, left**2, left**0], format="csr")
-    inputs = inputs.astype(np.float32)
-    inputs = (inputs - inputs.mean(axis=0)) / (inputs.std(axis=0) + 1e-3)
-    left, width = left.astype(np.float32), inputs.shape[1]
-    if width <= _FEW_INPUTS:
-        mixing = rng.normal(0, width**-0.5, (width, _RANDOM_FEATURES)).astype(np.float32)
-        bends = np.tanh(inputs @ mixing + rng.normal(size=_RANDOM_FEATURES).astype(np.float32))
-        inputs = np.hstack([inputs, bends])
-    return np.hstack([inputs, inputs * left, left, left**2, left**0])
+    width = inputs.shape[1]
+    bends = _RANDOM_FEATURES if width <= _FEW_INPUTS else 0
+    rows = np.empty((2 * width + bends + 3, len(left)), dtype=np.float32)  # a row a feature
+    plain, timed, bent, clock = np.split(rows, [width, 2 * width, 2 * width + bends])
+    plain[:] = inputs.T
+    plain -= plain.mean(axis=1, keepdims=True)
+    plain /= plain.std(axis=1, keepdims=True) + 1e-3
+    clock[:] = left.T ** np.arange(3)[:, None]
+    np.multiply(plain, clock[1], out=timed)
+    np.matmul(rng.normal(0, width**-0.5, (bends, width)).astype(np.float32), plain, out=bent)
+    bent += rng.normal(size=(bends, 1)).astype(np.float32)
+    np.tanh(bent, out=bent)
+    bent *= np.sqrt(clock[1])
+    return rows.T
 
 
 def _regression(features: Any) -> Callable[[np.ndarray], np.ndarray]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from safe_rl import _archive
 from safe_rl.policies.base import Policy
+from safe_rl.policies.sb3.zoo import read_run
 from safe_rl.policies.storage import load_policy
 
 
@@ -41,7 +42,8 @@ def as_policy(policy: Any) -> Policy:
         return inner
     if isinstance(policy, str | os.PathLike):
         path = _archive.existing(policy)
-        return load_policy(path) if _archive.is_ours(path) else from_sb3(path)
+        file = run.model if path.is_dir() and (run := read_run(path)) else path
+        return load_policy(file) if _archive.kind(file) else from_sb3(path)
     if not hasattr(policy, "policy_class"):
         raise ValueError(f"got a {type(policy).__name__}; pass a safe_rl Policy or an SB3 model")
     return from_sb3(policy)

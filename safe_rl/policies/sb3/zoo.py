@@ -54,7 +54,7 @@ def read_run(path: Path) -> Run | None:
             raise ValueError(f"{path} is not an rl-zoo run; pass logs/<algo>/<env>_<id>, or a zip")
         return None
     settings = configs[0].parent
-    config, args = (_read_yaml(settings / name) for name in ("config.yml", "args.yml"))
+    config, args = (read_yaml(settings / name) for name in ("config.yml", "args.yml"))
     model, statistics = path, settings / "vecnormalize.pkl"
     if path.is_dir():
         model = folder / f"{settings.name}.zip"
@@ -67,20 +67,24 @@ def read_run(path: Path) -> Run | None:
     recipe = {
         "id": args.get("env", settings.name),
         "kwargs": (config.get("env_kwargs") or {}) | (args.get("env_kwargs") or {}),
-        **{key: _wrappers(config.get(key)) for key in _WRAPPER_KEYS},
+        **{key: wrappers(config.get(key)) for key in _WRAPPER_KEYS},
     }
     statistics_used = statistics if config.get("normalize") else None
     return Run(model, statistics_used, int(config.get("frame_stack") or 1), recipe)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML mapping, read without running any code."""
     try:
         return dict(yaml.load(path.read_bytes(), _Loader))
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged; restore it from a copy") from error
+        raise ValueError(
+            f"{path} is damaged, or is not a YAML mapping; correct or restore it"
+        ) from error
 
 
-def _wrappers(entry: Any) -> list[list[Any]]:
+def wrappers(entry: Any) -> list[list[Any]]:
+    """A wrapper entry of the zoo's hyperparameters, as [class path, kwargs] pairs."""
     entries = entry if isinstance(entry, list) else [entry] if entry else []
     pairs = [next(iter(item.items())) if isinstance(item, dict) else (item, {}) for item in entries]
     return [[_modern(name), kwargs or {}] for name, kwargs in pairs]

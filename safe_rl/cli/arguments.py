@@ -1,0 +1,91 @@
+"""Flags that several commands share."""
+
+import argparse
+import ast
+import contextlib
+import importlib
+from typing import Any
+
+from safe_rl.returns import ReturnSpec
+
+
+def literal(value: Any) -> Any:
+    """Text as the Python literal or `dict(...)` of literals that it spells; else as it is."""
+
+    def read(node: ast.expr) -> Any:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+            return {keyword.arg: read(keyword.value) for keyword in node.keywords}
+        return ast.literal_eval(node)
+
+    if isinstance(value, str):
+        with contextlib.suppress(SyntaxError, ValueError):
+            text = value.capitalize() if value in ("true", "false") else value
+            return read(ast.parse(text, mode="eval").body)
+    return value
+
+
+class KeyValues(argparse.Action):
+    """rl-zoo's `key:value` pairs. Values are read as literals, never run."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        pairs = dict(getattr(namespace, self.dest) or {})
+        for item in values:
+            key, colon, value = item.partition(":")
+            if not colon:
+                parser.error(f"{option} takes key:value pairs, not {item!r}")
+            pairs[key] = literal(value)
+        setattr(namespace, self.dest, pairs)
+
+
+def add_env(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    """The env's id, arguments and packages."""
+    parser.add_argument("--env", default=default, help="environment id")
+    parser.add_argument("--env-kwargs", nargs="+", action=KeyValues, metavar="KEY:VALUE")
+    parser.add_argument(
+        "--gym-packages", nargs="+", default=[], help="packages to import, which register envs"
+    )
+
+
+def import_packages(names: list[str]) -> None:
+    """Import the packages of `--gym-packages`."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"cannot import {name} ({error}); install it") from error
+
+
+def add_zoo_compatibility(parser: argparse.ArgumentParser) -> None:
+    """Flags that rl-zoo's scripts are usually called with."""
+    parser.add_argument("--algo", default="daedalus", choices=["daedalus", "daedalus2"])
+    parser.add_argument("--verbose", type=int, default=1, help="0 is quiet")
+    parser.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu"], help="always the CPU")
+    parser.add_argument("--num-threads", type=int, default=-1, help="threads for PyTorch")
+
+
+def set_threads(threads: int) -> None:
+    """Apply `--num-threads`."""
+    if threads > 0:
+        import torch
+
+        torch.set_num_threads(threads)
+
+
+def add_spec(parser: argparse.ArgumentParser) -> None:
+    """The fields of a ReturnSpec."""
+    group = parser.add_argument_group("the return, where the env or file does not declare it")
+    group.add_argument("--horizon", type=int, help="steps that count towards a return")
+    group.add_argument("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
+    group.add_argument("--return-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
+    group.add_argument("--gamma", type=float, help="the discount (default: 1)")
+
+
+def spec_from(args: argparse.Namespace) -> ReturnSpec | None:
+    """The spec that the flags declare, if they declare one."""
+    if all(getattr(args, f) is None for f in ("horizon", "reward_range", "return_range", "gamma")):
+        return None
+    if args.horizon is None or args.reward_range is None:
+        raise ValueError("declaring a return takes both --horizon and --reward-range; add them")
+    gamma = 1.0 if args.gamma is None else args.gamma
+    return ReturnSpec(args.horizon, args.reward_range, gamma=gamma, return_range=args.return_range)

@@ -1,0 +1,101 @@
+"""Run folders, laid out as rl-zoo's: `<logs>/<algo>/<env>_<id>/`."""
+
+import functools
+import json
+import re
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from safe_rl import _archive
+from safe_rl.agents.daedalus import Daedalus
+from safe_rl.policies.sb3 import zoo
+
+
+def folder_name(env_id: str) -> str:
+    """An env id as it appears in paths."""
+    return env_id.rpartition(":")[2].replace("/", "-")
+
+
+def numbered(parent: Path, env_id: str) -> dict[int, Path]:
+    """An env's run folders by their number."""
+    pattern = re.compile(re.escape(folder_name(env_id)) + r"_(\d+)(_[0-9a-f-]{36})?")
+    return {int(m[1]): path for path in parent.glob("*") if (m := pattern.fullmatch(path.name))}
+
+
+def env_factory(args: dict[str, Any], config: dict[str, Any], **more: Any) -> Any:
+    """A function that makes the env of a run with these settings."""
+    recipe = {
+        "id": args["env"],
+        "kwargs": config.get("env_kwargs", {}) | more,
+        "env_wrapper": zoo.wrappers(config.get("env_wrapper")),
+        "vec_env_wrapper": [],
+    }
+    return functools.partial(zoo.make, recipe)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A run's settings, and the files that follow its agent.
+
+    Attributes:
+        args: The command line, with the seed and the length of the run made definite.
+        config: The agent's hyperparameters.
+    """
+
+    path: Path
+    args: dict[str, Any]
+    config: dict[str, Any]
+
+    @property
+    def checkpoint(self) -> Path:
+        """The whole agent, as of its last iteration."""
+        return self.path / f"{folder_name(self.args['env'])}.zip"
+
+    @classmethod
+    def create(cls, args: dict[str, Any], config: dict[str, Any], agent: Daedalus) -> "RunFolder":
+        """A new numbered folder. It appears whole, so that any run that exists can be resumed."""
+        parent, name = Path(args["log_folder"], args["algo"]), folder_name(args["env"])
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
+            draft = cls(Path(scratch, "run"), args, config)
+            for file, settings in (("args.yml", args), ("config.yml", config)):
+                _archive.write_text(draft.path / name / file, yaml.safe_dump(settings))
+            agent.save(draft.checkpoint)
+            suffix = f"_{uuid.uuid4()}" if args["uuid"] else ""
+            while True:
+                path = parent / f"{name}_{max(numbered(parent, name), default=0) + 1}{suffix}"
+                try:
+                    return cls(draft.path.rename(path), args, config)
+                except OSError:
+                    if not path.exists():  # else another run took this number first
+                        raise
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        """An existing run."""
+        found = sorted(path.glob("*/args.yml"))
+        if len(found) != 1:
+            raise ValueError(
+                f"{path} is not a run folder; pass one like logs/daedalus/CartPole-v1_1"
+            )
+        args = zoo.read_yaml(found[0])
+        if not {"env", "until", "gym_packages"} <= args.keys():
+            raise ValueError(f"{found[0]} is damaged, or not from safe-rl train; restore it")
+        return cls(path, args, zoo.read_yaml(found[0].with_name("config.yml")))
+
+    def record(self, agent: Daedalus) -> None:
+        """Write the checkpoint, and then what can be derived from it."""
+        agent.save(self.checkpoint)
+        lines = []
+        for number, record in enumerate(agent.history, 1):
+            file = self.path / "policies" / f"iteration_{number}.zip"
+            if not file.exists():
+                record.policy.save(file)
+            entry = {"policy": record.policy.fingerprint, "decision": record.decision.to_dict()}
+            lines.append(json.dumps({"iteration": number} | vars(record) | entry) + "\n")
+        _archive.write_text(self.path / "decisions.jsonl", "".join(lines))

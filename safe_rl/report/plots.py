@@ -1,0 +1,45 @@
+"""Figures. They are built without pyplot, so they need no display and touch no global state."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from safe_rl import _archive
+
+BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
+
+
+def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def save(figure: Figure, path: _archive.PathLike) -> None:
+    """Write a figure atomically, in the format of the path's suffix."""
+    with _archive.atomic(path) as scratch:
+        figure.savefig(scratch, format=Path(path).suffix.lstrip(".") or "png", dpi=130)
+
+
+def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
+    """The mean return of each iteration of `agent.history`, with the gate's decisions."""
+    figure, axes = _axes("Episodes", "Mean return of the iteration")
+    axes.set_title(title, parse_math=False)
+    axes.plot([r.episodes for r in history], [r.mean_return for r in history], color=BLUE)
+    for passed, label, marker, colour in (
+        (True, "passed", "^", GREEN),
+        (False, "refused", "x", RED),
+    ):
+        tests = [r for r in history if r.decision.tested and r.decision.passed == passed]
+        x, y = [r.episodes for r in tests], [r.mean_return for r in tests]
+        axes.scatter(x, y, marker=marker, color=colour, label=f"candidate {label}", zorder=3)
+    if history and not history[0].decision.bound.relative:
+        axes.axhline(history[0].decision.threshold, color=GREY, linestyle="--", label="ρ₋")
+    axes.legend(frameon=False)
+    return figure

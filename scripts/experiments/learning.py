@@ -1,0 +1,93 @@
+"""What Daedalus reaches with its default settings, and how the searches compare."""
+
+import time
+
+import numpy as np
+
+import safe_rl as srl
+from experiments.trials import Study, verdict
+from safe_rl.envs import exact_value
+from safe_rl.envs.marketing import expected_clicks
+
+SIMPLE, GRID = "SafeRL/SimpleGridworld-v0", "SafeRL/Gridworld-v0"
+CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"
+BASELINE_VALUES = {SIMPLE: -9.12, CAR: -28.5, MARKETING: 0.0432}
+
+
+def true_value(env: str, policy: srl.Policy) -> float:
+    """Exact on the gridworlds, and from fresh episodes elsewhere."""
+    if env in (SIMPLE, GRID):
+        return exact_value(env, policy)
+    if env == MARKETING:
+        return expected_clicks(policy, 50_000)
+    return float(srl.collect(env, policy, 4000 if env == CAR else 200, seed=10**9).returns.mean())
+
+
+def _train(env: str, episodes: int, per_iteration: int, seed: int) -> dict[str, float]:
+    rho_minus = BASELINE_VALUES.get(env, "incumbent")
+    agent = srl.Daedalus(
+        "baseline", env, rho_minus, episodes_per_iteration=per_iteration, seed=seed
+    )
+    agent.learn(total_episodes=episodes)
+    passes = sum(record.decision.passed for record in agent.history)
+    return {"value": true_value(env, agent.policy), "passes": passes}
+
+
+def learning(study: Study) -> bool:
+    """The value of the policy that runs at the end."""
+    rows, seeds = [], range(study.size(4, 20))
+    for env, episodes, per_iteration, statistic, target in (
+        (SIMPLE, 700, 100, np.mean, -6.2),
+        (CAR, 1000, 100, np.median, -8),
+        (MARKETING, 500_000, 25_000, np.median, BASELINE_VALUES[MARKETING]),
+        ("CartPole-v1", 4000, 100, np.median, 450),
+    ):
+        runs = study.map(_train, [(env, episodes, per_iteration, seed) for seed in seeds], env)
+        values = np.array([run["value"] for run in runs])
+        certified = sum(run["passes"] > 0 for run in runs)
+        met = statistic(values) >= target and certified > len(runs) / 2
+        rows.append(
+            [
+                env,
+                f"{episodes:,}",
+                f"{statistic.__name__} {statistic(values):.4g}",
+                f"{values.min():.4g}",
+                f"{certified} of {len(runs)}",
+                f"≥ {target:g}",
+                verdict(met),
+            ]
+        )
+    header = [
+        "Environment",
+        "Episodes",
+        "Final value",
+        "Worst seed",
+        "Seeds with a pass",
+        "Target",
+        "",
+    ]
+    study.table("learning", header, rows)
+    return all(row[-1] == verdict(True) for row in rows)
+
+
+def _improve(env: str, episodes: int, search: str, seed: int) -> list[float]:
+    start = srl.baseline_policy(env)
+    data = srl.collect(env, start, episodes, seed=seed)
+    began = time.process_time()
+    decision = srl.improve(start, data, BASELINE_VALUES[env], seed=seed, search=search)
+    seconds = time.process_time() - began
+    return [decision.passed, true_value(env, decision.policy or start), seconds]
+
+
+def searches(study: Study) -> None:
+    """One call of `improve` with each search, on the same episodes."""
+    rows = []
+    for env, episodes in ((SIMPLE, 200), (CAR, 500)):
+        means = {}
+        for search in ("gradient", "cma", "cma-kfold"):
+            cases = [(env, episodes, search, seed) for seed in range(study.size(3, 20))]
+            means[search] = np.mean(study.map(_improve, cases, f"{env} {search}"), axis=0)
+            passed, value, seconds = means[search]
+            slower = seconds / means["gradient"][2]
+            rows.append([env, episodes, search, f"{passed:.0%}", f"{value:.2f}", f"{slower:.0f}×"])
+    study.table("searches", ["Environment", "Episodes", "Search", "Passed", "Value", "Time"], rows)

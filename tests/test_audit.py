@@ -1,0 +1,41 @@
+"""A short, seeded version of scripts/audit.py."""
+
+import numpy as np
+import pytest
+
+from experiments import audit
+from experiments.problems import PROBLEMS, TRAPS
+from helpers import assert_mean
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_the_exact_values_are_right(name):
+    import safe_rl as srl
+
+    problem = PROBLEMS[name]
+    data = srl.collect(
+        problem.domain.vectorised(2000, None), problem.candidate, 20_000, seed=0, spec=problem.spec
+    )
+    assert_mean(data.returns, problem.value(problem.candidate))
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_exact_methods_keep_their_error_rate(name):
+    methods = list(audit.EXACT)
+    for group, trials in ((methods[:3], 100), (methods[3:], 20)):
+        passes = np.nansum(audit.gate_trials(name, group, range(trials))[..., 0], axis=0)
+        assert audit.within_delta(passes.max(), trials)
+
+
+@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize(
+    ("procedure", "trials"), [("improve, gradient", 80), ("Daedalus, each iteration", 16)]
+)
+def test_whole_procedures_keep_their_error_rate(name, procedure, trials):
+    assert audit.within_delta(*audit.whole_trials(name, procedure, range(trials)))
+
+
+def test_the_audit_can_fail():
+    assert not audit.within_delta(*audit.whole_trials("all arms equal", "leaky", range(30)))
+    passes = audit.gate_trials("rare large loss", ["WIS, BCa"], range(50))[:, 0, 0]
+    assert not audit.within_delta(passes.sum(), 50)
