@@ -20,8 +20,11 @@ def diagnose(evidence: Evidence, threshold: float, delta: float) -> tuple[str, i
         return NOT_COVERED, None
     terms = linearised(evidence.log_weights, evidence.returns)
     terms -= evidence.returns * evidence.method.relative
-    if terms.mean() + terms.std() / np.sqrt(n) < threshold:
+    slack, noise = terms.mean() - threshold, terms.std() / np.sqrt(n)
+    if slack < -noise:
         return LOOKS_WORSE, None
+    if slack <= noise / 4:
+        return TOO_LITTLE_EVIDENCE, None
     return TOO_LITTLE_EVIDENCE, _episodes_needed(evidence, threshold, delta)
 
 

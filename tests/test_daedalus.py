@@ -68,16 +68,14 @@ def test_kept_test_sets_are_labelled():
     assert decisions[-1].bound.episodes == 4 * 65
 
 
-@pytest.mark.parametrize(("estimator", "bound"), [("npdis", "cut"), ("cwpdis", "bca")])
-def test_the_thesis_configurations_learn(estimator, bound):
-    options = {
-        "search": "cma-kfold",
-        "estimator": estimator,
-        "bound": bound,
-        "episodes_per_iteration": 400,
-    }
-    agent = srl.Daedalus2("baseline", SIMPLE, -9.12, seed=0, **options).learn(total_episodes=1200)
-    assert exact_value(SIMPLE, agent.policy) > -8.5
+@pytest.mark.parametrize(
+    ("estimator", "bound", "search", "size"),
+    [("npdis", "cut", "cma", 700), ("cwpdis", "bca", "cma-kfold", 50)],
+)
+def test_the_thesis_configurations_learn(estimator, bound, search, size):
+    options = {"search": search, "estimator": estimator, "bound": bound}
+    agent = srl.Daedalus2("baseline", SIMPLE, -9.12, seed=0, episodes_per_iteration=size, **options)
+    assert exact_value(SIMPLE, agent.learn(total_episodes=3 * size).policy) > -8.5
 
 
 def test_timesteps_stop_between_iterations():

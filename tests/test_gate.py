@@ -21,9 +21,9 @@ def test_pass_and_refusal():
 
 
 def test_the_episodes_that_a_refusal_asks_for_are_about_right():
-    slight, gate = towards_goal(0.68), srl.SafetyGate(-9.12)
-    asked = [gate.test(slight, baseline_log(500, seed)).episodes_needed for seed in range(21)]
-    needed = int(np.median([n or 10**9 for n in asked]))
+    slight, gate = towards_goal(0.7), srl.SafetyGate(-9.12)
+    asked = [gate.test(slight, baseline_log(300, seed)) for seed in range(60)]
+    needed = int(np.median([d.episodes_needed or (300 if d else 10**9) for d in asked]))
     passes = [bool(gate.test(slight, baseline_log(needed, seed))) for seed in range(100, 140)]
     assert 0.25 <= np.mean(passes) <= 0.9
 

@@ -11,6 +11,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.estimators import samples, weighted
 from safe_rl.estimators.samples import Estimator
 from safe_rl.estimators.trace import Trace, ratios
+from safe_rl.evidence import WEIGHTED
 from safe_rl.gate import Rung
 from safe_rl.policies import Mixture
 from safe_rl.policies.distributions import blend
@@ -42,12 +43,21 @@ class Objective:
     def __call__(self, step: np.ndarray, mixing: float, estimator: Estimator) -> float:
         """The estimated value if the test is predicted to pass, and else the predicted bound."""
         scored = self.trace(step, mixing, full=isinstance(estimator, samples.Stopped))
-        bound = self.goal.bound(scored, estimator)
-        if not bound >= self.goal.threshold:
-            return bound if np.isfinite(bound) else -1e300
-        returns = samples.normalised_returns(scored)
+        returns, goal = samples.normalised_returns(scored), self.goal
         value = weighted.weighted_mean(scored.final_log_weights, returns)
-        return max(value - returns.mean() * self.goal.method.relative, self.goal.threshold)
+        value -= returns.mean() * goal.method.relative
+        bound = goal.bound(scored, estimator)
+        if goal.method.bound not in ("cut", "bca") and estimator not in WEIGHTED:
+            # A tight bound is easy to flatter, by heaping weight on a few training episodes.
+            # Beyond the thesis's two, the forecast is therefore widened as the weights thin out.
+            ess = weighted.effective_sample_size(scored.final_log_weights)
+            mean = np.mean(samples.samples(scored, estimator) - returns * goal.method.relative)
+            bound = min(mean, value) - (mean - bound) * np.sqrt(
+                max(goal.size, len(returns)) / max(ess, 1)
+            )
+        if not bound >= goal.threshold:
+            return bound if np.isfinite(bound) else -1e300
+        return max(value, goal.threshold)
 
 
 def maximise(

@@ -1,10 +1,12 @@
 """Ordering growing steps along one direction, for the gate to test in sequence."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
+from safe_rl.estimators.samples import Estimator
 from safe_rl.estimators.trace import Trace, trace
 from safe_rl.estimators.weighted import effective_sample_size
 from safe_rl.gate import Rung
@@ -13,6 +15,20 @@ from safe_rl.search.goal import Goal, Proposal
 
 _WEIGHTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _LEAST_ESS = 3  # beyond this the training episodes say nothing about a longer step
+
+
+@dataclass(frozen=True)
+class _Forecast:
+    step: float
+    value: float
+    bound: float
+    estimator: Estimator
+
+    def assurance(self, threshold: float) -> float:
+        """The value's slack in widths of the bound, which orders rungs by their chance to pass."""
+        if self.value <= threshold:
+            return min(self.bound - threshold, 0)
+        return (self.value - threshold) / max(self.value - self.bound, 1e-12)
 
 
 def lay(
@@ -29,23 +45,21 @@ def lay(
         forecast: The trace of a step's policy on training episodes.
         climbing: Keep only steps that are each predicted to improve on the one before.
     """
-    found: list[tuple[float, float, float, Rung]] = []
-    best = goal.value(forecast(0)) if climbing else -np.inf
+    found: list[_Forecast] = []
+    standing = goal.value(forecast(0)) if climbing else -np.inf
     for step in steps:
         scored = forecast(step)
         value = goal.value(scored)
-        if climbing and found and value <= best:
+        if climbing and found and value <= max(standing, found[-1].value):
             break
         estimator = goal.estimator(scored)
-        bound = goal.bound(scored, estimator, value)
-        found.append((step, bound, value - best, Rung(None, estimator)))
-        best = max(best, value) if climbing else best
+        bound = min(goal.bound(scored, estimator, value), value - 1e-9)
+        found.append(_Forecast(step, value, bound, estimator))
         if climbing and effective_sample_size(scored.final_log_weights) < _LEAST_ESS:
             break
-    start = int(np.argmax([bound for _, bound, _, _ in found]))
-    rungs = [Rung(build(step), rung.estimator) for step, _, _, rung in found[start:]]
-    _, bound, gain, _ = found[start]
-    return Proposal(rungs, bound >= goal.threshold and gain > 0)
+    first = max(found, key=lambda rung: rung.assurance(goal.threshold))
+    rungs = [Rung(build(rung.step), rung.estimator) for rung in found if rung.step >= first.step]
+    return Proposal(rungs, first.bound >= goal.threshold and first.value > standing)
 
 
 def blend_ladder(incumbent: Policy, candidate: Policy, train: Episodes, goal: Goal) -> Proposal:
