@@ -12,10 +12,12 @@ from safe_rl.envs import baseline_policy
 
 if TYPE_CHECKING:
     from safe_rl import bounds
+    from safe_rl.agents.callback import SafetyCallback
     from safe_rl.agents.daedalus import Daedalus, Daedalus2
+    from safe_rl.agents.deployment import SafeDeployment
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
-    from safe_rl.evaluation import estimate, hcope, risk_curve
+    from safe_rl.evaluation import confidence, estimate, hcope, hcope_upper, predicted_bound, risk_curve
     from safe_rl.gate import Decision, SafetyGate
     from safe_rl.improvement import improve
     from safe_rl.policies import (
@@ -30,10 +32,12 @@ if TYPE_CHECKING:
     from safe_rl.returns import ReturnSpec
 
 _HOMES = {
+    "agents.callback": "SafetyCallback",
+    "agents.deployment": "SafeDeployment",
     "agents.daedalus": "Daedalus Daedalus2",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
-    "evaluation": "estimate hcope risk_curve",
+    "evaluation": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
     "gate": "Decision SafetyGate",
     "improvement": "improve",
     "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
@@ -51,18 +55,23 @@ __all__ = [
     "MlpPolicy",
     "Policy",
     "ReturnSpec",
+    "SafeDeployment",
+    "SafetyCallback",
     "SafetyGate",
     "TabularPolicy",
     "__version__",
     "baseline_policy",
     "bounds",
     "collect",
+    "confidence",
     "envs",
     "estimate",
     "from_sb3",
     "hcope",
+    "hcope_upper",
     "improve",
     "load_policy",
+    "predicted_bound",
     "risk_curve",
 ]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from safe_rl import _checks, _parallel, identity
 from safe_rl.bounds import classical, gaffke, methods
+from safe_rl.data.behavior import tag
 from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.estimators import auto, samples, weighted
 from safe_rl.estimators.samples import Estimator, Stopped
@@ -175,7 +176,11 @@ def _choose(
     in_memory = isinstance(data, Episodes)
     first = data if in_memory else data.first()
     by_size = auto.from_size(method.bound, data.spec, len(data) if in_memory else 10**6)
-    if method.bound != "gaffke" or not auto.has_rivals(trace(candidate, first[:1])):
+    if method.bound != "gaffke":
+        return by_size, -1.0
+    if in_memory and not isinstance(candidate, str) and (data.behaviors == tag(candidate)).all():
+        return "is", -1.0  # on-policy: the samples are the returns themselves
+    if not auto.has_rivals(trace(candidate, first[:1])):
         return by_size, -1.0
     total, pilot = 0, first[:0]
     for size, part in data.map(_earliest, n_jobs):

@@ -2,12 +2,15 @@
 
 import sys
 
-from experiments import efficiency, learning, trials
+from experiments import deployment, efficiency, learning, trials
 
 PARTS = {
     "learning": learning.learning,
     "searches": learning.searches,
     "efficiency": efficiency.efficiency,
+    "blend": deployment.blend,
+    "stage": deployment.stage,
+    "pendulum": deployment.pendulum,
 }
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from safe_rl._version import __version__
 _COMMANDS = {
     "train": "train a safe agent on an environment",
     "enjoy": "run a trained agent",
+    "deploy": "test a candidate model against the incumbent, and write what is certified",
 }
 
 

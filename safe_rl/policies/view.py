@@ -50,7 +50,8 @@ class View:
         """The view one step after `previous`; the rows marked in `starts` begin an episode."""
         if memory == 1:
             return cls(observations, masks)
-        if previous is None or previous.steps is None:
+        kept = previous and _trees.leaves(previous.frames)[0].shape[1]
+        if previous is None or previous.steps is None or kept != memory:
             frames = _trees.map(lambda now: np.repeat(now[:, None], memory, 1), observations)
             return cls(observations, masks, frames, np.zeros(len(cls(observations)), dtype=int))
         frames = _trees.map(

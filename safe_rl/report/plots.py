@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
+from safe_rl.evaluation import RiskCurve
 
 BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
 
@@ -42,4 +43,18 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
     if history and not history[0].decision.bound.relative:
         axes.axhline(history[0].decision.threshold, color=GREY, linestyle="--", label="ρ₋")
     axes.legend(frameon=False)
+    return figure
+
+
+def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = "Return") -> Figure:
+    """The risk quantification plot (§4.10.4): the confidence in each lower bound."""
+    figure, axes = _axes(label, "Confidence that it is at least this")
+    axes.plot(curve.lower, 1 - curve.deltas, color=BLUE, label="lower bound")
+    axes.axvline(curve.estimate, color=GREEN, linestyle=":", label="candidate, estimated")
+    axes.axvline(curve.behavior_estimate, color=RED, label="logging policy, observed")
+    if threshold is not None:
+        axes.axvline(threshold, color="black", linestyle="--", label="must reach")
+    axes.set_ylim(0, 1.02)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    figure.legend(frameon=False, loc="outside upper center", ncols=4, fontsize="small")
     return figure

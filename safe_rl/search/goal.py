@@ -10,12 +10,13 @@ from safe_rl.diagnosis import recentred
 from safe_rl.estimators import auto, samples, weighted
 from safe_rl.estimators.samples import Estimator
 from safe_rl.estimators.trace import Trace
-from safe_rl.evidence import BOUNDS, WEIGHTED, Method
+from safe_rl.evidence import BOUNDS, WEIGHTED, Method, linearised
 from safe_rl.gate import Rung, SafetyGate
 from safe_rl.returns import ReturnSpec
 
 _RESAMPLES = 200  # a search compares thousands of forecasts, and needs less precision than a test
 _LARGEST_RESAMPLE = 2000
+_MOST_TO_RESAMPLE = 500  # episodes; beyond this the bootstrap's normal limit is forecast enough
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Goal:
         """
         returns, bound = samples.normalised_returns(trace), self.method.bound
         own, n = returns * self.method.relative, len(returns)
+        if estimator in WEIGHTED and n > _MOST_TO_RESAMPLE:
+            terms = linearised(trace.final_log_weights, returns) - own
+            return methods.predict(terms, self.delta, "ttest", self.size, 0)
         if estimator in WEIGHTED:
             if estimator == "wis":
                 statistic = weighted.Weighted.whole(trace.final_log_weights, returns, own)

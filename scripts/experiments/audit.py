@@ -77,7 +77,7 @@ def _measure(study: Study, methods: list[str], trials: int) -> dict[str, np.ndar
 def gates(study: Study) -> bool:
     """Every method on every problem, and the default's gap beside plain NPDIS's."""
     rows, sound = [], True
-    for methods, trials in ((EXACT, study.size(50, 500)), (APPROXIMATE, study.size(50, 200))):
+    for methods, trials in ((EXACT, len(study.seeds(50, 500))), (APPROXIMATE, len(study.seeds(50, 200)))):
         results = _measure(study, list(methods), trials)
         for index, method in enumerate(methods):
             counts = np.array([result[:, index, 0].sum() for result in results.values()])
@@ -145,7 +145,7 @@ def wholes(study: Study) -> bool:
         ("Daedalus2, each iteration", 100, "approximate"),
         ("leaky, tests on its training episodes", 100, "caught"),
     ):
-        batches = [range(s, s + _BATCH) for s in range(0, study.size(_BATCH, trials), _BATCH)]
+        batches = [range(s, s + _BATCH) for s in range(0, len(study.seeds(_BATCH, trials)), _BATCH)]
         counts = [
             np.sum(
                 study.map(whole_trials, [(name, procedure, b) for b in batches], procedure), axis=0

@@ -49,7 +49,7 @@ def episodes_needed(study: Study, env: str, method: str, rho_minus: float) -> fl
     @functools.cache
     def margin(rung: int) -> float:
         episodes = round(2 ** (rung / 2))
-        trials = study.size(10, int(np.clip(1_000_000 // episodes, 40, 400)))
+        trials = len(study.seeds(10, int(np.clip(1_000_000 // episodes, 40, 400))))
         cases = [(env, method, episodes, range(half, trials, 2)) for half in range(2)]
         return (
             np.median(np.concatenate(study.map(_bounds, cases, f"{env} {method} {episodes}")))

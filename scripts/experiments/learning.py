@@ -35,7 +35,7 @@ def _train(env: str, episodes: int, per_iteration: int, seed: int) -> dict[str, 
 
 def learning(study: Study) -> bool:
     """The value of the policy that runs at the end."""
-    rows, seeds = [], range(study.size(4, 20))
+    rows, seeds = [], study.seeds(4, 20)
     for env, episodes, per_iteration, statistic, target in (
         (SIMPLE, 700, 100, np.mean, -6.2),
         (CAR, 1000, 100, np.median, -8),
@@ -85,7 +85,7 @@ def searches(study: Study) -> None:
     for env, episodes in ((SIMPLE, 200), (CAR, 500)):
         means = {}
         for search in ("gradient", "cma", "cma-kfold"):
-            cases = [(env, episodes, search, seed) for seed in range(study.size(3, 20))]
+            cases = [(env, episodes, search, seed) for seed in study.seeds(3, 20)]
             means[search] = np.mean(study.map(_improve, cases, f"{env} {search}"), axis=0)
             passed, value, seconds = means[search]
             slower = seconds / means["gradient"][2]

@@ -20,10 +20,15 @@ class Study:
     out: Path
     quick: bool = False
     n_jobs: int | None = None
+    more: int = 1
 
     def size(self, quick: Any, full: Any) -> Any:
         """The one for this mode."""
         return quick if self.quick else full
+
+    def seeds(self, quick: int, full: int) -> range:
+        """A seed for each trial."""
+        return range(self.size(quick, full) * self.more)
 
     def map(self, function: Callable[..., Any], cases: Iterable[tuple], label: str) -> list[Any]:
         """`function(*case)` for each case. Results must be numbers, arrays, lists or dicts."""
@@ -57,13 +62,14 @@ def main(description: str, parts: dict[str, Callable[[Study], bool | None]], out
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="fewer and smaller trials")
+    parser.add_argument("--more", type=int, default=1, help="multiply the number of trials")
     parser.add_argument("--out", type=Path, default=out, help="delete it to start afresh")
     parser.add_argument("--n-jobs", type=int, default=-1, help="worker processes")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run the trials on a Dask cluster")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(parts)}")
-    study = Study(args.out, args.quick, args.n_jobs)
+    study = Study(args.out, args.quick, args.n_jobs, args.more)
     with _parallel.cluster(args.scheduler):
         outcomes = [parts[name](study) for name in args.parts or parts]
     return int(any(outcome is not None and not outcome for outcome in outcomes))

@@ -1,0 +1,73 @@
+"""`safe-rl deploy`."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from safe_rl.agents.deployment import SafeDeployment
+from safe_rl.cli import arguments, verdict
+from safe_rl.data.episodes import Episodes
+from safe_rl.policies.sb3 import zoo
+from safe_rl.returns import make_env
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add = parser.add_argument
+    for role in ("incumbent", "candidate"):
+        add(f"--{role}", required=True, help="an SB3 zip, an rl-zoo run folder or a saved policy")
+        add(f"--{role}-vec-normalize", type=Path, metavar="PKL", help="a lone zip's statistics")
+    arguments.add_env(parser)
+    add("--episodes", type=int, default=2000, help="episodes of the incumbent to run")
+    add("--data", type=Path, help="saved episodes to use instead")
+    add("--blend", action="store_true", help="allow a mixture of the two")
+    add("--seed", type=int, help="random by default; trying candidates on one seed reuses episodes")
+    add("-o", "--output", type=Path, default=Path("certified_policy.zip"), help="written on a pass")
+    add(
+        "--record",
+        type=Path,
+        help="a file that keeps the history and the gate's memory across calls",
+    )
+    add("--n-jobs", type=int, help="worker processes")
+    verdict.add_sb3(parser)
+    verdict.add_gate(parser, default="incumbent")
+    arguments.add_spec(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Test the candidate against the incumbent."""
+    verdict.check_outputs([args.output, args.record], [args.incumbent, args.candidate, args.data])
+    arguments.import_packages(args.gym_packages)
+    incumbent = verdict.load(args.incumbent, args, args.incumbent_vec_normalize)
+    candidate = verdict.load(args.candidate, args, args.candidate_vec_normalize)
+    data = None if args.data is None else Episodes.load(args.data)
+    recipe, env = incumbent.env_recipe or candidate.env_recipe, None
+    if recipe and data is None:
+        changes = {
+            "id": args.env or recipe["id"],
+            "kwargs": recipe["kwargs"] | (args.env_kwargs or {}),
+        }
+        env = functools.partial(zoo.make, recipe | changes)
+    elif args.env and data is None:
+        env = functools.partial(make_env, args.env, **args.env_kwargs or {})
+    elif data is None:
+        raise ValueError("a zip does not name its env; pass --env, or --data")
+    spec = arguments.spec_from(args) or (None if data is None else data.spec)
+    options = verdict.gate_options(args) | {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
+    if args.record and args.record.exists():
+        live = SafeDeployment.load(args.record, env, n_jobs=args.n_jobs)
+        asked = SafeDeployment(incumbent, env, **options | {"seed": live.seed})
+        if _terms(live) != _terms(asked):
+            raise ValueError(
+                f"{args.record} has another running policy or other settings; "
+                "pass its last certified policy and its settings, or start a new record"
+            )
+    else:
+        live = SafeDeployment(incumbent, env, path=args.record, **options)
+    episodes = args.episodes if data is None else None
+    decision = live.propose(candidate, episodes, data=data, blend=args.blend)
+    return verdict.announce(decision, args, args.output)
+
+
+def _terms(live: SafeDeployment) -> tuple[object, ...]:
+    return live.policy.fingerprint, live.gate.to_state()["settings"], live.spec

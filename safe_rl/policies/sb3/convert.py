@@ -1,0 +1,78 @@
+"""Gathering a policy's parts from a live model, a zip or an rl-zoo run."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+
+from safe_rl import _archive
+from safe_rl.policies.base import probe_inputs
+from safe_rl.policies.sb3 import files, inputs, zoo
+from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3.policy import SB3Policy
+from safe_rl.returns import layers
+
+
+def convert(
+    model: Any,
+    normaliser: Any,
+    epsilon: float | None,
+    noise: float | None,
+    frame_stack: int | None,
+    custom_objects: dict[str, Any],
+) -> SB3Policy:
+    """`from_sb3`."""
+    live, run = not isinstance(model, str | os.PathLike), None
+    if live:
+        if not hasattr(model, "policy_class"):
+            raise ValueError(f"got a {type(model).__name__}; pass an SB3 model, zip or rl-zoo run")
+        blueprint = Blueprint.of(vars(model), model.policy.state_dict())
+        normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
+        depth = _stack_over_normaliser(model.get_env())
+    else:
+        path = _archive.existing(model)
+        run = zoo.read_run(path)
+        blueprint = Blueprint.of(*files.read_model(run.model if run else path, custom_objects))
+        normaliser = run.statistics if run and normaliser is None else normaliser
+        depth = run.frame_stack if run else 1
+    if isinstance(normaliser, str | os.PathLike):
+        normaliser = files.unpickle(_archive.existing(normaliser).read_bytes(), str(normaliser))
+    statistics = None if normaliser is None else inputs.statistics_of(normaliser)
+    policy = SB3Policy(
+        blueprint, statistics, depth if frame_stack is None else frame_stack, epsilon, noise
+    )
+    if run:
+        policy.env_recipe = run.recipe
+    policy.probe()  # statistics or weights that do not fit should fail here, not in service
+    if live:
+        _check_copy(policy, model.policy)
+    if blueprint.kwargs.get("use_sde") and noise is None:
+        warnings.warn(
+            "gSDE noise is drawn afresh at every step, since held noise has no per-step "
+            "probability. That is a different policy from the model's, and it is the one to deploy",
+            stacklevel=3,
+        )
+    return policy
+
+
+def _stack_over_normaliser(env: Any) -> int:
+    """Frames stacked after normalising are the policy's to stack, since it takes raw ones."""
+    names = [type(layer).__name__ for layer in layers(env)]
+    if "VecNormalize" not in names or "VecFrameStack" not in names[: names.index("VecNormalize")]:
+        return 1
+    return layers(env)[names.index("VecFrameStack")].stacked_obs.n_stack
+
+
+def _check_copy(policy: SB3Policy, original: Any) -> None:
+    view, training = probe_inputs(policy)[0], original.training
+    original.set_training_mode(False)
+    try:
+        pairs = zip(policy.outputs(view), policy.outputs(view, original), strict=True)
+    finally:
+        original.set_training_mode(training)
+    if not all(np.allclose(ours, theirs, rtol=1e-2, atol=1e-3) for ours, theirs in pairs):
+        raise ValueError(
+            "the model's network was changed after it was built, so it cannot be copied; "
+            "express the change through policy_kwargs or a policy class"
+        )
