@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from safe_rl.agents.deployment import SafeDeployment
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
-    from safe_rl.evaluation import confidence, estimate, hcope, hcope_upper, predicted_bound, risk_curve
+    from safe_rl.evaluation import (
+        confidence,
+        estimate,
+        hcope,
+        hcope_upper,
+        predicted_bound,
+        risk_curve,
+    )
     from safe_rl.gate import Decision, SafetyGate
     from safe_rl.improvement import improve
     from safe_rl.policies import (

@@ -18,27 +18,28 @@ _LARGEST_RATIO = 1e100  # lowering a sample keeps the bound valid, and this keep
 _SERIES_RADIUS = 0.5
 _SERIES_TERMS = 16
 _HALVINGS = 13
+_BLOCK = 16_384
+Tally = tuple[np.ndarray, np.ndarray]  # values in order, and how often each occurs
 
 
 def gaffke(x: np.ndarray, delta: float) -> float:
     """The 1−δ lower bound for samples `x` ≥ 0 of shape (n,)."""
-    values, counts = _with_zero(x)
-    scale = values[-1]
+    scale = x.max()
     if scale == 0:
         return 0.0
-    values = values / scale
+    exact, coarse = _tally(x / scale)
     below, above = 0.0, 1.0
-    m = float(saddlepoint_bound(*summarise(np.maximum(x, 0) / scale), min(delta, 0.3)))
+    m = float(saddlepoint_bound(coarse[0][1:], coarse[1][1:], min(delta, 0.3)))
     for _ in range(200):
         if not below < m < above:
             m = np.sqrt(below) * np.sqrt(above) if below else above / 16
-        log_p, slope = _log_tail(values, counts, m)
+        log_p, slope = _log_tail(exact, coarse, m)
         miss = np.log(delta) - log_p
         below, above = (m, above) if miss > 0 else (below, m)
         # log P is concave in m, so a Newton step never lands above the quantile.
         step = miss / slope if slope > 0 else np.inf
         m *= 1 + step
-        if abs(miss) < 1e-6 and abs(step) < 1e-6:
+        if abs(miss) < 1e-2 and abs(miss * step) < 1e-10:
             return float(min(m, above) * scale)
         if above - below <= 1e-14 * above:
             break
@@ -49,44 +50,69 @@ def tail_probability(x: np.ndarray, m: float) -> float:
     """P(Σ Dᵢxᵢ ≤ m): the p-value of "the mean is at most m"."""
     if m >= x.max():
         return 1.0
-    return float(np.exp(_log_tail(*_with_zero(x), m)[0])) if m > 0 else 0.0
+    return float(np.exp(_log_tail(*_tally(x), m)[0])) if m > 0 else 0.0
 
 
-def _with_zero(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values, counts = np.unique(np.append(x, 0.0), return_counts=True)
-    return values, counts.astype(float)
+def _tally(x: np.ndarray) -> tuple[Tally, Tally]:
+    """The samples with x₀ = 0 added: exactly, and in a few groups."""
+    x = np.sort(np.append(x, 0.0))
+    starts = np.flatnonzero(np.append(True, x[1:] != x[:-1]))
+    means, sizes = summarise(x[1:])
+    return (x[starts], np.diff(starts, append=len(x))), (np.append(0, means), np.append(1, sizes))
 
 
-def _log_tail(values: np.ndarray, counts: np.ndarray, m: float) -> tuple[float, float]:
+def _log_tail(exact: Tally, coarse: Tally, m: float) -> tuple[float, float]:
     """log P(Σ Dᵢxᵢ ≤ m) and its derivative in log m, along the line s = −q(1 + iτ).
 
     With aᵢ = q·yᵢ/(1 + q·yᵢ) and φ(τ) = Π 1/(1 + iτaᵢ),
 
         P = Π 1/(1 + q·yᵢ) · (1/π) ∫₀^∞ Re φ(τ)/(1 + iτ) dτ.
 
-    Any q in (0, 1) gives the same P; the saddlepoint makes the integrand a bump.
+    Any q in (0, 1) gives the same P; the saddlepoint makes the integrand a bump. So the grouped
+    samples are good enough to choose q, and the bump's width and reach.
     """
-    y = np.minimum(values, m * _LARGEST_RATIO) / m - 1
+    y, counts = _excess(coarse[0], m), coarse[1]
     q = expit(brentq(lambda v: counts @ (y / (1 / expit(v) + y)) + 1, -40, 30, xtol=1e-4))
     a = y / (1 / q + y)
     width = 1 / np.sqrt(counts @ a**2 + 1)
     reach = 8 * width
     while counts @ np.log1p((reach * a) ** 2) + np.log1p(reach**2) < 56 + 2 * np.log(reach / width):
         reach *= 2
-    tail, density = _integrate(_characteristic(a * reach, counts), width, reach)
-    log_p = np.log(tail / np.pi) - counts @ np.log1p(q * y)
-    return min(float(log_p), 0.0), float((counts.sum() - 1) * q * density / tail)
+    log_factor, phi = _characteristic(exact, m, q, reach)
+    tail, density = _integrate(phi, width, reach)
+    return min(float(np.log(tail / np.pi) + log_factor), 0.0), float(
+        (counts.sum() - 1) * q * density / tail
+    )
 
 
-def _characteristic(a: np.ndarray, counts: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """φ(τ) = Π 1/(1 + iτaᵢ) for τ in [0, 1]. Small aᵢ enter through their power sums."""
-    small = np.abs(a) < _SERIES_RADIUS
-    series = np.zeros(_SERIES_TERMS + 1)
-    bulk, power = a[small], counts[small]
-    for k in range(1, _SERIES_TERMS + 1):
-        power *= bulk
-        series[-1 - k] = power.sum() / k
-    rest, rest_counts = a[~small], counts[~small]
+def _excess(values: np.ndarray, m: float) -> np.ndarray:
+    return np.minimum(values, m * _LARGEST_RATIO) / m - 1
+
+
+def _characteristic(
+    samples: Tally, m: float, q: float, reach: float
+) -> tuple[float, Callable[[np.ndarray], np.ndarray]]:
+    """log Π 1/(1 + q·yᵢ), and φ(τ·reach) for τ in [0, 1]. Small aᵢ enter by their power sums."""
+    log_factor, series, large = 0.0, np.zeros(_SERIES_TERMS + 1), []
+    for start in range(0, len(samples[0]), _BLOCK):
+        y, counts = (
+            q * _excess(samples[0][start : start + _BLOCK], m),
+            samples[1][start : start + _BLOCK],
+        )
+        log_factor -= counts @ np.log1p(y)
+        a = reach * y / (1 + y)
+        small = np.abs(a) < _SERIES_RADIUS
+        large.append((a[~small], counts[~small]))
+        power, radius = (
+            counts * small.astype(float),
+            np.abs(a, where=small, out=np.zeros_like(a)).max(),
+        )
+        for k in range(1, _SERIES_TERMS + 1):
+            power *= a
+            series[-1 - k] += power.sum() / k
+            if radius**k < 1e-16:
+                break
+    rest, rest_counts = map(np.concatenate, zip(*large, strict=True))
 
     def evaluate(tau: np.ndarray) -> np.ndarray:
         log_phi = np.polyval(series, -1j * tau)
@@ -95,7 +121,7 @@ def _characteristic(a: np.ndarray, counts: np.ndarray) -> Callable[[np.ndarray],
             log_phi -= np.log1p(z * z) @ n / 2 + 1j * (np.arctan(z) @ n)
         return np.exp(log_phi)
 
-    return evaluate
+    return log_factor, evaluate
 
 
 def _integrate(phi: Callable[[np.ndarray], np.ndarray], width: float, reach: float) -> np.ndarray:

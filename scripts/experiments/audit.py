@@ -77,7 +77,10 @@ def _measure(study: Study, methods: list[str], trials: int) -> dict[str, np.ndar
 def gates(study: Study) -> bool:
     """Every method on every problem, and the default's gap beside plain NPDIS's."""
     rows, sound = [], True
-    for methods, trials in ((EXACT, len(study.seeds(50, 500))), (APPROXIMATE, len(study.seeds(50, 200)))):
+    for methods, trials in (
+        (EXACT, len(study.seeds(50, 500))),
+        (APPROXIMATE, len(study.seeds(50, 200))),
+    ):
         results = _measure(study, list(methods), trials)
         for index, method in enumerate(methods):
             counts = np.array([result[:, index, 0].sum() for result in results.values()])

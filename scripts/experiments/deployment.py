@@ -181,9 +181,7 @@ def pendulum(study: Study) -> bool:
     settings = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
     make = functools.partial(SAC, "MlpPolicy", PENDULUM, seed=0, device="cpu", **settings)
     (file,) = _checkpoints(study.out, "sac", PENDULUM, make, 200, [(-800, -500)])
-    runs = study.map(
-        _pendulum_trial, [(file, seed) for seed in study.seeds(1, 4)], "Pendulum"
-    )
+    runs = study.map(_pendulum_trial, [(file, seed) for seed in study.seeds(1, 4)], "Pendulum")
     rows = [
         [
             seed,
