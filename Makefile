@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format wheel
+.PHONY: demo test lint format wheel peers
 
 demo: $(READY)
 	$(BIN)/safe-rl train --algo daedalus --env SafeRL/SimpleGridworld-v0 --seed 0 -f logs -P
@@ -23,6 +23,11 @@ format: $(READY)
 wheel: $(READY)
 	rm -rf dist
 	$(BIN)/python -m build
+
+# The packages that the benchmark compares with, kept apart from our own dependencies.
+peers: $(READY)
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv/peers vw-estimators==0.2.2 \
+		seldonian-engine==0.8.11 autograd graphviz scikit-learn narwhals
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

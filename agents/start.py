@@ -4,10 +4,9 @@ from typing import Any
 
 from safe_rl.data.source import Source
 from safe_rl.envs import baseline_policy
-from safe_rl.policies import LinearPolicy, MlpPolicy, Policy, TabularPolicy
+from safe_rl.policies import Policy
 from safe_rl.policies.sb3 import as_policy
-
-NAMED = {"TabularPolicy": TabularPolicy, "LinearPolicy": LinearPolicy, "MlpPolicy": MlpPolicy}
+from safe_rl.search.imitation import NAMED
 
 
 def starting_policy(

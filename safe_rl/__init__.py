@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from safe_rl.agents.deployment import SafeDeployment
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
+    from safe_rl.data.shards import Shards
+    from safe_rl.data.tables import read_episodes
     from safe_rl.evaluation import (
         confidence,
         estimate,
@@ -44,6 +46,8 @@ _HOMES = {
     "agents.daedalus": "Daedalus Daedalus2",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
+    "data.shards": "Shards",
+    "data.tables": "read_episodes",
     "evaluation": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
     "gate": "Decision SafetyGate",
     "improvement": "improve",
@@ -65,6 +69,7 @@ __all__ = [
     "SafeDeployment",
     "SafetyCallback",
     "SafetyGate",
+    "Shards",
     "TabularPolicy",
     "__version__",
     "baseline_policy",
@@ -79,6 +84,7 @@ __all__ = [
     "improve",
     "load_policy",
     "predicted_bound",
+    "read_episodes",
     "risk_curve",
 ]
 

@@ -1,6 +1,6 @@
 """Observations are arrays, or dicts and tuples of them, with the batch axis first in each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,6 @@ def take(tree: Tree, index: Any) -> Tree:
     if isinstance(index, np.ndarray) and index.dtype.kind == "i":  # several times faster
         return map(lambda leaf: leaf.take(index, axis=0), tree)
     return map(lambda leaf: leaf[index], tree)
-
-
-def concatenate(trees: Sequence[Tree]) -> Tree:
-    """Join batches."""
-    return map(lambda *parts: np.concatenate(parts), *trees)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

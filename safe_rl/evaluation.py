@@ -53,7 +53,7 @@ class Bound:
         return (
             f"{'gain' if self.relative else 'return'} ≥ {self.lower:.5g} with confidence "
             f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
-            f"estimate {self.weighted_estimate:.5g}, {self.episodes:,} episodes, "
+            f"estimate {self.estimate:.5g}, {self.episodes:,} episodes, "
             f"effective {self.effective_sample_size:,.0f})"
         )
 

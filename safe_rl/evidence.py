@@ -93,6 +93,12 @@ class Evidence:
         arguments = (self.method.estimator, self.spec, self.max_ratio)
         return samples.floor(*arguments) - self.method.relative, samples.ceiling(*arguments)
 
+    @property
+    def weights_fingerprint(self) -> str:
+        """Stands for a candidate that is known only by a column of probabilities."""
+        rounded = self.log_weights.round(6) + 0.0
+        return f"{identity.mix(rounded.view(np.uint64)).sum():016x}"
+
     @functools.cached_property
     def _weighted(self) -> weighted.Weighted:
         less = self.returns * self.method.relative

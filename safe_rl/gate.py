@@ -231,6 +231,7 @@ class SafetyGate:
         decision = self.conclude(rung.policy, bound, reason)
         data_fingerprint = f"{identity.digest(evidence.identities):016x}"
         details = {"data": data_fingerprint, "episodes_needed": needed, "weight": rung.weight}
+        details["candidate"] = decision.candidate or evidence.weights_fingerprint
         return dataclasses.replace(decision, **details), evidence  # type: ignore[arg-type]
 
     def _admit(self, rung: Rung, evidence: Evidence, reuse: bool) -> tuple[str, ...]:
@@ -265,7 +266,7 @@ class SafetyGate:
             threshold=self.threshold,
             reason=PASSED if passed else reason_to_refuse,
             delta_spent=self.delta_spent,
-            candidate=getattr(policy, "fingerprint", policy),
+            candidate=getattr(policy, "fingerprint", None),
         )
 
     def decline(self, spec: ReturnSpec, why: str) -> Decision:

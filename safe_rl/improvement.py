@@ -13,6 +13,7 @@ from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
 from safe_rl.policies.base import Policy
 from safe_rl.policies.sb3 import as_policy
+from safe_rl.search import imitation
 from safe_rl.search.goal import Goal, Proposal
 
 
@@ -38,6 +39,8 @@ def improve(
     and errors add up. Pass one `gate` to every call to have that refused.
 
     Args:
+        policy: Where to start: usually the logging policy. Without it, "TabularPolicy",
+            "LinearPolicy" or "MlpPolicy" is fitted to the training episodes' actions.
         rho_minus, delta, estimator, bound, margin, max_ratio: As in `SafetyGate`.
         search: "gradient", "cma" or "cma-kfold".
         train_fraction: The share to search on; 0.35 for "gradient" and 0.2 for the others.
@@ -50,11 +53,12 @@ def improve(
         gate = SafetyGate(rho_minus, delta, seed=seed, margin=margin, **options)
     elif gate is None or rho_minus is not None:
         raise ValueError("pass either rho_minus, a number or 'incumbent', or gate=")
-    return search_and_test(as_policy(policy), data, gate, search, seed, train_fraction, n_jobs)[0]
+    start = policy if isinstance(policy, str) and policy in imitation.NAMED else as_policy(policy)
+    return search_and_test(start, data, gate, search, seed, train_fraction, n_jobs)[0]
 
 
 def search_and_test(
-    policy: Policy,
+    policy: Policy | str,
     data: Episodes,
     gate: SafetyGate,
     search: str,
@@ -67,14 +71,18 @@ def search_and_test(
     fraction = searches.train_fraction(search) if train_fraction is None else train_fraction
 
     def find(train: Episodes, goal: Goal) -> Proposal:
-        return searches.propose(search, policy, train, goal, _random.derive(seed, "search"), n_jobs)
+        start = policy
+        if isinstance(start, str):
+            start = imitation.imitate(start, imitation.spaces_of(data), train)
+        return searches.propose(search, start, train, goal, _random.derive(seed, "search"), n_jobs)
 
-    return split_and_test(find, policy, data, gate, _checks.fraction("train_fraction", fraction))
+    incumbent = None if isinstance(policy, str) else policy
+    return split_and_test(find, incumbent, data, gate, _checks.fraction("train_fraction", fraction))
 
 
 def split_and_test(
     find: Callable[[Episodes, Goal], Proposal],
-    incumbent: Policy,
+    incumbent: Policy | None,
     data: Episodes,
     gate: SafetyGate,
     fraction: float,
@@ -84,7 +92,7 @@ def split_and_test(
     """Give `find` the training side of the permanent split, and the gate the other."""
     if not isinstance(data, Episodes):
         raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
-    if gate.method.relative and data:
+    if gate.method.relative and data and incumbent is not None:
         data = declare(data, incumbent)
     train, test = data.split(fraction)
     if min(len(train), len(test)) < 2:

@@ -2,7 +2,7 @@
 
 import sys
 
-from experiments import deployment, efficiency, learning, trials
+from experiments import deployment, efficiency, learning, peers, scale, speed, trials
 
 PARTS = {
     "learning": learning.learning,
@@ -11,6 +11,10 @@ PARTS = {
     "blend": deployment.blend,
     "stage": deployment.stage,
     "pendulum": deployment.pendulum,
+    "speed": speed.speed,
+    "kfold": speed.kfold,
+    "peers": peers.peers,
+    "scale": scale.scale,
 }
 
 if __name__ == "__main__":

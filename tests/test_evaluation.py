@@ -2,10 +2,10 @@ import dataclasses
 
 import numpy as np
 import pytest
-from experiments.problems import NEAR_BEHAVIOR, NEAR_CANDIDATE
-from helpers import CAR, GRID, SIMPLE, as_steps, baseline_log
 
 import safe_rl as srl
+from experiments.problems import NEAR_BEHAVIOR, NEAR_CANDIDATE
+from helpers import CAR, GRID, SIMPLE, as_steps, baseline_log
 from safe_rl import identity
 from safe_rl.envs import exact_value
 from safe_rl.envs.gridworld import towards_goal
@@ -33,7 +33,7 @@ def test_hcope_is_the_bound_on_the_weighted_returns(bound):
 
 def test_bea_is_mpeb_without_the_largest_weights():
     c = np.sort(WEIGHTS)[-5]
-    x = np.where(WEIGHTS > c, 0, WEIGHTS) * (DATA.returns + 10) / 4
+    x = np.where(c < WEIGHTS, 0, WEIGHTS) * (DATA.returns + 10) / 4
     found = srl.hcope(CANDIDATE, DATA, bound="bea")
     assert found.lower == pytest.approx(-10 + 4 * srl.bounds.lower_bound(x, 0.05, "mpeb", high=c))
     assert not found.exact

@@ -14,6 +14,10 @@ _COMMANDS = {
     "train": "train a safe agent on an environment",
     "enjoy": "run a trained agent",
     "deploy": "test a candidate model against the incumbent, and write what is certified",
+    "collect": "run a policy and write its episodes",
+    "evaluate": "test a candidate on a log",
+    "improve": "search a log for a better policy, and test it",
+    "example": "write a small synthetic log",
 }
 
 

@@ -72,6 +72,12 @@ def set_threads(threads: int) -> None:
         torch.set_num_threads(threads)
 
 
+def add_parallel(parser: argparse.ArgumentParser) -> None:
+    """Where parallel work goes."""
+    parser.add_argument("--n-jobs", type=int, help="worker processes; -1 for one a core")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler to send work to")
+
+
 def add_spec(parser: argparse.ArgumentParser) -> None:
     """The fields of a ReturnSpec."""
     group = parser.add_argument_group("the return, where the env or file does not declare it")

@@ -1,14 +1,12 @@
 """`safe-rl deploy`."""
 
 import argparse
-import functools
 from pathlib import Path
 
+from safe_rl import _parallel
 from safe_rl.agents.deployment import SafeDeployment
 from safe_rl.cli import arguments, verdict
 from safe_rl.data.episodes import Episodes
-from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import make_env
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a file that keeps the history and the gate's memory across calls",
     )
-    add("--n-jobs", type=int, help="worker processes")
+    arguments.add_parallel(parser)
     verdict.add_sb3(parser)
     verdict.add_gate(parser, default="incumbent")
     arguments.add_spec(parser)
@@ -41,17 +39,8 @@ def run(args: argparse.Namespace) -> int:
     incumbent = verdict.load(args.incumbent, args, args.incumbent_vec_normalize)
     candidate = verdict.load(args.candidate, args, args.candidate_vec_normalize)
     data = None if args.data is None else Episodes.load(args.data)
-    recipe, env = incumbent.env_recipe or candidate.env_recipe, None
-    if recipe and data is None:
-        changes = {
-            "id": args.env or recipe["id"],
-            "kwargs": recipe["kwargs"] | (args.env_kwargs or {}),
-        }
-        env = functools.partial(zoo.make, recipe | changes)
-    elif args.env and data is None:
-        env = functools.partial(make_env, args.env, **args.env_kwargs or {})
-    elif data is None:
-        raise ValueError("a zip does not name its env; pass --env, or --data")
+    recipe = incumbent.env_recipe or candidate.env_recipe
+    env = verdict.env_for(args, recipe) if data is None else None
     spec = arguments.spec_from(args) or (None if data is None else data.spec)
     options = verdict.gate_options(args) | {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
     if args.record and args.record.exists():
@@ -65,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         live = SafeDeployment(incumbent, env, path=args.record, **options)
     episodes = args.episodes if data is None else None
-    decision = live.propose(candidate, episodes, data=data, blend=args.blend)
+    with _parallel.cluster(args.scheduler):
+        decision = live.propose(candidate, episodes, data=data, blend=args.blend)
     return verdict.announce(decision, args, args.output)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from safe_rl import _archive, _checks, _random, agents
+from safe_rl import _archive, _checks, _parallel, _random, agents
 from safe_rl.agents.daedalus import Daedalus, Daedalus2
 from safe_rl.cli import arguments
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--eval-freq", type=int, default=-1, help="steps between runs of SB3's EvalCallback")
     add("--eval-episodes", type=int, default=5)
     add("--save-freq", type=int, default=-1, help="steps between extra copies of the agent")
-    add("--n-jobs", type=int, help="worker processes")
+    arguments.add_parallel(parser)
     add("-uuid", "--uuid", action="store_true", help="add a unique suffix to the run folder")
     arguments.add_spec(parser)
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     """Start or resume a run, and bring it to its end."""
     folder = RunFolder.open(args.resume) if args.resume else _start(args)
     try:
-        with FileLock(folder.path / ".lock", timeout=0):
+        with FileLock(folder.path / ".lock", timeout=0), _parallel.cluster(args.scheduler):
             _finish(folder, args)
     except Timeout as error:
         raise ValueError(

@@ -1,6 +1,7 @@
 """The flags and the output of the commands that end in a decision."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from safe_rl import _archive
 from safe_rl.cli import arguments
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
-from safe_rl.policies.sb3 import as_policy, from_sb3
+from safe_rl.policies.sb3 import as_policy, from_sb3, zoo
 
 
 def add_gate(parser: argparse.ArgumentParser, *, default: str | None) -> None:
@@ -42,6 +43,15 @@ def load(path: str, args: argparse.Namespace, vec_normalize: Path | None = None)
     if _archive.kind(_archive.existing(path)) or all(v is None for v in options.values()):
         return as_policy(path)
     return from_sb3(path, **options)
+
+
+def env_for(args: argparse.Namespace, recipe: zoo.Recipe | None) -> Any:
+    """A function that makes the env of `--env`, or else of a zoo run, under that run's wrappers."""
+    if not (args.env or recipe):
+        raise ValueError("only an rl-zoo run names its own env; pass --env")
+    recipe = recipe or {"id": None, "kwargs": {}, "env_wrapper": [], "vec_env_wrapper": []}
+    changes = {"id": args.env or recipe["id"], "kwargs": recipe["kwargs"] | (args.env_kwargs or {})}
+    return functools.partial(zoo.make, recipe | changes)
 
 
 def check_outputs(outputs: list[Any], inputs: list[Any]) -> None:

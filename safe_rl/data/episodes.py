@@ -188,6 +188,12 @@ class Episodes:
             raise ValueError("a logged action has probability 0 or NaN; fix the logging policy")
         return self
 
+    def to_frame(self) -> Any:
+        """A pandas DataFrame in the layout that `read_episodes` reads."""
+        from safe_rl.data.tables import to_frame
+
+        return to_frame(self)
+
     def to_state(self) -> dict[str, Any]:
         """Everything that `save` stores."""
         state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
@@ -224,6 +230,20 @@ def outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return ~((values >= low - slack) & (values <= high + slack))
 
 
+def _join(name: str, columns: list[Tree]) -> Tree:
+    """A table gives flat rows, so they take the shape of the part that has the most axes."""
+
+    def join(*leaves: np.ndarray) -> np.ndarray:
+        shape = max((leaf.shape[1:] for leaf in leaves), key=len)
+        if len({(leaf[:1].size, leaf.dtype.kind == "U") for leaf in leaves}) > 1:
+            raise ValueError(
+                f"these episodes differ in the form of their {name}; join like with like"
+            )
+        return np.concatenate([leaf.reshape(-1, *shape) for leaf in leaves])
+
+    return _trees.map(join, *columns)
+
+
 def concatenate(parts: Sequence[Episodes]) -> Episodes:
     """Join sets of episodes. A column that one of them lacks is left out."""
     if any(part.spec != parts[0].spec for part in parts):
@@ -240,7 +260,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         fields[name] = known[0] if known else None
     for name in (*_BY_STEP, *_BY_EPISODE):
         values = [getattr(part, name) for part in parts]
-        fields[name] = None if any(v is None for v in values) else _trees.concatenate(values)
+        fields[name] = None if any(v is None for v in values) else _join(name, values)
     identity.check_distinct(fields["identities"])
     shared = [name for name in first.columns if all(name in part.columns for part in parts)]
     decimals = [part.prob_decimals for part in parts if part.prob_decimals is not None]

@@ -27,7 +27,7 @@ class Steps:
     Attributes:
         names: The user's name for each role, where it differs.
         place: Describes a row, given its index.
-        first_row: The number by which the user knows the first row.
+        row_numbers: The numbers by which the user knows the rows; their indices by default.
         row_labels: Episode labels for a log without an episode column; row numbers by default.
     """
 
@@ -35,7 +35,7 @@ class Steps:
     others: Mapping[str, Any]
     names: Mapping[str, str] = field(default_factory=dict)
     place: Callable[[int], str] = lambda row: f"row {row}"
-    first_row: int = 0
+    row_numbers: Any = None
     row_labels: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -114,7 +114,11 @@ def assemble(steps: Steps, spec: ReturnSpec, behavior: Any, decimals: int | None
         all_log_probs=_trees.take(all_log_probs, order),
         masks=None if masks is None else masks.astype(bool),
         columns=_trees.take(others, order),
-        rows=order + steps.first_row if others else None,
+        rows=None
+        if not others
+        else order
+        if steps.row_numbers is None
+        else np.asarray(steps.row_numbers)[order],
         identities=_identities(labels, offsets, arrays.get("action"), rewards, log_probs),
         behaviors=np.zeros(len(labels), dtype=np.uint64),
         terminated=terminated,
@@ -253,18 +257,30 @@ def _labels(ids: pd.Index) -> np.ndarray:
     return labels
 
 
+def _flags(steps: Steps, role: str) -> np.ndarray:
+    codes, values = pd.factorize(pd.Series(steps.roles[role]))
+    truth = [_TRUTH.get(str(value).strip().lower(), -1) for value in values]
+    flags = np.array([*truth, -1], dtype=np.int8)[codes]
+    steps.refuse(role, flags < 0, "is neither true nor false; write true, false, 1 or 0")
+    return flags == 1
+
+
 def _endings(steps: Steps, order: np.ndarray, offsets: np.ndarray, spec: ReturnSpec) -> np.ndarray:
     """Which episodes ended within the horizon."""
     lengths, last = np.diff(offsets), offsets[1:] - 1
     if "done" not in steps.roles:
+        if "truncated" in steps.roles:
+            cut = _flags(steps, "truncated")[order[last]] & (lengths < spec.horizon)
+            steps.refuse(
+                "truncated", cut, "marks an unfinished episode; export it whole", order[last]
+            )
         return lengths < spec.horizon
-    codes, values = pd.factorize(pd.Series(steps.roles["done"]))
-    truth = [_TRUTH.get(str(value).strip().lower(), -1) for value in values]
-    done = np.array([*truth, -1], dtype=np.int8)[codes]
-    steps.refuse("done", done < 0, "is neither true nor false; write true, false, 1 or 0")
-    early = done[order] == 1
+    done = _flags(steps, "done")
+    early = done[order]
     ended, early[last] = early[last], False
     steps.refuse("done", early, "ends an episode that has later rows; give each its own id", order)
+    if "truncated" in steps.roles:
+        ended &= ~_flags(steps, "truncated")[order[last]]
     steps.refuse(
         "done",
         ~ended & (lengths < spec.horizon),

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
 from safe_rl.evaluation import RiskCurve
+from safe_rl.evidence import Evidence
 
 BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
 
@@ -50,11 +52,45 @@ def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = 
     """The risk quantification plot (§4.10.4): the confidence in each lower bound."""
     figure, axes = _axes(label, "Confidence that it is at least this")
     axes.plot(curve.lower, 1 - curve.deltas, color=BLUE, label="lower bound")
-    axes.axvline(curve.estimate, color=GREEN, linestyle=":", label="candidate, estimated")
+    axes.axvline(curve.estimate, color=GREEN, linestyle=":", label="self-normalised estimate")
     axes.axvline(curve.behavior_estimate, color=RED, label="logging policy, observed")
     if threshold is not None:
         axes.axvline(threshold, color="black", linestyle="--", label="must reach")
     axes.set_ylim(0, 1.02)
     axes.yaxis.set_major_formatter("{x:.0%}")
     figure.legend(frameon=False, loc="outside upper center", ncols=4, fontsize="small")
+    return figure
+
+
+def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label: str) -> Figure:
+    """The bound on nested random subsets of the tested episodes."""
+    figure, axes = _axes("Episodes", label)
+    n = len(evidence.values)
+    order = np.random.default_rng(0).permutation(n)
+    sizes = np.unique(np.geomspace(min(max(n // 50, 5), n), n, 14).round().astype(int))
+    parts = (evidence if size == n else evidence.subset(np.sort(order[:size])) for size in sizes)
+    axes.plot(
+        sizes,
+        [evidence.in_user_units(p.lower(delta)) for p in parts],
+        ".-",
+        color=BLUE,
+        label="lower bound",
+    )
+    axes.axhline(threshold, color="black", linestyle="--", label="must reach")
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def weights(evidence: Evidence) -> Figure:
+    """A histogram of the episodes' importance weights, by their power of ten."""
+    figure, axes = _axes("Importance weight (the first bar holds all smaller ones)", "Episodes")
+    powers = np.clip(evidence.log_weights / np.log(10), -4, 80)
+    edges = np.logspace(min(powers.min(), -1), max(powers.max(), 1) + 1e-6, 41)
+    axes.stairs(
+        np.histogram(np.clip(10**powers, edges[0], None), edges)[0], edges, fill=True, color=BLUE
+    )
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
     return figure

@@ -1,0 +1,70 @@
+"""`safe-rl collect`."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+
+from safe_rl import _parallel
+from safe_rl.cli import arguments, verdict
+from safe_rl.data import files, tables
+from safe_rl.data.behavior import replay
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.rollout import collect
+from safe_rl.envs import baseline_policy
+from safe_rl.policies import Policy
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add = parser.add_argument
+    arguments.add_env(parser)
+    add("--policy", help="a saved policy, SB3 zip or rl-zoo run (default: the env's baseline)")
+    add("--episodes", type=int, default=1000)
+    add("--seed", type=int, help="random by default")
+    add("-o", "--output", type=Path, required=True, help="a new .zip, .csv or .parquet file")
+    add("--candidate", help="a policy to score in a column candidate_log_prob")
+    add("--json", action="store_true", help="print the summary as JSON")
+    arguments.add_parallel(parser)
+    verdict.add_sb3(parser)
+    arguments.add_spec(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Run a policy, and write its log."""
+    if args.output.suffix not in (".zip", ".csv", ".parquet") or args.output.exists():
+        raise ValueError(f"{args.output} must be a new .zip, .csv or .parquet file; name another")
+    arguments.import_packages(args.gym_packages)
+    policy, candidate = (
+        path and verdict.load(path, args) for path in (args.policy, args.candidate)
+    )
+    env = verdict.env_for(args, policy and policy.env_recipe)
+    with _parallel.cluster(args.scheduler):
+        options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
+        data = collect(env, policy or baseline_policy(env), args.episodes, **options)
+    if candidate:
+        data = _with_column(data, candidate)
+    if args.output.suffix == ".zip":
+        data.save(args.output)
+    else:
+        files.write(tables.to_frame(data), args.output)
+    mean = float(data.returns.mean())
+    if args.json:
+        summary = {"episodes": len(data), "steps": len(data.rewards), "mean_return": mean}
+        print(
+            json.dumps(
+                summary | {"fingerprint": data.fingerprint, "output": str(args.output)}, indent=2
+            )
+        )
+    else:
+        print(f"Wrote {len(data):,} episodes with a mean return of {mean:.5g} to {args.output}")
+    return 0
+
+
+def _with_column(data: Episodes, candidate: Policy) -> Episodes:
+    column = np.concatenate([d.log_prob(data.actions[rows]) for rows, d in replay(candidate, data)])
+    return dataclasses.replace(
+        data, columns={"candidate_log_prob": column}, rows=np.arange(len(column))
+    )

@@ -1,0 +1,42 @@
+"""`safe-rl improve`."""
+
+import argparse
+from pathlib import Path
+
+from safe_rl.cli import logs, verdict
+from safe_rl.evidence import Evidence
+from safe_rl.gate import Decision, SafetyGate
+from safe_rl.improvement import search_and_test
+from safe_rl.search import SEARCHES, imitation
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add = parser.add_argument
+    add(
+        "--policy",
+        default="LinearPolicy",
+        help=f"where to start: a policy's file, or one of {', '.join(imitation.NAMED)} to imitate the log",
+    )
+    add("--search", default="gradient", choices=SEARCHES)
+    add("--train-fraction", type=float, help="the share of the log to search on")
+    add("-o", "--output", type=Path, default=Path("certified_policy.zip"), help="written on a pass")
+    logs.configure(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Search part of a log for a better policy, and test it on the rest."""
+
+    def test(gate: SafetyGate) -> tuple[Decision, Evidence]:
+        start = args.policy if args.policy in imitation.NAMED else verdict.load(args.policy, args)
+        data = logs.read(args, may_stream=False)
+        return search_and_test(
+            start, data, gate, args.search, args.seed, args.train_fraction, args.n_jobs
+        )
+
+    return logs.decide(
+        args,
+        test,
+        {"Candidate": f"found by a {args.search} search from {args.policy}"},
+        args.output,
+    )
