@@ -22,7 +22,7 @@ class SafetyCallback(BaseCallback):
     Args:
         eval_env: Anything that `collect` takes, but not the learner's own env.
         rho_minus: With a number, each checkpoint runs its own test episodes. With "incumbent", the
-            last certified policy runs them, and the largest safe mixture with the checkpoint passes.
+            last certified policy runs them, and the largest safe step to the checkpoint passes.
         incumbent: Where to start; by default the learner as it is when training starts.
         epsilon, noise, custom_objects: As in `from_sb3` and `load_policy`.
         options: For `SafeDeployment`, such as `seed`, `spec` or `budget="run"`.

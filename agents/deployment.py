@@ -278,7 +278,7 @@ class SafeDeployment:
         n_envs: int | None = None,
         n_jobs: int | None = None,
     ) -> "SafeDeployment":
-        """Go on from a saved deployment. One that was built with `path=` keeps this file current."""
+        """Go on from a saved deployment. One built with `path=` keeps this file current."""
 
         def read(state: dict[str, Any]) -> SafeDeployment:
             stored = state["policies"].items()

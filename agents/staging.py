@@ -146,7 +146,7 @@ class Trial:
             return self.status
 
     def abandon(self, assignment: Assignment | str | None = None) -> str:
-        """Count a lost episode, or all open ones, as the worst return: dropping it would be biased."""
+        """Count a lost episode, or all open ones, as the worst return: dropping would be biased."""
         with self._owner._lock:
             for ticket in list(self._open) if assignment is None else [assignment]:
                 self.record(ticket, self._spec.low)

@@ -51,7 +51,7 @@ class Bound:
 
     def __str__(self) -> str:
         return (
-            f"{'gain' if self.relative else 'return'} ≥ {self.lower:.5g} with confidence "
+            f"{'gain' if self.relative else 'return'} >= {self.lower:.5g} with confidence "
             f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
             f"estimate {self.estimate:.5g}, {self.episodes:,} episodes, "
             f"effective {self.effective_sample_size:,.0f})"
@@ -140,7 +140,7 @@ def hcope(
 
 
 def hcope_upper(policy: Any, data: Episodes, delta: float = 0.05, **options: Any) -> UpperBound:
-    """A 1−δ upper bound, from `hcope` on the negated rewards (§4.9.2); it takes the same options."""
+    """A 1−δ upper bound, from `hcope` on the negated rewards (§4.9.2), with its options."""
     mirrored = hcope(policy, data.negated(), delta, **options)
     return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta)
 
@@ -202,7 +202,7 @@ def describe(evidence: Evidence, delta: float, caveats: tuple[str, ...] = ()) ->
     """The bound with its diagnostics. Any caveat makes it approximate."""
     method, spec = evidence.method, evidence.spec
     notes = [
-        f"The return is the sum of the first {spec.horizon:,} rewards, discounted by {spec.gamma:g}.",
+        f"The return sums the first {spec.horizon:,} rewards, discounted by {spec.gamma:g}.",
         *evidence.assumptions,
     ]
     if evidence.uncovered and method.estimator in _NEED_SUPPORT:

@@ -265,9 +265,10 @@ def _merge(parts: list[Evidence]) -> Evidence:
     if len(parts) > 1:
         names = ("values", "log_weights", "returns", "identities", "behaviors")
         joined: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in parts]) for n in names}
+        joined["behaviors"] = np.unique(joined["behaviors"])
         evidence = dataclasses.replace(
             evidence,
-            **joined | {"behaviors": np.unique(joined["behaviors"])},
+            **joined,
             max_ratio=max(part.max_ratio for part in parts),
             uncovered=any(part.uncovered for part in parts),
             assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),

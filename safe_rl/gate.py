@@ -20,13 +20,13 @@ INCUMBENT, PASSED, NOT_TESTED = "incumbent", "passed", "not_tested"
 _ADVICE = {
     diagnosis.LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely "
     "to help.",
-    diagnosis.NOT_COVERED: "The logs do not cover this policy: it acts too differently from the one "
-    "that ran. Try a mixture with that one (blend), or a staged rollout.",
+    diagnosis.NOT_COVERED: "The logs do not cover this policy: it acts too differently from "
+    "the one that ran. Try a mixture with that one (blend), or a staged rollout.",
     diagnosis.TOO_LITTLE_EVIDENCE: "There is too little evidence",
 }
 _LADDER = (
-    "Several steps were tested in a fixed order. That certifies the threshold for the last one that "
-    "passed, not that step's own bound."
+    "Several steps were tested in a fixed order. That certifies the threshold for the last one "
+    "that passed, not that step's own bound."
 )
 _REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
 
@@ -76,9 +76,7 @@ class Decision:
         if self.reason != diagnosis.TOO_LITTLE_EVIDENCE:
             return _ADVICE.get(self.reason, "")
         if self.episodes_needed is None:
-            return (
-                f"{_ADVICE[self.reason]}, and it is too close to tell how many episodes would do."
-            )
+            return f"{_ADVICE[self.reason]}, and no telling how many episodes would do."
         return f"{_ADVICE[self.reason]}: about {self.episodes_needed:,} fresh episodes would settle it."
 
     def __str__(self) -> str:
@@ -101,7 +99,8 @@ class Decision:
     def from_dict(cls, plain: dict[str, Any], policy: Any) -> "Decision":
         """The inverse of `to_dict`, for a decision that a gate made earlier."""
         bound = Bound(**plain["bound"] | {"notes": tuple(plain["bound"]["notes"])})
-        return cls(**plain | {"bound": bound, "policy": policy if plain["passed"] else None})
+        fields: dict[str, Any] = {"bound": bound, "policy": policy if plain["passed"] else None}
+        return cls(**plain | fields)
 
 
 @dataclass(frozen=True)
@@ -230,9 +229,13 @@ class SafetyGate:
         reason, needed = (PASSED, None) if passed else diagnosis.diagnose(evidence, level, delta)
         decision = self.conclude(rung.policy, bound, reason)
         data_fingerprint = f"{identity.digest(evidence.identities):016x}"
-        details = {"data": data_fingerprint, "episodes_needed": needed, "weight": rung.weight}
+        details: dict[str, Any] = {
+            "data": data_fingerprint,
+            "episodes_needed": needed,
+            "weight": rung.weight,
+        }
         details["candidate"] = decision.candidate or evidence.weights_fingerprint
-        return dataclasses.replace(decision, **details), evidence  # type: ignore[arg-type]
+        return dataclasses.replace(decision, **details), evidence
 
     def _admit(self, rung: Rung, evidence: Evidence, reuse: bool) -> tuple[str, ...]:
         if identity.overlap(evidence.identities, getattr(rung.policy, "fitted_on", ())):
@@ -270,7 +273,7 @@ class SafetyGate:
         )
 
     def decline(self, spec: ReturnSpec, why: str) -> Decision:
-        """A refusal without a test. It spends nothing, and its bound is the least value possible."""
+        """A refusal without a test. It spends nothing; its bound is the least value possible."""
         method = self.method
         least = -spec.span if method.relative else spec.low
         bound = Bound(

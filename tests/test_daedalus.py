@@ -78,6 +78,13 @@ def test_the_thesis_configurations_learn(estimator, bound, search, size):
     assert exact_value(SIMPLE, agent.learn(total_episodes=3 * size).policy) > -8.5
 
 
+def test_an_iteration_of_one_episode_can_be_saved_and_continued(tmp_path):
+    srl.Daedalus("baseline", SIMPLE, -9.12, seed=0).learn(total_episodes=1).save(tmp_path / "a")
+    agent = srl.Daedalus.load(tmp_path / "a", SIMPLE).learn(total_episodes=200)
+    assert [record.episodes for record in agent.history] == [1, 101, 201]
+    assert not agent.history[0].decision.tested
+
+
 def test_timesteps_stop_between_iterations():
     agent = srl.Daedalus("baseline", SIMPLE, -9.12, seed=0).learn(1000)
     assert agent.num_episodes == 200

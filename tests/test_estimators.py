@@ -13,7 +13,7 @@ from safe_rl.estimators.weighted import Weighted
 
 
 def random_log(seed, n=12):
-    """Ragged, discounted episodes with zeros in the candidate, and their padded (n, horizon) form."""
+    """Ragged, discounted episodes with zeros in the candidate, and their padded form."""
     rng = np.random.default_rng(seed)
     horizon = int(rng.integers(1, 7))
     spec = srl.ReturnSpec(horizon, (-2, 3), gamma=rng.choice([1, 0.8]))
@@ -98,7 +98,7 @@ def test_weighted_bca_agrees_with_scipy():
 
 
 def every_episode(behavior):
-    """All episodes of a 4-step problem with exact chances. Action 0 pays −1, 1 pays 2, 2 ends it."""
+    """All episodes of a 4-step problem, with their chances. Action 2 ends one."""
     paths = {p[: p.index(2) + 1] if 2 in p else p for p in itertools.product(range(3), repeat=4)}
     paths = [p for p in sorted(paths) if all(behavior[a] for a in p)]
     actions = np.concatenate(paths)

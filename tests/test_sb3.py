@@ -248,10 +248,12 @@ def test_stacked_images():
 def zoo_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zoo")
     (folder / "ppo.yml").write_text(
-        "CartPole-v1: {policy: MlpPolicy, n_envs: 1, n_timesteps: 512, n_steps: 128, normalize: true,\n"
-        "  frame_stack: 2, env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper}"
+        "CartPole-v1: {policy: MlpPolicy, n_envs: 1, n_timesteps: 512, n_steps: 128,\n"
+        "  normalize: true, frame_stack: 2,\n"
+        "  env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper}"
     )
-    flags = "--algo ppo --env CartPole-v1 -conf ppo.yml -f logs --seed 0 --eval-freq -1 --env-kwargs max_episode_steps:40"
+    flags = "--algo ppo --env CartPole-v1 -conf ppo.yml -f logs --seed 0 --eval-freq -1"
+    flags += " --env-kwargs max_episode_steps:40"
     subprocess.run([sys.executable, "-m", "rl_zoo3.train", *flags.split()], cwd=folder, check=True)
     return folder / "logs" / "ppo" / "CartPole-v1_1"
 

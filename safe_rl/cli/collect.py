@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     policy, candidate = (
         path and verdict.load(path, args) for path in (args.policy, args.candidate)
     )
-    env = verdict.env_for(args, policy and policy.env_recipe)
+    env = verdict.env_for(args, policy.env_recipe if policy else None)
     with _parallel.cluster(args.scheduler):
         options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
         data = collect(env, policy or baseline_policy(env), args.episodes, **options)

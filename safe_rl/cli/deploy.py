@@ -42,10 +42,12 @@ def run(args: argparse.Namespace) -> int:
     recipe = incumbent.env_recipe or candidate.env_recipe
     env = verdict.env_for(args, recipe) if data is None else None
     spec = arguments.spec_from(args) or (None if data is None else data.spec)
-    options = verdict.gate_options(args) | {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
+    options = verdict.gate_options(args)
+    options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
     if args.record and args.record.exists():
         live = SafeDeployment.load(args.record, env, n_jobs=args.n_jobs)
-        asked = SafeDeployment(incumbent, env, **options | {"seed": live.seed})
+        options["seed"] = live.seed
+        asked = SafeDeployment(incumbent, env, **options)
         if _terms(live) != _terms(asked):
             raise ValueError(
                 f"{args.record} has another running policy or other settings; "

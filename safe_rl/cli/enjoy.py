@@ -74,9 +74,7 @@ def run(args: argparse.Namespace) -> int:
                     print(f"Episode reward: {total:.2f}")
                 (observation, _), total, state = env.reset(), 0.0, None
     if returns:
-        print(
-            f"Mean reward: {np.mean(returns):.2f} +/- {np.std(returns):.2f} ({len(returns)} episodes)"
-        )
+        print(f"Mean reward: {np.mean(returns):.2f} +/- {np.std(returns):.2f} (n={len(returns)})")
     else:
         print(f"No episode ended within {args.n_timesteps} steps; raise -n.")
     return 0

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--policy",
         default="LinearPolicy",
-        help=f"where to start: a policy's file, or one of {', '.join(imitation.NAMED)} to imitate the log",
+        help=f"a policy to start from, or a class to fit to the log: {', '.join(imitation.NAMED)}",
     )
     add("--search", default="gradient", choices=SEARCHES)
     add("--train-fraction", type=float, help="the share of the log to search on")

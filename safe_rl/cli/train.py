@@ -160,9 +160,7 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     plots.save(plots.learning_curve(agent.history, settings["env"]), curve)
     if args.verbose:
         passes = sum(record.decision.passed for record in agent.history)
-        print(
-            f"{passes} of {agent.gate.tests} tests passed, spending δ = {agent.gate.delta_spent:.3g}."
-        )
+        print(f"{passes} of {agent.gate.tests} tests passed; δ spent: {agent.gate.delta_spent:.3g}")
         print(f"Saved {folder.checkpoint} and {curve}")
 
 

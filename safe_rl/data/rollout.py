@@ -109,7 +109,8 @@ def _play(
     would favour short ones. An env is idle between episodes, past the horizon and past its share.
     """
     episode, step = np.arange(driver.size), np.zeros(driver.size, dtype=np.int64)
-    live, view, log = episode < n, None, []
+    live, view = episode < n, None
+    log: list[dict[str, Any]] = []
     observations, actions = driver.reset(seed), None
     while True:
         rows = np.flatnonzero(live)

@@ -101,7 +101,7 @@ def is_vec_env(env: Any) -> bool:
 
 
 def _raw(env: Any, policy: Policy | None) -> Any:
-    """Take off the wrappers whose work a policy does itself, and refuse those that keep learning."""
+    """Take off the wrappers whose work a policy does itself; refuse those that keep learning."""
     transparent = ["VecMonitor", "VecCheckNan", "VecTransposeImage", "VecNormalize"]
     transparent += ["VecFrameStack"] * bool(policy and policy.memory > 1)
     inner = env

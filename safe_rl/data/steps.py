@@ -152,9 +152,9 @@ def _log_probs(steps: Steps, actions: Any, decimals: int | None) -> tuple[np.nda
     given = [role for role in ("action_prob", "action_log_prob") if role in steps.roles]
     if not given:
         raise ValueError(
-            "the log has no action_prob or action_log_prob column. The bound reweights each episode "
-            "by the probability that the logging policy gave each action, and estimating that "
-            "afterwards voids the guarantee; log it when acting, or name it in columns="
+            "the log has no action_prob or action_log_prob column. The bound reweights each "
+            "episode by the probability that the logging policy gave each action, and estimating "
+            "it afterwards voids the guarantee; log it when acting, or name it in columns="
         )
     if len(given) == 2:
         raise ValueError("both action_prob and action_log_prob are given; keep one")
@@ -310,7 +310,7 @@ def _identities(
 
 
 def candidate_log_probs(name: str, column: np.ndarray, data: Episodes) -> np.ndarray:
-    """A candidate's column as log-probabilities. A name with `log_prob` in it holds them already."""
+    """A candidate's column as log-probabilities. One named with `log_prob` holds them already."""
     steps = Steps({name: column}, {}, place=lambda row: f"row {data.rows[row]}")
     if column.ndim != 1:
         raise ValueError(f"column {name!r} must hold one number a row; it has shape {column.shape}")

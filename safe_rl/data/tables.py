@@ -47,7 +47,7 @@ class Reader:
 
     @property
     def _mapping(self) -> dict[str, Any]:
-        """Role to name. A pair written the other way round, as for `DataFrame.rename`, is turned."""
+        """Role to name. A pair written as for `DataFrame.rename` is turned round."""
         pairs = (self.columns or {}).items()
         turned = dict((v, k) if k not in ROLES and v in ROLES else (k, v) for k, v in pairs)
         return {
@@ -89,7 +89,8 @@ class Reader:
 
     def _find(self, frame: pd.DataFrame, source: str) -> dict[str, list[Any]]:
         """The frame's columns for each role that it has."""
-        folded, mapping, found = {fold(name): name for name in frame.columns}, self._mapping, {}
+        folded, mapping = {fold(name): name for name in frame.columns}, self._mapping
+        found: dict[str, list[Any]] = {}
         for role in sorted(ROLES, key=lambda role: role not in mapping):
             if role in mapping:
                 wanted = (
@@ -107,7 +108,7 @@ class Reader:
             if missing and (role in mapping or role == "reward"):
                 raise ValueError(
                     f"{source} has no column {missing[0]!r}; its header reads "
-                    f"{list(map(str, frame.columns))!s:.200}. Name the column in columns (--columns). "
+                    f"{list(map(str, frame.columns))!s:.200}. Map it with columns (--columns). "
                     f"{files.HINT}"
                 )
             taken = [name for others in found.values() for name in others]

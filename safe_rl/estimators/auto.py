@@ -20,7 +20,7 @@ _NEAR_BEST = 1.1
 
 
 def from_size(bound: str, spec: ReturnSpec, size: int) -> str:
-    """The choice without data: the thesis's for its bounds, and NPDIS unless its floor is costly."""
+    """The choice without data: the thesis's for its bounds, else NPDIS if its floor is cheap."""
     if bound in ("bca", "bea"):
         return "cwpdis" if bound == "bca" else "is"
     size = 1000 if bound == "betting" else size  # a watched bound must not change as data arrives

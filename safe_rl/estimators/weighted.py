@@ -120,7 +120,7 @@ class Weighted:
             result[rows] = self._total(earnings - self._earnings[rows].toarray(), weights - own)
             dominant[rows] = (own > (1 - 1e-6) * weights).any(axis=1)
         for episode in np.flatnonzero(dominant):  # subtracting its weight would cancel every digit
-            result[episode] = self._without(episode)
+            result[episode] = self._without(int(episode))
         return result - (self._less.sum() - self._less) / (self.n - 1)
 
     def _without(self, episode: int) -> float:

@@ -228,7 +228,7 @@ class Policy:
 
 
 def probe_inputs(policy: Policy) -> tuple[View, np.ndarray]:
-    """Fixed situations and actions. Drawn by arithmetic, so no library's generator can alter them."""
+    """Fixed situations and actions. Made by arithmetic, so that no library can alter them."""
 
     def spread(space: Any) -> np.ndarray:
         shape = (_PROBES, *space.shape)
@@ -250,8 +250,8 @@ def probe_inputs(policy: Policy) -> tuple[View, np.ndarray]:
 
 def _same_actions(a: Any, b: Any) -> bool:
     if isinstance(a, spaces.Box) and isinstance(b, spaces.Box):
-        limits = [np.array([box.low, box.high], dtype=np.float32) for box in (a, b)]
-        return np.array_equal(*limits)
+        ours, theirs = (np.array([box.low, box.high], dtype=np.float32) for box in (a, b))
+        return np.array_equal(ours, theirs)
     return a == b
 
 

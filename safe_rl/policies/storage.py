@@ -45,8 +45,10 @@ def from_state(stored: dict[str, Any], custom_objects: dict[str, Any]) -> Policy
         policy = getattr(module, name)._from_state(state, custom_objects)
     elif name not in custom_objects:
         raise ValueError(f"the policy is your own class; pass custom_objects={{{name!r}: {name}}}")
-    elif isinstance(policy := custom_objects[name], type):
-        policy = object.__new__(policy)
+    elif isinstance(custom_objects[name], Policy):
+        policy = custom_objects[name]
+    else:
+        policy = object.__new__(custom_objects[name])
         vars(policy).update(state)
     try:
         same = np.allclose(policy.probe(), stored["probe"], rtol=1e-3, atol=1e-4)

@@ -11,7 +11,7 @@ from safe_rl.search import critic, ladder
 from safe_rl.search.goal import Goal, Proposal
 
 # A step of 1 gives episodes' log-weights a standard deviation of about 1.
-_STEPS = 0.125 * 2 ** (np.arange(11) / 2)
+_STEPS = [0.125 * 2 ** (rung / 2) for rung in range(11)]
 _FOLDS = 4
 _ITERATIONS = 20
 _DAMPING = 1e-3

@@ -44,7 +44,7 @@ def within_delta(false_passes: int, trials: int) -> bool:
 
 
 def gate_trials(name: str, methods: list[str], seeds: range) -> np.ndarray:
-    """(seeds, methods, 2): whether the gate passed, and the truth less the bound. NaN: ruled out."""
+    """(seeds, methods, 2): whether the gate passed, and the truth less the bound; or NaN."""
     problem = PROBLEMS[name]
     truth = problem.value(problem.candidate)
     gain = truth - problem.value(problem.behaviors[0])

@@ -26,7 +26,7 @@ def panels(count: int, columns: int = 3) -> tuple[Figure, list[Axes]]:
 def line(
     axes: Axes, x: Any, y: Any, label: str, names: Sequence[str], *, exact: bool = True
 ) -> None:
-    """Ours in bold black; the thesis's exact methods dashed and its others solid, as it draws them."""
+    """Ours in bold black; the thesis's exact methods dashed and its others solid."""
     ours = label == DEFAULT
     colour = "black" if ours else f"C{[n for n in names if n != DEFAULT].index(label)}"
     style = "-" if ours or not exact else "--"

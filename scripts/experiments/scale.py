@@ -19,7 +19,8 @@ _MEASURED = """
 import re, sys, pathlib
 from safe_rl.cli import main
 code = main(sys.argv[1:])
-print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1], file=sys.stderr)
+status = pathlib.Path("/proc/self/status").read_text()
+print(re.search(r"VmHWM:\\s*(\\d+)", status)[1], file=sys.stderr)
 sys.exit(code)
 """
 
@@ -82,7 +83,6 @@ def scale(study: Study) -> bool:
             f"Default bound, {len(large):,} episodes in memory", "a tenth of them", *times, 12
         )
     ]
-    del large
     size, runs = study.size(5000, 100_000), []
     with tempfile.TemporaryDirectory() as scratch:
         for shards in (range(10), range(10, 100)):

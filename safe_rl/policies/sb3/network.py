@@ -36,7 +36,7 @@ class Blueprint:
         kind, given = attributes["policy_class"], attributes.get("policy_kwargs") or {}
         if any("Recurrent" in base.__name__ for base in kind.__mro__):
             raise ValueError(
-                "recurrent policies are not supported yet; use a feed-forward one with a frame stack"
+                "recurrent policies are not supported yet; use a feed-forward one on stacked frames"
             )
         kwargs = {key: value for key, value in given.items() if key not in _TRAINING_ONLY}
         if kwargs.get("sde_net_arch", 0) is None:

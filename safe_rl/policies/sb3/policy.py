@@ -54,7 +54,7 @@ class SB3Policy(Policy):
         if not stochastic and self.epsilon is None and self.noise is None:
             remedy = "epsilon= (0 is greedy)" if isinstance(actions, spaces.Discrete) else "noise="
             raise ValueError(
-                f"a {type(network).__name__} is deterministic, so its actions have no probabilities; "
+                f"a {type(network).__name__} is deterministic, so it gives no probabilities; "
                 f"say how it is run with {remedy}, which stays in the deployed policy"
             )
 

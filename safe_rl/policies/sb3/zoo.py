@@ -86,7 +86,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def wrappers(entry: Any) -> list[list[Any]]:
     """A wrapper entry of the zoo's hyperparameters, as [class path, kwargs] pairs."""
     entries = entry if isinstance(entry, list) else [entry] if entry else []
-    pairs = [next(iter(item.items())) if isinstance(item, dict) else (item, {}) for item in entries]
+    pairs: list[Any] = [
+        next(iter(item.items())) if isinstance(item, dict) else (item, {}) for item in entries
+    ]
     return [[_modern(name), kwargs or {}] for name, kwargs in pairs]
 
 
