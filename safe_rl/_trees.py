@@ -1,23 +1,26 @@
 """Observations are arrays, or dicts and tuples of them, with the batch axis first in each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 Tree = Any
+_COMMON_LEAVES = (np.ndarray, spaces.Box, spaces.Discrete)
 
 
 def map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to matching leaves. None stays None; a space gives its own structure."""
-    if isinstance(tree, np.ndarray):
+    if isinstance(tree, _COMMON_LEAVES):
         return function(tree, *others)
-    if isinstance(tree, Mapping):
+    if tree is None:
+        return None
+    if isinstance(tree, dict | spaces.Dict):
         return {key: map(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, tuple | spaces.Tuple):
         return tuple(map(function, *parts) for parts in zip(tree, *others, strict=True))
-    return None if tree is None else function(tree, *others)
+    return function(tree, *others)
 
 
 def leaves(tree: Tree, *others: Tree) -> list[Any]:

@@ -77,7 +77,8 @@ class Decision:
             return _ADVICE.get(self.reason, "")
         if self.episodes_needed is None:
             return f"{_ADVICE[self.reason]}, and no telling how many episodes would do."
-        return f"{_ADVICE[self.reason]}: about {self.episodes_needed:,} fresh episodes would settle it."
+        lead = _ADVICE[self.reason]
+        return f"{lead}: about {self.episodes_needed:,} new episodes may settle it."
 
     def __str__(self) -> str:
         if not self.tested:

@@ -11,11 +11,13 @@ from safe_rl.data.drivers import Driver
 from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.source import Source
 from safe_rl.policies.base import Policy
+from safe_rl.policies.distributions import Categorical
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 
 MAX_EPISODES = 20_000_000
+_ROWS_AT_ONCE = 1024
 
 
 def collect(
@@ -64,7 +66,7 @@ def _run_block(
     rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
     with source.open(n) as driver:
         log = _play(driver, policy, n, spec.horizon, _random.derive(seed, "env", block.start), rng)
-    offsets, columns = _by_episode(log, n)
+    offsets, columns = _by_episode(log)
     terminated, truncated = columns.pop("terminated"), columns.pop("truncated")
     identities = np.zeros((n, 3), dtype=np.uint64)
     identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
@@ -82,21 +84,26 @@ def _run_block(
     ).check()
 
 
-def _by_episode(log: list[dict[str, Any]], n: int) -> tuple[np.ndarray, dict[str, Any]]:
+def _by_episode(log: list[dict[str, Any]]) -> tuple[np.ndarray, dict[str, Any]]:
     """The offsets and the columns, with each episode's rows together. It empties `log`."""
-    lengths, endings = np.empty(n, dtype=np.int64), np.empty((2, n), dtype=bool)
-    for entry in log:
-        episodes, lengths_now, *flags = entry["ended"]
-        lengths[episodes], endings[:, episodes] = lengths_now, flags
-    offsets = np.append(0, np.cumsum(lengths))
+    episodes, lengths, *flags = (
+        np.concatenate(x) for x in zip(*(e["ended"] for e in log), strict=True)
+    )
+    order = np.argsort(episodes)
+    offsets, endings = np.append(0, np.cumsum(lengths[order])), np.array(flags)[:, order]
     columns = _trees.map(
         lambda x: np.empty((offsets[-1], *x.shape[1:]), x.dtype), log[0]["columns"]
     )
+    together = max(1, _ROWS_AT_ONCE // len(log[0]["step"]))
     while log:
-        entry = log.pop()
-        rows = offsets[entry["episode"]] + entry["step"]
-        for column, values in _trees.leaves(columns, entry["columns"]):
-            column[rows] = values
+        entries, log[-together:] = log[-together:], []
+        rows = offsets[np.concatenate([e["episode"] for e in entries])]
+        rows += np.concatenate([e["step"] for e in entries])
+        for column, *values in _trees.leaves(columns, *(e["columns"] for e in entries)):
+            column[rows] = np.concatenate(values)
+    if columns["log_probs"] is None:
+        table, taken = columns["all_log_probs"], columns["actions"]
+        columns["log_probs"] = table.take(np.arange(len(taken)) * table.shape[1] + taken)
     return offsets, columns | {"terminated": endings[0], "truncated": endings[1]}
 
 
@@ -113,7 +120,7 @@ def _play(
     log: list[dict[str, Any]] = []
     observations, actions = driver.reset(seed), None
     while True:
-        rows = np.flatnonzero(live)
+        rows = live.nonzero()[0]
         if not len(rows):
             if episode.min() >= n:
                 return log
@@ -133,18 +140,20 @@ def _play(
         if policy.needs_masks and masks is not None and (idle := ~live & masks.any(axis=1)).any():
             actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
         observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
+        listed = isinstance(distribution, Categorical) and chosen.ndim == 1
         columns = {
             "observations": seen.observations,
             "masks": seen.masks,
             "actions": chosen,
-            "log_probs": distribution.log_prob(chosen),
+            # Where the table holds it, one look-up at the end is far cheaper than one a step.
+            "log_probs": None if listed else distribution.log_prob(chosen),
             "all_log_probs": distribution.table(),
             "rewards": rewards[rows].astype(float, copy=False),
         }
         log.append({"episode": episode[rows], "step": step[rows], "columns": columns})
         step += 1
         ended = live & (terminated | truncated | (step == horizon))
-        over = np.flatnonzero(ended)
+        over = ended.nonzero()[0]
         log[-1]["ended"] = (episode[over], step[over], terminated[over], truncated[over])
         episode[over] += driver.size
         step[fresh] = 0

@@ -1,5 +1,6 @@
 """Batches of distributions over actions, sampled and scored in float64."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -78,11 +79,12 @@ class Categorical(Movable):
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         # Drawing below the rounded total keeps an action of probability 0 from ever coming up.
-        draw = rng.random(len(self.probs)) * self.probs.sum(axis=1)
-        actions, passed = np.zeros(len(draw), dtype=np.int64), np.zeros(len(draw))
-        for column in self.probs.T[:-1]:
-            passed += column
-            actions += draw >= passed
+        probs = np.exp(self.log_probs).T
+        passed = list(itertools.accumulate(probs))
+        draw = rng.random(probs.shape[1]) * passed.pop()
+        actions = np.zeros(len(draw), dtype=np.int64)
+        for total in passed:
+            actions += draw >= total
         return actions
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:

@@ -90,6 +90,8 @@ class LinearPolicy(Parametric):
         return Neighbourhood(uninformed(self.action_space, len(inputs)), inputs, self.layers)
 
     def distribution(self, observations: _trees.Tree) -> Distribution:
+        if isinstance(self.action_space, spaces.Discrete):  # a uniform base adds nothing to logits
+            return Categorical(logits=network.forward(self.layers, self.features(observations)))
         return self.neighbourhood(View(observations)).at()
 
     def _state(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class View:
         return len(_trees.leaves(self.observations)[0])
 
     def __getitem__(self, index: Any) -> "View":
-        return View(*(_trees.take(part, index) for part in vars(self).values()))
+        return View(*[None if x is None else _trees.take(x, index) for x in vars(self).values()])
 
     @classmethod
     def of_rows(

@@ -159,7 +159,7 @@ def speed(study: Study) -> bool:
     """Bounds, collection, scoring and import."""
     rows = _bounds(study)
     rows += [_collect_ours(env, study.size(5000, 30_000)) for env in (SIMPLE, GRID, CAR, MARKETING)]
-    rows += [_collect_foreign(size, "sync", study.size(500, 2000)) for size in (16, 64)]
+    rows += [_collect_foreign(size, "sync", study.size(500, 2000)) for size in (8, 16, 64)]
     rows += [
         _scoring("PPO", "CartPole-v1", 4000),
         *(_scoring(a, "Pendulum-v1", 400) for a in ("PPO", "SAC")),
