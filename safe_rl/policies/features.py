@@ -37,6 +37,10 @@ class Features:
             fourier_order = 3 if small else 0
         self.fourier_order = _checks.count("fourier_order", fourier_order, least=0)
         self.size = dimensions + 1
+        self._plain = isinstance(space, spaces.Box) and len(space.shape) == 1 and not fourier_order
+        if isinstance(space, spaces.Box):
+            centre, radius = centre_and_radius(space)
+            self._centre, self._gain = centre[:, None], 1 / radius[:, None]
         if self.fourier_order:
             self.size = (self.fourier_order + 1) ** dimensions
             if not isinstance(space, spaces.Box) or self.size > _MOST_FOURIER_TERMS:
@@ -50,6 +54,11 @@ class Features:
 
     def __call__(self, observations: _trees.Tree) -> np.ndarray:
         """Shape (n, size)."""
+        if self._plain and observations.shape[1:] == self.space.shape:  # collection's hot path
+            rows = np.empty((self.size, len(observations)))
+            np.multiply(observations.T - self._centre, self._gain, out=rows[:-1])
+            rows[-1] = 1
+            return rows.T
         columns = []
         pairs = _trees.leaves(self.space, observations)
         for (part, values), scale in zip(pairs, self._scales, strict=True):

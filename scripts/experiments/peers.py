@@ -65,8 +65,8 @@ def _grid_value(env: Any, probs: np.ndarray) -> float:
     return value[0]
 
 
-def _tutorial(seed: int) -> list[float]:
-    """Both packages on the same 1,000 episodes: two times, and the values of the two policies."""
+def _tutorial(seed: int, with_peer: bool) -> list[float]:
+    """Both packages on the same 1,000 episodes: the time and the policy's value of each."""
     from scipy.special import softmax
     from seldonian.dataset import Episode, RLDataSet, RLMetaData
     from seldonian.RL.Agents.Policies.Softmax import DiscreteSoftmax
@@ -114,8 +114,10 @@ def _tutorial(seed: int) -> list[float]:
             passed, logits = SeldonianAlgorithm(spec).run()
         found["theirs"] = softmax(logits, axis=1) if passed else uniform.probs
 
-    times = speed.best_times(ours, repeats=2) + speed.best_times(theirs, repeats=1)
-    return [*times, *(_grid_value(env, found[name]) for name in ("ours", "theirs"))]
+    result = [*speed.best_times(ours, repeats=2), _grid_value(env, found["ours"])]
+    if with_peer:
+        result += [*speed.best_times(theirs, repeats=1), _grid_value(env, found["theirs"])]
+    return result
 
 
 def peers(study: Study) -> bool:
@@ -124,18 +126,20 @@ def peers(study: Study) -> bool:
     if not folder.exists():
         sys.exit("the other packages are not installed; run make peers")
     sys.path.append(str(folder))
-    ours, theirs, value, their_value = np.mean(
-        [_tutorial(seed) for seed in study.seeds(1, 3)], axis=0
-    )
+    # The peer is slow and steady, so it gets few logs. A refusal counts as the uniform policy.
+    runs = [_tutorial(seed, seed < study.size(1, 3)) for seed in study.seeds(10, 40)]
+    ours, _, theirs, their_value = np.mean([run for run in runs if len(run) == 4], axis=0)
+    values = np.array([run[1] for run in runs])
+    value, improved = values.mean(), np.mean(values > -0.24)  # the uniform policy is worth −0.249
     rows = [
         *_confidence_sequence(study),
         speed.faster(
             "`improve`, 1,000 episodes of a 3×3 gridworld", "`seldonian-engine`", ours, theirs, 20
         ),
         [
-            "Its policy's true value",
+            "Its policy's mean true value",
             f"{their_value:.3f}",
-            f"{value:.3f}",
+            f"{value:.3f} ({improved:.0%} improved)",
             "higher",
             verdict(value > their_value),
         ],
