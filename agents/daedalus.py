@@ -401,4 +401,7 @@ class Daedalus2(Daedalus):
     def _estimated_better(
         self, candidate: Policy, now: _Progress, train: Episodes, test: Episodes
     ) -> bool:
-        return super()._estimated_better(candidate, now, train + test, test)
+        better = super()._estimated_better(candidate, now, train + test, test)
+        if not better:  # this looked at the test episodes, so it counts against the budget
+            now.gate.spend()
+        return better

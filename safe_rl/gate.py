@@ -204,8 +204,10 @@ class SafetyGate:
 
         A false pass needs the first bad rung to pass, so the whole sequence costs one δ.
         """
-        if incumbent is not None and self.method.relative and isinstance(data, Episodes) and data:
-            data = declare(data, as_policy(incumbent))
+        if incumbent is not None and self.method.relative:
+            if not isinstance(data, Episodes):
+                raise ValueError("incumbent= needs Episodes; give Shards the policy as behavior=")
+            data = declare(data, as_policy(incumbent)) if data else data
         delta, kept = self.next_delta, None
         for rung in rungs:
             rung = dataclasses.replace(rung, policy=as_candidate(rung.policy))

@@ -73,7 +73,7 @@ def search_and_test(
     def find(train: Episodes, goal: Goal) -> Proposal:
         start = policy
         if isinstance(start, str):
-            start = imitation.imitate(start, imitation.spaces_of(data), train)
+            start = imitation.imitate(start, train)
         return searches.propose(search, start, train, goal, _random.derive(seed, "search"), n_jobs)
 
     incumbent = None if isinstance(policy, str) else policy

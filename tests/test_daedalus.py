@@ -85,6 +85,13 @@ def test_an_iteration_of_one_episode_can_be_saved_and_continued(tmp_path):
     assert not agent.history[0].decision.tested
 
 
+def test_daedalus2_pays_for_every_look_at_its_test_set():
+    best = srl.TabularPolicy.from_probs(np.eye(4)[[1] * 12 + [3] * 4])  # nothing can beat it
+    agent = srl.Daedalus2(best, SIMPLE, -9.12, seed=0, search="cma", budget="run")
+    assert not agent.learn(total_episodes=200).history[-1].decision.tested
+    assert agent.gate.delta_spent == pytest.approx(0.05 / 2 + 0.05 / 6)
+
+
 def test_timesteps_stop_between_iterations():
     agent = srl.Daedalus("baseline", SIMPLE, -9.12, seed=0).learn(1000)
     assert agent.num_episodes == 200

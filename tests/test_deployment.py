@@ -144,6 +144,17 @@ def test_the_readme_example(models, monkeypatch):
     assert mean > srl.collect("CartPole-v1", "old.zip", 500, seed=0).returns.mean()
 
 
+def test_the_deployment_page_runs(models, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "deployment.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(models)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(code, names)
+    assert [record.action for record in names["live"].history] == ["propose", "rollback"]
+    assert names["trial"].status == "promoted"
+    assert names["policy"].fingerprint == names["gate"].deployment.policy.fingerprint
+
+
 def test_deploy_exit_codes(models, cli, tmp_path):
     output, record = tmp_path / "out.zip", tmp_path / "record.zip"
 

@@ -14,7 +14,7 @@ from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.tabular import probability_table
 from safe_rl.policies.view import blocks
 
-_AGREEMENT = 1e-3  # nats: batch size alone moves a network's log-probabilities by up to 1e-4
+_AGREEMENT = 2e-4  # nats: batch size alone moves a network's log-probabilities by about 2e-5
 
 
 def tag(policy: Policy) -> np.uint64:

@@ -14,7 +14,7 @@ _ROUNDS = 12
 _MOST_STATES = 10_000
 
 
-def spaces_of(data: Episodes) -> tuple[spaces.Space, spaces.Space]:
+def _spaces_of(data: Episodes) -> tuple[spaces.Space, spaces.Space]:
     """The log's spaces. A table's are read off it: whole numbers from 0 are Discrete."""
     if data.action_space is not None:
         return data.observation_space, data.action_space
@@ -40,9 +40,9 @@ def _counts(values: np.ndarray | None) -> bool:
     return bool(values.min() >= 0 and values.max() < _MOST_STATES and not (values % 1).any())
 
 
-def imitate(name: str, both: tuple[spaces.Space, spaces.Space], train: Episodes) -> Parametric:
+def imitate(name: str, train: Episodes) -> Parametric:
     """A policy of the named class, fitted to the logged actions by maximum likelihood."""
-    options = {}
+    both, options = _spaces_of(train), {}
     if isinstance(both[0], spaces.Box) and name != "TabularPolicy":
         seen = train.observations.reshape(-1, *both[0].shape)
         options = {"input_range": (seen.min(axis=0), seen.max(axis=0)), "fourier_order": 0}

@@ -71,6 +71,32 @@ def _evaluate(folder: Path) -> tuple[float, float, dict]:
     )
 
 
+_SCORING = """
+import pathlib, re, numpy as np, safe_rl as srl
+from stable_baselines3 import SAC
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+policy = srl.from_sb3(SAC("MlpPolicy", "Pendulum-v1", buffer_size=1))
+observations, actions = np.ones((1_000_000, 3), np.float32), np.ones((1_000_000, 1), np.float32)
+before = peak()
+policy.log_prob(observations, actions)
+print(peak() - before)
+"""
+
+
+def _scoring_memory() -> list[str]:
+    """One hidden layer of 256 floats for all the steps at once would alone take 1 GB."""
+    used = int(subprocess.check_output([sys.executable, "-c", _SCORING])) * 1024 / 1e9
+    work = "Extra memory to score 1,000,000 steps with SAC"
+    return [
+        work,
+        "1 GB for each layer of one pass",
+        f"{used:.2f} GB",
+        "< 0.25",
+        verdict(used < 0.25),
+    ]
+
+
 def scale(study: Study) -> bool:
     """In memory, and from Parquet shards."""
     candidate, large = speed.twenty_step_log(study.size(50_000, 500_000))
@@ -93,4 +119,4 @@ def scale(study: Study) -> bool:
     work = f"`evaluate`, {result['bound']['episodes']:,} episodes of 10 steps in 100 shards"
     rows.append(speed.at_most(work, "a tenth of them", seconds, tenth, 12))
     rows.append(["Its peak memory", "", f"{peak:.2f} GB", "< 2", verdict(peak < 2)])
-    return speed.report(study, "scale", rows)
+    return speed.report(study, "scale", [*rows, _scoring_memory()])
