@@ -1,15 +1,15 @@
 """Repeated safe policy improvement (thesis §5.5)."""
 
 import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from safe_rl import _archive, _checks, _random, identity
+from safe_rl import _archive, _checks, _random
 from safe_rl import search as searches
 from safe_rl.agents.monitoring import Monitor
+from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw
@@ -19,51 +19,11 @@ from safe_rl.estimators.trace import trace
 from safe_rl.estimators.weighted import Weighted
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.improvement import fitted, informed_by
-from safe_rl.policies import Policy, storage
+from safe_rl.policies import Policy
 from safe_rl.returns import ReturnSpec
 from safe_rl.search.goal import Goal
 
 _KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
-
-
-@dataclass(frozen=True)
-class Iteration:
-    """One round of collecting, searching and testing.
-
-    Attributes:
-        episodes, timesteps: Collected so far.
-        mean_return: Of this round's episodes, which the policy before it ran.
-        policy: What runs after it.
-    """
-
-    episodes: int
-    timesteps: int
-    mean_return: float
-    policy: Policy
-    decision: Decision
-
-
-@dataclass(frozen=True)
-class _Settings:
-    seed: int
-    episodes_per_iteration: int
-    search: str
-    train_fraction: float
-    keep_test_set: bool
-    max_train_steps: int
-    n_envs: int | None
-
-
-@dataclass(frozen=True)
-class _Progress:
-    """All that an iteration changes. It is replaced whole, so an interruption loses no part."""
-
-    policy: Policy
-    gate: SafetyGate
-    history: tuple[Iteration, ...] = ()
-    train: Episodes | None = None
-    test: Episodes | None = None
-    trained_on: identity.Ledger = ()
 
 
 class Daedalus:
@@ -113,7 +73,7 @@ class Daedalus:
         tensorboard_log: _archive.PathLike | None = None,
     ) -> None:
         fraction = searches.train_fraction(search) if train_fraction is None else train_fraction
-        self.settings = _Settings(
+        self.settings = Settings(
             _random.resolve(seed),
             _checks.count("episodes_per_iteration", episodes_per_iteration, least=5),
             _checks.choice("search", search, searches.SEARCHES),
@@ -126,10 +86,10 @@ class Daedalus:
         gate = SafetyGate(
             rho_minus, delta, estimator=estimator, bound=bound, seed=self.settings.seed, **options
         )
-        self._start, source = starting_policy(policy, env, policy_kwargs or {}, n_envs)
+        start, source = starting_policy(policy, env, policy_kwargs or {}, n_envs)
         self.spec = source.spec(spec)
         gate.normalised_threshold(self.spec)
-        self._progress = _Progress(self._start, gate)
+        self._progress = Progress(start, start, gate)
         self._attach(source, n_jobs, verbose, tensorboard_log)
 
     def _attach(
@@ -139,8 +99,8 @@ class Daedalus:
         self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
         self.monitor = Monitor(self)
-        self.observation_space = self._start.observation_space
-        self.action_space = self._start.action_space
+        self.observation_space = self.policy.observation_space
+        self.action_space = self.policy.action_space
         if source is not None:
             self.policy.check_spaces(source.observation_space, source.action_space)
 
@@ -228,7 +188,7 @@ class Daedalus:
         self._progress = dataclasses.replace(now, history=(*now.history, record))
         return fresh
 
-    def _train_on(self, now: _Progress, episodes: Episodes) -> _Progress:
+    def _train_on(self, now: Progress, episodes: Episodes) -> Progress:
         train = episodes if now.train is None else now.train + episodes
         excess = len(train.rewards) - self.settings.max_train_steps
         if excess > 0:
@@ -239,7 +199,7 @@ class Daedalus:
             now, train=train, trained_on=(*now.trained_on, episodes.identities)
         )
 
-    def _decide(self, now: _Progress, test: Episodes, seed: int) -> tuple[Decision, _Progress]:
+    def _decide(self, now: Progress, test: Episodes, seed: int) -> tuple[Decision, Progress]:
         gate, train, search = now.gate, now.train, self.settings.search
         if train is None or min(len(train), len(test)) < 2:
             return gate.decline(self.spec, "there are too few episodes"), now
@@ -273,13 +233,13 @@ class Daedalus:
     def _kept_set_is_exact(self, changed: bool) -> bool:
         return False
 
-    def _after_kept_test(self, now: _Progress, decision: Decision, test: Episodes) -> _Progress:
+    def _after_kept_test(self, now: Progress, decision: Decision, test: Episodes) -> Progress:
         if not decision:
             return now
         return self._train_on(dataclasses.replace(now, policy=decision.policy, test=None), test)
 
     def _estimated_better(
-        self, candidate: Policy, now: _Progress, train: Episodes, test: Episodes
+        self, candidate: Policy, now: Progress, train: Episodes, test: Episodes
     ) -> bool:
         """Line 10, asked before the test so that whatever passes is deployed."""
         new, old = (
@@ -315,24 +275,10 @@ class Daedalus:
 
     def save(self, path: _archive.PathLike) -> None:
         """Write all that `load` needs to go on exactly; `.zip` is added to a bare name."""
-        now = self._progress
-        policies = {p.fingerprint: p for p in (self._start, *(r.policy for r in now.history))}
-        state = {
+        state = self._progress.to_state() | {
             "class": type(self).__name__,
             "settings": dataclasses.asdict(self.settings),
             "spec": dataclasses.asdict(self.spec),
-            "policies": {key: policy.to_state() for key, policy in policies.items()},
-            "start": self._start.fingerprint,
-            "running": now.policy.fingerprint,
-            "gate": now.gate.to_state(),
-            "history": [
-                vars(r) | {"policy": r.policy.fingerprint, "decision": r.decision.to_dict()}
-                for r in now.history
-            ],
-            "episodes": [
-                None if part is None else part.to_state() for part in (now.train, now.test)
-            ],
-            "trained_on": now.trained_on,
         }
         _archive.save(path if Path(path).suffix else f"{path}.zip", "agent", state)
 
@@ -353,24 +299,8 @@ class Daedalus:
             agent = object.__new__(
                 {"Daedalus": Daedalus, "Daedalus2": Daedalus2}.get(state["class"], cls)
             )
-            stored = state["policies"].items()
-            policies = {key: storage.from_state(s, custom_objects or {}) for key, s in stored}
-            history = []
-            for record in state["history"]:
-                policy = policies[record["policy"]]
-                decision = Decision.from_dict(record["decision"], policy)
-                history.append(Iteration(**record | {"policy": policy, "decision": decision}))
-            train, test = (part and Episodes.from_state(part) for part in state["episodes"])
-            agent.settings, agent.spec = _Settings(**state["settings"]), ReturnSpec(**state["spec"])
-            agent._start, gate = policies[state["start"]], SafetyGate.from_state(state["gate"])
-            agent._progress = _Progress(
-                policies[state["running"]],
-                gate,
-                tuple(history),
-                train,
-                test,
-                tuple(state["trained_on"]),
-            )
+            agent.settings, agent.spec = Settings(**state["settings"]), ReturnSpec(**state["spec"])
+            agent._progress = Progress.from_state(state, custom_objects)
             return agent
 
         agent = _archive.load(path, {"agent": read})
@@ -393,13 +323,13 @@ class Daedalus2(Daedalus):
     def _kept_set_is_exact(self, changed: bool) -> bool:
         return not changed
 
-    def _after_kept_test(self, now: _Progress, decision: Decision, test: Episodes) -> _Progress:
+    def _after_kept_test(self, now: Progress, decision: Decision, test: Episodes) -> Progress:
         if not decision or now.gate.method.relative:
             return super()._after_kept_test(now, decision, test)
         return dataclasses.replace(now, policy=decision.policy)
 
     def _estimated_better(
-        self, candidate: Policy, now: _Progress, train: Episodes, test: Episodes
+        self, candidate: Policy, now: Progress, train: Episodes, test: Episodes
     ) -> bool:
         better = super()._estimated_better(candidate, now, train + test, test)
         if not better:  # this looked at the test episodes, so it counts against the budget

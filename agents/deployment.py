@@ -253,7 +253,7 @@ class SafeDeployment:
         passed = [r.decision.policy for r in history if r.decision]
         kept = [*passed, *stack, *([self.trial.candidate] if self.trial else [])]
         return {
-            "policies": {key: p.to_state() for key, p in {p.fingerprint: p for p in kept}.items()},
+            "policies": storage.to_shelf(kept),
             "stack": [policy.fingerprint for policy in stack],
             "running": stack[-1].fingerprint,
             "history": [
@@ -281,8 +281,7 @@ class SafeDeployment:
         """Go on from a saved deployment. One built with `path=` keeps this file current."""
 
         def read(state: dict[str, Any]) -> SafeDeployment:
-            stored = state["policies"].items()
-            policies = {key: storage.from_state(s, custom_objects or {}) for key, s in stored}
+            policies = storage.from_shelf(state["policies"], custom_objects)
             options = {"seed": state["seed"], "spec": state["spec"] and ReturnSpec(**state["spec"])}
             live = cls(policies[state["running"]], env, n_envs=n_envs, n_jobs=n_jobs, **options)
             live.gate, live._collections = (

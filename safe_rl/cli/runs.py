@@ -96,6 +96,5 @@ class RunFolder:
             file = self.path / "policies" / f"iteration_{number}.zip"
             if not file.exists():
                 record.policy.save(file)
-            entry = {"policy": record.policy.fingerprint, "decision": record.decision.to_dict()}
-            lines.append(json.dumps({"iteration": number} | vars(record) | entry) + "\n")
+            lines.append(json.dumps({"iteration": number} | record.to_dict()) + "\n")
         _archive.write_text(self.path / "decisions.jsonl", "".join(lines))

@@ -67,3 +67,13 @@ def from_state(stored: dict[str, Any], custom_objects: dict[str, Any]) -> Policy
 
         vars(policy)["env_recipe"] = check_recipe(stored["env_recipe"], custom_objects)
     return policy
+
+
+def to_shelf(policies: list[Policy]) -> dict[str, Any]:
+    """The states of several policies by fingerprint; of equal ones, the last."""
+    return {key: p.to_state() for key, p in {p.fingerprint: p for p in policies}.items()}
+
+
+def from_shelf(shelf: dict[str, Any], custom_objects: dict[str, Any] | None) -> dict[str, Policy]:
+    """The inverse of `to_shelf`."""
+    return {key: from_state(state, custom_objects or {}) for key, state in shelf.items()}
