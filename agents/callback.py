@@ -62,18 +62,16 @@ class SafetyCallback(BaseCallback):
         if layers(self._env)[-1] is layers(self.training_env)[-1]:
             raise ValueError("eval_env is the learner's own env; make a separate one for the gate")
         file, wanted, learner = self.save_path / "deployment.zip", self._gate, self._snapshot()
+        start = learner if self._incumbent is None else self._incumbent
+        terms = (start, self._env, wanted.rho_minus, wanted.delta)
         if file.exists():
             self.deployment = SafeDeployment.load(
                 file, self._env, custom_objects=self._custom_objects
             )
-            saved = self.deployment.gate
-            if (saved.rho_minus, saved.delta) != (wanted.rho_minus, wanted.delta):
-                raise ValueError(f"{file} has another rho_minus or delta; use a new save_path")
+            if not self.deployment.has_terms_of(SafeDeployment(*terms, **self._options)):
+                raise ValueError(f"{file} was made with other settings; use a new save_path")
         else:
-            start = learner if self._incumbent is None else self._incumbent
-            self.deployment = SafeDeployment(
-                start, self._env, wanted.rho_minus, wanted.delta, path=file, **self._options
-            )
+            self.deployment = SafeDeployment(*terms, path=file, **self._options)
         self._last_step, self._last_tested = self.model.num_timesteps, learner.fingerprint
 
     def _on_step(self) -> bool:

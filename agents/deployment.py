@@ -21,7 +21,7 @@ from safe_rl.improvement import split_and_test
 from safe_rl.policies import Policy, storage
 from safe_rl.policies.base import Step
 from safe_rl.policies.sb3 import as_policy
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import ReturnSpec, declared
 from safe_rl.search.ladder import blend_ladder
 
 _BLEND_TRAINING = 0.15  # these episodes only order the mixtures and choose their estimators
@@ -88,14 +88,14 @@ class SafeDeployment:
             )
         self.seed, self.path, self.n_jobs = _random.resolve(seed), path, n_jobs
         self.gate = SafetyGate(rho_minus, delta, seed=self.seed, **gate_options)
-        self._stack: tuple[Policy, ...] = (as_policy(incumbent),)
+        self._stack: tuple[Policy, ...] = (as_policy(incumbent).frozen(),)
         self._history: tuple[Record, ...] = ()
         self._collections, self._lock = 0, threading.RLock()
         self.trial: Trial | None = None
         if env is None and self.policy.env_recipe:
             env = self.policy.env_recipe["id"]
         self._source = None if env is None else Source(env, self.policy, n_envs)
-        self.spec = spec if self._source is None else self._source.spec(spec)
+        self.spec = declared(spec) if self._source is None else self._source.spec(spec)
         if self._source is not None:
             self.policy.check_spaces(self._source.observation_space, self._source.action_space)
         if self.spec is not None:
@@ -111,6 +111,11 @@ class SafeDeployment:
     def history(self) -> list[Record]:
         """Every decision and rollback, oldest first."""
         return list(self._history)
+
+    def has_terms_of(self, other: "SafeDeployment") -> bool:
+        """Whether both test the same return in the same way, seeds aside."""
+        ours, theirs = (live.gate.to_state()["settings"] | {"seed": 0} for live in (self, other))
+        return ours == theirs and self.spec == other.spec
 
     def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
         """The running policy's `predict`. Safe to call from many threads, during a decision too."""
@@ -207,7 +212,7 @@ class SafeDeployment:
 
     def _admit(self, candidate: Any) -> Policy:
         self._require_no_trial()
-        candidate, incumbent = as_policy(candidate), self.policy
+        candidate, incumbent = as_policy(candidate).frozen(), self.policy
         candidate.check_spaces(incumbent.observation_space, incumbent.action_space)
         if candidate.env_recipe and incumbent.env_recipe not in (None, candidate.env_recipe):
             raise ValueError(

@@ -121,6 +121,8 @@ class Trial:
 
     def record(self, assignment: Assignment | str, outcome: Any) -> str:
         """Report an episode's return, or the list of its rewards. Returns the status."""
+        if not isinstance(assignment, Assignment | str) or not np.size(outcome):
+            raise ValueError("pass an assignment, then its return or at least one reward")
         spec, values = self._spec, np.asarray(outcome, dtype=float)
         if values.ndim == 1:
             values = values[: spec.horizon]

@@ -21,7 +21,7 @@ def starting_policy(
             raise ValueError(f"unknown policy {policy!r}; choose from baseline, {', '.join(NAMED)}")
         if kwargs:
             raise ValueError("policy_kwargs go with a policy given by name; leave them out")
-        start = as_policy(policy)
+        start = as_policy(policy).frozen()
         return start, Source(env, start, n_envs)
     source = Source(env, None, n_envs)
     baseline = baseline_policy(source.env)

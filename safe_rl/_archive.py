@@ -35,6 +35,8 @@ def existing(path: PathLike) -> Path:
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it has been written whole."""
     path = Path(path)
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file")
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:

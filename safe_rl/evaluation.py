@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from safe_rl import _checks, _parallel, identity
 from safe_rl.bounds.methods import PREDICTABLE
-from safe_rl.data.episodes import Episodes
+from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.estimators import samples, weighted
 from safe_rl.estimators.samples import Estimator
 from safe_rl.estimators.trace import Candidate, capped, trace
@@ -141,7 +141,7 @@ def hcope(
 
 def hcope_upper(policy: Any, data: Episodes, delta: float = 0.05, **options: Any) -> UpperBound:
     """A 1−δ upper bound, from `hcope` on the negated rewards (§4.9.2), with its options."""
-    mirrored = hcope(policy, data.negated(), delta, **options)
+    mirrored = hcope(policy, as_episodes(data).negated(), delta, **options)
     return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta)
 
 
@@ -179,7 +179,7 @@ def risk_curve(policy: Any, data: Any, *, deltas: Any = None, **options: Any) ->
 
 def curve(evidence: Evidence, deltas: Any = None, caveats: tuple[str, ...] = ()) -> RiskCurve:
     """`risk_curve` from gathered evidence."""
-    deltas = expit(np.linspace(-7, 3, 31)) if deltas is None else deltas
+    deltas = expit(np.linspace(-7, 3, 31)) if deltas is None else np.ravel(deltas)
     deltas = np.array([_checks.fraction("delta", delta) for delta in deltas])
     own = 0.0 if evidence.method.relative else evidence.returns.mean()
     return RiskCurve(
@@ -212,6 +212,11 @@ def describe(evidence: Evidence, delta: float, caveats: tuple[str, ...] = ()) ->
         notes.append(f"{_UNCOVERED}the bound is valid but loose.")
     elif method.estimator in _NEED_SUPPORT:
         notes.append("The logging policy can take every action that the candidate can.")
+    if method.bound == "betting" and not evidence.in_start_order:
+        notes.append(
+            "This is the only look at the log, and its policies did not adapt to it: without "
+            "in_start_order=True, the betting bound reads the episodes shuffled."
+        )
     if BOUNDS[method.bound].needs_identical and not evidence.behaviors[0]:
         notes.append("One policy wrote the whole log.")
     return Bound(

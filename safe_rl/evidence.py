@@ -10,7 +10,7 @@ import numpy as np
 from safe_rl import _checks, _parallel, identity
 from safe_rl.bounds import classical, gaffke, methods
 from safe_rl.data.behavior import tag
-from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.episodes import Episodes, as_episodes, concatenate
 from safe_rl.estimators import auto, samples, weighted
 from safe_rl.estimators.samples import Estimator, Stopped
 from safe_rl.estimators.trace import Candidate, capped, trace
@@ -81,6 +81,7 @@ class Evidence:
     max_ratio: float
     uncovered: bool
     assumptions: tuple[str, ...]
+    in_start_order: bool
     per_decision: weighted.Weighted | None = None
 
     def in_user_units(self, value: float) -> float:
@@ -139,7 +140,8 @@ class Evidence:
             values = np.clip(values, low, high if needs.needs_ceiling else np.inf)
         if size is not None:
             return methods.predicted_bound(values, delta, bound, size=size, low=low, seed=seed)
-        if bound == "bm":  # its groups must not follow the log's order, which may be by outcome
+        if bound == "bm" or (bound == "betting" and not self.in_start_order):
+            # These two read the samples in order, and a log's own order may follow the outcomes.
             values = values[np.argsort(identity.position(self.identities, _ORDER))]
         limit = high if needs.needs_ceiling else None
         return methods.lower_bound(values, delta, bound, low=low, high=limit, seed=seed)
@@ -157,8 +159,8 @@ def gather(
     candidate: Candidate, data: Any, method: Method, delta: float, n_jobs: int | None = None
 ) -> Evidence:
     """Score a candidate on `Episodes` or `Shards`, and refuse what would void the bound."""
-    if not hasattr(data, "map"):
-        raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
+    if not hasattr(data, "check_identities"):  # Shards, whose module loads pandas
+        data = as_episodes(data)
     if isinstance(data, Episodes):
         _check_size(len(data), method)
     cutoff = -1.0
@@ -231,6 +233,7 @@ def _reduce(candidate: Candidate, method: Method, cutoff: float, data: Episodes)
         _max_ratio(candidate, data, method, scored),
         scored.uncovered,
         data.assumptions,
+        data.in_start_order,
         per_decision,
     )
 
@@ -270,6 +273,7 @@ def _merge(parts: list[Evidence]) -> Evidence:
             evidence,
             **joined,
             max_ratio=max(part.max_ratio for part in parts),
+            in_start_order=all(part.in_start_order for part in parts),
             uncovered=any(part.uncovered for part in parts),
             assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
         )

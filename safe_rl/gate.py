@@ -251,7 +251,7 @@ class SafetyGate:
         if not reuse:
             raise ValueError(
                 "this gate has already tested some of these episodes, and trying again on them "
-                "voids the guarantee; use fresh ones, or pass reuse=True for an approximate result"
+                "voids the guarantee; use fresh ones (in Python, reuse=True is approximate)"
             )
         return (_REUSED,)
 

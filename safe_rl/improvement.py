@@ -7,7 +7,7 @@ from typing import Any
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
 from safe_rl.data.behavior import declare
-from safe_rl.data.episodes import Episodes
+from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.estimators.samples import Estimator
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
@@ -15,6 +15,8 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation
 from safe_rl.search.goal import Goal, Proposal
+
+_DEFAULTS = (0.05, "auto", "gaffke", 0.0, None)
 
 
 def improve(
@@ -51,6 +53,8 @@ def improve(
     if gate is None and rho_minus is not None:
         options: dict[str, Any] = {"estimator": estimator, "bound": bound, "max_ratio": max_ratio}
         gate = SafetyGate(rho_minus, delta, seed=seed, margin=margin, **options)
+    elif gate is not None and (delta, estimator, bound, margin, max_ratio) != _DEFAULTS:
+        raise ValueError("gate= brings its own settings; set delta and the rest on the gate")
     elif gate is None or rho_minus is not None:
         raise ValueError("pass either rho_minus, a number or 'incumbent', or gate=")
     start = policy if isinstance(policy, str) and policy in imitation.NAMED else as_policy(policy)
@@ -90,8 +94,7 @@ def split_and_test(
     reuse: bool = False,
 ) -> tuple[Decision, Evidence]:
     """Give `find` the training side of the permanent split, and the gate the other."""
-    if not isinstance(data, Episodes):
-        raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
+    data = as_episodes(data)
     if gate.method.relative and data and incumbent is not None:
         data = declare(data, incumbent)
     train, test = data.split(fraction)

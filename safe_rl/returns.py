@@ -171,6 +171,13 @@ def _pair(name: str, value: Any) -> tuple[float, float]:
     return low, high
 
 
+def declared(spec: Any) -> ReturnSpec | None:
+    """A `spec=` argument, checked."""
+    if spec is not None and not isinstance(spec, ReturnSpec):
+        raise ValueError(f"spec is {spec!r}; pass a ReturnSpec")
+    return spec
+
+
 def layers(env: Any) -> list[Any]:
     """The wrappers from the outside in, then the env. Vector envs are followed into their first."""
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):

@@ -118,3 +118,9 @@ def test_logged_probabilities_are_the_policys():
         np.exp(data.log_probs), policy.probs[data.observations, data.actions]
     )
     np.testing.assert_allclose(np.exp(data.all_log_probs), policy.probs[data.observations])
+
+
+def test_a_time_limit_short_of_the_horizon_is_stated():
+    policy, spec = srl.baseline_policy("MountainCar-v0"), srl.ReturnSpec(1000, (-1, 0))
+    data = srl.collect("MountainCar-v0", policy, 2, seed=0, spec=spec)
+    assert "time limit" in srl.hcope(policy, data).notes[-1]

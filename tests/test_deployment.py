@@ -109,7 +109,11 @@ def test_stage_reads_episodes_in_starting_order():
     for assignment in quick:
         trial.record(assignment, [-1] * 6)
     assert (trial.share, trial.lower_bounds["incumbent"]) == (0, -10)
-    for assignment, outcome, message in ((quick[0], -6, "exactly once"), (slow, 3, "outside")):
+    for assignment, outcome, message in (
+        (quick[0], -6, "exactly once"),
+        (slow, 3, "outside"),
+        (slow, [], "at least one"),
+    ):
         with pytest.raises(ValueError, match=message):
             trial.record(assignment, outcome)
     trial.abandon()
@@ -199,6 +203,21 @@ def test_the_callback_keeps_the_last_certified_policy(rho_minus, episodes, tmp_p
     assert (
         gated.fingerprint == srl.from_sb3(learner().learn(2048)).fingerprint
     )  # learning is undisturbed
+    with pytest.raises(ValueError, match="other settings"):
+        learner().learn(1, srl.SafetyCallback("CartPole-v1", rho_minus, budget="run", **settings))
     model = learner()
     with pytest.raises(ValueError, match="learner's own env"):
         model.learn(1, srl.SafetyCallback(model.get_env(), save_path=tmp_path))
+
+
+def test_a_users_policy_cannot_change_after_it_has_passed():
+    class Table(srl.Policy):
+        def distribution(self, observations):
+            return srl.policies.Categorical(probs=np.array(self.rows)[observations])
+
+    candidate = Table(BETTER.observation_space, BETTER.action_space)
+    candidate.rows = BETTER.probs.tolist()
+    live, before = srl.SafeDeployment(BASELINE, SIMPLE, seed=0), candidate.fingerprint
+    assert live.propose(candidate, episodes=500)
+    candidate.rows[15] = [1, 0, 0, 0]
+    assert live.policy.fingerprint == before != candidate.fingerprint

@@ -3,6 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
@@ -36,10 +37,14 @@ def test_shards_give_the_result_in_memory_on_any_number_of_workers(folder):
 
 
 def test_an_episode_may_span_files_only_in_memory(tmp_path):
-    frame = DATA[:50].to_frame().drop(columns=["done", "step"])
+    frame = DATA[:50].to_frame().drop(columns="done")
     frame[:3].to_csv(tmp_path / "a.csv", index=False)
     frame[3:].to_csv(tmp_path / "b.csv", index=False)
     assert list(srl.read_episodes(tmp_path, spec=DATA.spec).returns) == list(DATA.returns[:50])
+    for name in ("a.csv", "b.csv"):  # without steps, these could as well be two episodes
+        pd.read_csv(tmp_path / name).drop(columns="step").to_csv(tmp_path / name, index=False)
+    with pytest.raises(ValueError, match="also an id in an earlier file"):
+        srl.read_episodes(tmp_path, spec=DATA.spec)
     with pytest.raises(ValueError, match="repeated across shards"):
         srl.hcope(NEAR_CANDIDATE, srl.Shards(tmp_path, spec=DATA.spec), estimator="npdis")
 

@@ -171,3 +171,50 @@ def test_improve_can_start_from_the_log_alone():
     decision = srl.improve("TabularPolicy", data, "incumbent")
     table = np.vstack([decision.policy.probs, [0.25] * 4])  # no log shows the goal state
     assert srl.envs.exact_value(SIMPLE, srl.TabularPolicy.from_probs(table)) > -8.5
+
+
+def test_betting_does_not_trust_a_logs_order():
+    lengths = np.sort(np.random.default_rng(0).integers(1, 21, 300))  # written as they finish
+    frame = pd.DataFrame({"episode": np.repeat(np.arange(300), lengths), "reward": -1})
+    frame[["action_prob", "same"]] = 1.0
+    logs = (
+        srl.read_episodes(frame, spec=srl.ReturnSpec(20, (-1, 0)), in_start_order=o)
+        for o in (False, True)
+    )
+    shuffled, misdeclared = (srl.hcope("same", data, bound="betting") for data in logs)
+    assert shuffled.lower < -10.5 < misdeclared.lower
+    assert "shuffled" in shuffled.notes[-1]
+
+
+def test_other_options_read_the_same_episodes():
+    frame = FRAME.assign(action=np.array(list("udlr"))[FRAME.action]).filter(regex=r"\D$")
+    first = srl.read_episodes(frame, spec=DATA.spec)
+    for options in (
+        {"prob_decimals": 6},
+        {"action_labels": "udlr"},
+        {"spec": srl.ReturnSpec(7, (-1, 0))},
+    ):
+        assert (
+            srl.read_episodes(frame, **{"spec": DATA.spec} | options).fingerprint
+            == first.fingerprint
+        )
+
+
+def test_a_sliced_bandit_frame_keeps_its_identities():
+    frame = pd.DataFrame({"reward": np.arange(50) % 2, "action_prob": 0.5})
+    whole, part = (srl.read_episodes(f, spec=srl.ReturnSpec(1, (0, 1))) for f in (frame, frame[1:]))
+    with pytest.raises(ValueError, match="repeated"):
+        whole + part
+    with pytest.raises(ValueError, match="read_episodes"):
+        srl.hcope("new", frame)
+
+
+def test_a_rounded_candidate_is_warned_of_or_allowed_for():
+    frame = pd.DataFrame(
+        {"obs": 0, "action": [0] * 9, "reward": 1, "action_prob": 0.25, "new": 0.13}
+    )
+    spec, uniform = srl.ReturnSpec(1, (0, 1)), srl.TabularPolicy.from_probs([[0.25] * 4])
+    with pytest.warns(UserWarning, match="'new' looks rounded"):
+        srl.hcope("new", srl.read_episodes(frame, spec=spec))
+    data = srl.read_episodes(frame, spec=spec, prob_decimals=2, behavior=uniform)
+    assert srl.hcope("new", data).mean_weight == pytest.approx(0.125 / 0.25)

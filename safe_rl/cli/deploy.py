@@ -38,6 +38,10 @@ def run(args: argparse.Namespace) -> int:
     arguments.import_packages(args.gym_packages)
     incumbent = verdict.load(args.incumbent, args, args.incumbent_vec_normalize)
     candidate = verdict.load(args.candidate, args, args.candidate_vec_normalize)
+    if args.data and args.data.suffix in (".csv", ".parquet"):
+        raise ValueError(
+            "--data takes a .zip from safe-rl collect; for a table, use safe-rl evaluate"
+        )
     data = None if args.data is None else Episodes.load(args.data)
     recipe = incumbent.env_recipe or candidate.env_recipe
     env = verdict.env_for(args, recipe) if data is None else None
@@ -46,9 +50,8 @@ def run(args: argparse.Namespace) -> int:
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
     if args.record and args.record.exists():
         live = SafeDeployment.load(args.record, env, n_jobs=args.n_jobs)
-        options["seed"] = live.seed
         asked = SafeDeployment(incumbent, env, **options)
-        if _terms(live) != _terms(asked):
+        if not live.has_terms_of(asked) or live.policy.fingerprint != incumbent.fingerprint:
             raise ValueError(
                 f"{args.record} has another running policy or other settings; "
                 "pass its last certified policy and its settings, or start a new record"
@@ -59,7 +62,3 @@ def run(args: argparse.Namespace) -> int:
     with _parallel.cluster(args.scheduler):
         decision = live.propose(candidate, episodes, data=data, blend=args.blend)
     return verdict.announce(decision, args, args.output)
-
-
-def _terms(live: SafeDeployment) -> tuple[object, ...]:
-    return live.policy.fingerprint, live.gate.to_state()["settings"], live.spec

@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--action-labels", nargs="+", help="the action column's labels, in the policy's order")
     add("--behavior", metavar="NAME", help="declare that this one policy wrote the whole log")
     add("--prob-decimals", type=int, help="the decimals that probabilities were rounded to")
+    add("--in-start-order", action="store_true", help="declare it, for --bound betting")
     add("--sep", help="a CSV's separator (default: a comma)")
     add("--decimal", default=".")
     add("--skip-rows", type=int, default=0, help="lines above the header")
@@ -57,7 +58,7 @@ def read(args: argparse.Namespace, *, may_stream: bool) -> Any:
     """The log as `Episodes`; as `Shards` if it is a folder that is large or is given workers."""
     spec, columns = arguments.spec_from(args), {}
     arguments.import_packages(args.gym_packages)
-    if spec is None and args.env and args.log.suffix != ".zip":
+    if spec is None and args.env and not _archive.kind(args.log):
         spec = ReturnSpec.for_env(make_env(args.env, **args.env_kwargs or {}))
     for item in args.columns:
         role, colon, names = item.partition(":")
@@ -70,13 +71,14 @@ def read(args: argparse.Namespace, *, may_stream: bool) -> Any:
         "action_labels",
         "behavior",
         "prob_decimals",
+        "in_start_order",
         "sep",
         "decimal",
         "skip_rows",
         "encoding",
         "max_rows",
     )
-    options = {name: getattr(args, name) for name in names} | {"columns": columns}
+    options = {name: getattr(args, name) for name in names} | {"columns": columns or None}
     if may_stream and spec is not None and args.log.is_dir():
         rows = files.rough_rows(files.shards(args.log))
         if args.n_jobs or args.scheduler or rows > min(_STREAM_FROM, args.max_rows):

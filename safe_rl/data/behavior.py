@@ -65,7 +65,7 @@ def declare(data: Episodes, behavior: Any) -> Episodes:
         )
     if not isinstance(behavior, Policy):
         raise ValueError(f"behavior is {behavior!r}; pass a Policy, or a name for the logging one")
-    if (data.behaviors == tag(behavior)).all():
+    if (data.behaviors == tag(behavior)).all() and not behavior._is_custom:
         return data
     scored = [(d.log_prob(data.actions[rows]), d.table()) for rows, d in replay(behavior, data)]
     log_probs = np.concatenate([log_prob for log_prob, _ in scored])

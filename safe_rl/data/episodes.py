@@ -33,6 +33,8 @@ class Episodes:
         behaviors: The fingerprint of the policy that ran each episode, as uint64; 0 if unknown.
         behavior_tables: The probability tables of the tabular ones, by fingerprint.
         prob_decimals: If probabilities were logged rounded; `log_probs` then holds upper limits.
+        column_decimals: The same for a candidate's column, which is then taken at its lower limit.
+        in_start_order: Whether the episodes are known to be in the order in which they started.
         assumptions: What could not be checked about these episodes.
     """
 
@@ -54,6 +56,8 @@ class Episodes:
     observation_space: Any = None
     action_space: Any = None
     prob_decimals: int | None = None
+    column_decimals: int | None = None
+    in_start_order: bool = True
     assumptions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -78,6 +82,7 @@ class Episodes:
         columns: dict[str, Any] | None = None,
         behavior: Any = None,
         prob_decimals: int | None = None,
+        in_start_order: bool = False,
     ) -> "Episodes":
         """Build episodes from arrays with one row a step. Episodes may interleave.
 
@@ -90,6 +95,8 @@ class Episodes:
             behavior: The one policy that wrote the log: a `Policy`, which is checked against the
                 probabilities, or a name for it, which is taken on trust.
             prob_decimals: The number of decimals that the probabilities were rounded to.
+            in_start_order: Declares that episodes first appear in the order in which they started,
+                which lets the betting bound be watched.
         """
         from safe_rl.data.steps import Steps, assemble
 
@@ -105,7 +112,8 @@ class Episodes:
             "action_probs": action_probs,
             "action_masks": action_masks,
         }
-        return assemble(Steps(roles, columns or {}), spec, behavior, prob_decimals)
+        steps = Steps(roles, columns or {}, in_start_order=in_start_order)
+        return assemble(steps, spec, behavior, prob_decimals)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -155,6 +163,7 @@ class Episodes:
         rows = np.arange(offsets[-1]) + np.repeat(self.offsets[picked] - offsets[:-1], lengths)
         changes = {name: _trees.take(getattr(self, name), rows) for name in (*_BY_STEP, "columns")}
         changes |= {name: getattr(self, name)[picked] for name in _BY_EPISODE}
+        changes["in_start_order"] = self.in_start_order and bool((np.diff(picked) > 0).all())
         return dataclasses.replace(self, offsets=offsets, **changes)
 
     def __add__(self, other: "Episodes") -> "Episodes":
@@ -219,6 +228,13 @@ class Episodes:
         return _archive.load(path, {"set of episodes": cls.from_state})
 
 
+def as_episodes(data: Any) -> Episodes:
+    """`data`, if it is `Episodes`."""
+    if not isinstance(data, Episodes):
+        raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
+    return data
+
+
 def step_indices(offsets: np.ndarray) -> np.ndarray:
     """Each row's index in its episode."""
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
@@ -263,7 +279,8 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         fields[name] = None if any(v is None for v in values) else _join(name, values)
     identity.check_distinct(fields["identities"])
     shared = [name for name in first.columns if all(name in part.columns for part in parts)]
-    decimals = [part.prob_decimals for part in parts if part.prob_decimals is not None]
+    for name in ("prob_decimals", "column_decimals"):
+        fields[name] = min(filter(None, (getattr(part, name) for part in parts)), default=None)
     running = {f"{behavior:016x}" for behavior in np.unique(fields["behaviors"])}
     return Episodes(
         spec=first.spec,
@@ -272,7 +289,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         behavior_tables={
             key: table for p in parts for key, table in p.behavior_tables.items() if key in running
         },
-        prob_decimals=min(decimals, default=None),
+        in_start_order=all(part.in_start_order for part in parts),
         assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
         **fields,
     )

@@ -18,6 +18,10 @@ from safe_rl.returns import ReturnSpec
 
 MAX_EPISODES = 20_000_000
 _ROWS_AT_ONCE = 1024
+_ENDED_EARLY = (
+    "The env truncated episodes before the horizon, and their returns end there: the bound "
+    "concerns the env with that time limit."
+)
 
 
 def collect(
@@ -78,6 +82,7 @@ def _run_block(
         behavior_tables=behavior.tables(policy),
         terminated=terminated,
         truncated=truncated | ~terminated,
+        assumptions=(_ENDED_EARLY,) * bool((~terminated & (np.diff(offsets) < spec.horizon)).any()),
         observation_space=source.observation_space,
         action_space=source.action_space,
         **columns,

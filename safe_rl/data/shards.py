@@ -41,7 +41,7 @@ class Shards:
         if identity.has_repeated_labels(identities[:, identity.LABEL]):
             raise ValueError(
                 "an episode id is repeated across shards; keep each episode whole in one file, "
-                "under an id of its own, or read the folder into memory with read_episodes"
+                "under an id of its own. Ones that span files need read_episodes and a step column"
             )
 
 

@@ -12,7 +12,7 @@ from safe_rl import _checks
 from safe_rl.data import drivers
 from safe_rl.policies.base import Policy
 from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import ReturnSpec, layers, make_env
+from safe_rl.returns import ReturnSpec, declared, layers, make_env
 
 _PLAIN = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 _LIGHT = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "safe_rl.envs")
@@ -65,11 +65,9 @@ class Source:
         self._n_envs = usual if n_envs is None else _checks.count("n_envs", n_envs)
         self.block = None if self._factory is None else 16 * self._n_envs
 
-    def spec(self, declared: ReturnSpec | None) -> ReturnSpec:
+    def spec(self, spec: ReturnSpec | None) -> ReturnSpec:
         """The declared spec, or else the env's own."""
-        if declared is not None and not isinstance(declared, ReturnSpec):
-            raise ValueError(f"spec is {declared!r}; pass a ReturnSpec")
-        return declared or ReturnSpec.for_env(self.env)
+        return declared(spec) or ReturnSpec.for_env(self.env)
 
     @contextmanager
     def open(self, episodes: int) -> Iterator[drivers.Driver]:

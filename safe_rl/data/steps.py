@@ -16,7 +16,11 @@ from safe_rl.data.behavior import declare
 from safe_rl.data.episodes import Episodes, outside, step_indices
 from safe_rl.returns import ReturnSpec
 
-UNCHECKED_ENDINGS = "Every episode is complete: the log has no done column to check that with."
+_UNCHECKED_REUSE = (
+    "These rows were not used before. Without an episode column, a row is recognised only by its "
+    "position."
+)
+_UNCHECKED_ENDINGS = "Every episode is complete: the log has no done column to check that with."
 _TRUTH = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}
 
 
@@ -37,9 +41,11 @@ class Steps:
     place: Callable[[int], str] = lambda row: f"row {row}"
     row_numbers: Any = None
     row_labels: np.ndarray | None = None
+    in_start_order: bool = False
 
     def __post_init__(self) -> None:
         self.roles = {role: values for role, values in self.roles.items() if values is not None}
+        self.logged_actions = self.roles.get("action")  # before any labels become numbers
 
     def refuse(self, role: str, wrong: np.ndarray, problem: str, rows: Any = None) -> None:
         """Raise for the first cell marked `wrong`; `rows` maps its position back to the log."""
@@ -71,7 +77,13 @@ def _array(column: Any) -> Any:
     if isinstance(column, list) and column and isinstance(column[0], Mapping):
         column = {key: [row[key] for row in column] for key in column[0]}
     arrays = _trees.map(np.asarray, column)
-    return _trees.map(lambda x: x.astype(str) if x.dtype.hasobject else x, arrays)
+    return _trees.map(_without_objects, arrays)
+
+
+def _without_objects(values: np.ndarray) -> np.ndarray:
+    if values.dtype.hasobject:
+        values = pd.Series(values.ravel()).infer_objects().to_numpy().reshape(values.shape)
+    return values.astype(str) if values.dtype.hasobject else values
 
 
 def assemble(steps: Steps, spec: ReturnSpec, behavior: Any, decimals: int | None) -> Episodes:
@@ -91,6 +103,7 @@ def assemble(steps: Steps, spec: ReturnSpec, behavior: Any, decimals: int | None
 
     order, offsets, labels = _sort(steps, spec, len(rewards))
     terminated = _endings(steps, order, offsets, spec)
+    identities = _identities(steps, labels, order, offsets)
     order = order[step_indices(offsets) < spec.horizon]
     lengths = np.minimum(np.diff(offsets), spec.horizon)
     offsets = np.append(0, np.cumsum(lengths))
@@ -104,6 +117,11 @@ def assemble(steps: Steps, spec: ReturnSpec, behavior: Any, decimals: int | None
     rewards, log_probs = rewards[order], log_probs[order]
     arrays = _trees.take(arrays, order)
     masks = arrays.get("action_masks")
+    numbers = order if steps.row_numbers is None else np.asarray(steps.row_numbers)[order]
+    unchecked = {
+        _UNCHECKED_ENDINGS: "done" not in roles and lengths.min() < spec.horizon,
+        _UNCHECKED_REUSE: "episode" not in roles,
+    }
     data = Episodes(
         spec=spec,
         offsets=offsets,
@@ -114,18 +132,15 @@ def assemble(steps: Steps, spec: ReturnSpec, behavior: Any, decimals: int | None
         all_log_probs=_trees.take(all_log_probs, order),
         masks=None if masks is None else masks.astype(bool),
         columns=_trees.take(others, order),
-        rows=None
-        if not others
-        else order
-        if steps.row_numbers is None
-        else np.asarray(steps.row_numbers)[order],
-        identities=_identities(labels, offsets, arrays.get("action"), rewards, log_probs),
+        rows=numbers if others else None,
+        identities=identities,
         behaviors=np.zeros(len(labels), dtype=np.uint64),
         terminated=terminated,
         truncated=~terminated & (lengths == spec.horizon),
         prob_decimals=decimals,
-        assumptions=(UNCHECKED_ENDINGS,)
-        * ("done" not in roles and bool(min(lengths) < spec.horizon)),
+        column_decimals=decimals,
+        in_start_order=steps.in_start_order,
+        assumptions=tuple(text for text, applies in unchecked.items() if applies),
     ).check()
     return data if behavior is None else declare(data, behavior)
 
@@ -175,7 +190,7 @@ def _log_probs(steps: Steps, actions: Any, decimals: int | None) -> tuple[np.nda
             )
         return np.log(np.where(values == 1, 1, values + half)), None
     if role == "action_prob":
-        _warn_if_rounded(values)
+        _warn_if_rounded(steps.names.get(role, role), values)
     return log_probs, _all_log_probs(steps, actions, log_probs)
 
 
@@ -202,16 +217,16 @@ def on_grid(values: np.ndarray, cells: float) -> np.ndarray:
     return np.abs(values * cells - np.round(values * cells)) < 1e-7 * cells
 
 
-def _warn_if_rounded(probs: np.ndarray) -> None:
+def _warn_if_rounded(name: str, probs: np.ndarray) -> None:
     """Short decimals are suspect, unless they are the round figures that people choose."""
     values = np.unique(probs[:10_000])
-    if (on_grid(values, 40) | on_grid(values, 16)).all():
+    if len(probs) < 2 or (on_grid(values, 40) | on_grid(values, 16)).all():
         return
     for decimals in (2, 3, 4):
         if on_grid(values, 10**decimals).all():
             warnings.warn(
-                f"the probabilities look rounded to {decimals} decimals, which can cause a false "
-                f"pass; unless they are exact, pass prob_decimals={decimals}",
+                f"column {name!r} looks rounded to {decimals} decimals, which can cause a false "
+                f"pass; unless it is exact, pass prob_decimals={decimals}",
                 stacklevel=6,
             )
             return
@@ -293,9 +308,16 @@ def _endings(steps: Steps, order: np.ndarray, offsets: np.ndarray, spec: ReturnS
 
 
 def _identities(
-    labels: np.ndarray, offsets: np.ndarray, actions: Any, *columns: np.ndarray
+    steps: Steps, labels: np.ndarray, order: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
-    rows = step_indices(offsets).view(np.uint64)
+    """From the cells as logged, so that other options for reading give the same episodes."""
+    chance = "action_prob" if "action_prob" in steps.roles else "action_log_prob"
+    probs = steps.numbers(chance) if chance == "action_prob" else np.exp(steps.numbers(chance))
+    columns: tuple[np.ndarray, ...] = (steps.numbers("reward")[order], probs[order])
+    rows, actions = (
+        step_indices(offsets).view(np.uint64),
+        _trees.take(_array(steps.logged_actions), order),
+    )
     if actions is not None and actions.dtype.kind in "biuf":
         columns += tuple(actions.reshape(len(actions), -1).T)
     elif actions is not None:
@@ -317,8 +339,10 @@ def candidate_log_probs(name: str, column: np.ndarray, data: Episodes) -> np.nda
     values = steps.numbers(name)
     if "logprob" not in name.lower().replace("_", ""):
         steps.refuse(name, values < 0, "is negative; name a column of logarithms '…_log_prob'")
-        if data.prob_decimals is not None and on_grid(values, 10**data.prob_decimals).all():
-            values = np.maximum(values - 0.5 * 10.0**-data.prob_decimals, 0)
+        if data.column_decimals is None:
+            _warn_if_rounded(name, values)
+        elif on_grid(values, 10**data.column_decimals).all():
+            values = np.maximum(values - 0.5 * 10.0**-data.column_decimals, 0)
         with np.errstate(divide="ignore"):
             values = np.log(values)
     if not is_continuous(data.actions):

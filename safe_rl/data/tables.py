@@ -39,6 +39,7 @@ class Reader:
     action_labels: Sequence[Any] | None = None
     behavior: Any = None
     prob_decimals: int | None = None
+    in_start_order: bool = False
     sep: str | None = None
     decimal: str = "."
     skip_rows: int = 0
@@ -48,6 +49,8 @@ class Reader:
     @property
     def _mapping(self) -> dict[str, Any]:
         """Role to name. A pair written as for `DataFrame.rename` is turned round."""
+        if not isinstance(self.columns or {}, Mapping):
+            raise ValueError("columns must map roles to your names, such as {'reward': 'click'}")
         pairs = (self.columns or {}).items()
         turned = dict((v, k) if k not in ROLES and v in ROLES else (k, v) for k, v in pairs)
         return {
@@ -55,14 +58,16 @@ class Reader:
         }
 
     def read(self, paths: list[Path], first_shard: int = 0) -> Episodes:
-        """Files as one log. An episode may span them."""
+        """Files as one log. An episode may span them if it has a step column."""
         files.check_size(files.rough_rows(paths), self.max_rows)
         dialect = files.Dialect(self.sep, self.decimal, self.skip_rows, self.encoding)
         as_text = [fold(self._mapping.get("episode", "episode"))]
         frames = {str(path): files.read(path, dialect, as_text, self.max_rows) for path in paths}
         return self.convert(frames, first_shard)
 
-    def convert(self, frames: dict[str, pd.DataFrame], first_shard: int = 0) -> Episodes:
+    def convert(
+        self, frames: dict[str, pd.DataFrame], first_shard: int = 0, row_labels: Any = None
+    ) -> Episodes:
         """Frames, by the name of their source, as one log."""
         frame, sources = _join(frames), list(frames)
         files.check_size(len(frame), self.max_rows)
@@ -78,11 +83,22 @@ class Reader:
         steps = Steps(
             roles, others, {r: ", ".join(map(str, n)) for r, n in found.items()}, place, frame.index
         )
+        steps.in_start_order = self.in_start_order
         if "episode" not in roles:
             shards = enumerate(frames.values(), first_shard)
-            steps.row_labels = np.concatenate(
-                [np.arange(len(f)) + (i << 40) for i, f in shards]
-            ).view(np.uint64)
+            positions = np.concatenate([np.arange(len(f)) + (i << 40) for i, f in shards])
+            steps.row_labels = (positions if row_labels is None else row_labels).view(np.uint64)
+        elif len(frames) > 1 and "step" not in roles:
+            codes, shard = (
+                pd.factorize(roles["episode"])[0],
+                np.repeat(ends, np.diff(ends, prepend=0)),
+            )
+            steps.refuse(
+                "episode",
+                (pd.Series(shard).groupby(codes).transform("first") != shard).to_numpy(),
+                "is also an id in an earlier file; give each episode an id of its own, "
+                "or add a step column if it really goes on here",
+            )
         if self.action_labels is not None and "action" in roles:
             steps.roles["action"] = _numbered_actions(steps, self.action_labels)
         return assemble(steps, self.spec, self.behavior, self.prob_decimals)
@@ -133,15 +149,18 @@ def read_episodes(source: Any, *, spec: ReturnSpec | None = None, **options: Any
         spec: The horizon and the limits of the rewards. A file from `Episodes.save` has its own.
         columns: Your names by role, such as `{"reward": "click", "obs": ["age", "visits"]}`.
         action_labels: The labels in the action column, in the order of the policy's actions.
-        behavior, prob_decimals: As in `Episodes.from_steps`.
+        behavior, prob_decimals, in_start_order: As in `Episodes.from_steps`.
         sep, decimal, skip_rows, encoding: How a CSV file is written.
         max_rows: Larger logs are refused; 50 million by default. See `Shards`.
     """
     is_path = isinstance(source, str | os.PathLike)
-    if is_path and _archive.existing(source).suffix == ".zip":
-        saved = Episodes.load(source)
-        if spec not in (None, saved.spec):
-            raise ValueError(f"{source} was saved with another spec; leave spec out")
+    if is_path and (_archive.kind(path := _archive.existing(source)) or path.suffix == ".zip"):
+        saved = Episodes.load(path)
+        usual = Reader(spec=saved.spec)
+        if spec not in (None, saved.spec) or Reader(spec=saved.spec, **options) != usual:
+            raise ValueError(
+                f"{source} holds its own spec and columns; leave a table's options out"
+            )
         return saved
     if spec is None:
         raise ValueError(
@@ -153,7 +172,14 @@ def read_episodes(source: Any, *, spec: ReturnSpec | None = None, **options: Any
         return reader.read(files.shards(source))
     if not isinstance(source, pd.DataFrame):
         raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")
-    return reader.convert({"the DataFrame": files.numbered(source, 0)})
+    frame, index = files.numbered(source, 0), source.index
+    # An index of distinct numbers still names its rows after the frame has been sliced.
+    labels = (
+        index.to_numpy(np.int64)[frame.index]
+        if index.dtype.kind in "iu" and index.is_unique
+        else None
+    )
+    return reader.convert({"the DataFrame": frame}, row_labels=labels)
 
 
 def _join(frames: dict[str, pd.DataFrame]) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.view import View, blocks
 
 _PROBES = 32
+_MARKS = ("fitted_on", "env_recipe")
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,12 @@ class Policy:
         ours, theirs = (_spaces.layout(s) for s in (self.observation_space, space))
         return _trees.map(channels_last, ours) == _trees.map(channels_last, theirs)
 
+    def frozen(self) -> Self:
+        """A policy that nobody else can change: this one, or a deep copy of a user's class."""
+        return (
+            copy.deepcopy(self, {id(self.fitted_on): self.fitted_on}) if self._is_custom else self
+        )
+
     def fitted(self, ledger: identity.Ledger) -> Self:
         """The same policy, marked as depending on those episodes too."""
         marked = copy.copy(self)
@@ -181,7 +188,14 @@ class Policy:
     def fingerprint(self) -> str:
         """16 hex digits that change whenever the distribution over actions does."""
         if self._is_custom:  # nothing stops it from being changed, so it is probed each time
-            return _digest([self._custom_state(), self.probe().round(9)])
+            import joblib
+
+            held = [
+                v
+                for k, v in vars(self).items()
+                if isinstance(v, list | tuple | dict) and k not in _MARKS
+            ]
+            return _digest([self._custom_state(), joblib.hash(held), self.probe().round(9)])
         return self._fingerprint
 
     @cached_property

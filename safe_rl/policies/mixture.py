@@ -17,7 +17,7 @@ class Mixture(Policy):
             raise ValueError("Mixture takes two policies; convert SB3 models with from_sb3")
         super().__init__(base.observation_space, base.action_space)
         other.check_spaces(base.observation_space, base.action_space)
-        self.base, self.other = base, other
+        self.base, self.other = base.frozen(), other.frozen()
         self.weight = _checks.fraction("weight", weight, closed=True)
         self._built_from(base, other)
 

@@ -142,7 +142,7 @@ class AdjustedPolicy(Parametric):
 
     def __init__(self, original: Policy) -> None:
         super().__init__(original.observation_space, original.action_space)
-        self.original = original
+        self.original = original.frozen()
         self._built_from(original)
         self._features = Features(self.observation_space, None, None)
         base, inputs = self._parts(probe_inputs(original)[0])

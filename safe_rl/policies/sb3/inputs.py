@@ -15,7 +15,7 @@ Statistics = dict[str, Any]  # "clip", and "moments": [mean, deviation] by Dict 
 
 def statistics_of(normaliser: Any) -> Statistics | None:
     """A copy of a VecNormalize's observation statistics; None if it leaves observations alone."""
-    state = vars(normaliser)
+    state = getattr(normaliser, "__dict__", {})
     if "norm_obs" not in state:
         raise ValueError("vec_normalize must be a VecNormalize, or the path of a saved one")
     if not state["norm_obs"]:

@@ -52,10 +52,10 @@ class SB3Policy(Policy):
             )
         stochastic = hasattr(network, "get_distribution") or _has_gaussian_actor(network)
         if not stochastic and self.epsilon is None and self.noise is None:
-            remedy = "epsilon= (0 is greedy)" if isinstance(actions, spaces.Discrete) else "noise="
+            remedy = "epsilon" if isinstance(actions, spaces.Discrete) else "noise"
             raise ValueError(
                 f"a {type(network).__name__} is deterministic, so it gives no probabilities; "
-                f"say how it is run with {remedy}, which stays in the deployed policy"
+                f"say how it is run with from_sb3(model, {remedy}=...) or --{remedy}"
             )
 
     def outputs(self, view: View, network: Any = None, hidden: bool = False) -> list[np.ndarray]:
