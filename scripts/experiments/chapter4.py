@@ -40,7 +40,7 @@ def _gamma_errors(n: int, seed: int) -> list[float]:
 
 def gamma(study: Study) -> None:
     """Error rates on Gamma(2, 50), and CUT's dependence on its threshold."""
-    sizes, (figure, axes) = [5, 20, 100, 500, 2000], figures.panels(2, 2)
+    sizes, (figure, axes) = [5, 20, 100, 500], figures.panels(2, 2)
     batches = [
         study.map(_gamma_errors, [(n, s) for s in study.seeds(1, 15)], f"Fig. 4.1, n={n}")
         for n in sizes
@@ -112,7 +112,7 @@ def bounds(study: Study) -> None:
         CASES, mean_axes, error_axes, strict=True
     ):
         sizes = figures.sizes(10, study.size(most // 10, most), 5)
-        cases = [(env, pair, sizes, seed) for seed in study.seeds(4, 30)]
+        cases = [(env, pair, sizes, seed) for seed in study.seeds(4, 20)]
         found = np.array(study.map(_bounds, cases, f"Fig. {number}"))
         logged, truth = (true_value(env, policy) for policy in _policies(env, pair))
         for index, name in enumerate(METHODS):

@@ -48,7 +48,7 @@ def _draw(study: Study, trial: object, name: str, cases: list[tuple[str, str, li
         for method in METHODS:
             # k-fold costs twenty searches and marketing has long logs, so they get fewer trials.
             slow = ("k-fold" in method) + (env == MARKETING and method != DEFAULT)
-            seeds = study.seeds(*((3, 12), (1, 3), (1, 1))[slow])
+            seeds = study.seeds(*((2, 6), (1, 2), (1, 1))[slow])
             values = study.map(
                 trial, [(env, method, sizes, s) for s in seeds], f"Fig. {number}, {method}"
             )
@@ -64,7 +64,7 @@ def _draw(study: Study, trial: object, name: str, cases: list[tuple[str, str, li
 
 def spi(study: Study) -> None:
     """One call of `improve` on the baseline's episodes."""
-    few, many = study.size(([200], [3000]), ([50, 700], [1000, 5000, 30_000]))
+    few, many = study.size(([200], [3000]), ([50, 700], [1000, 10_000]))
     _draw(
         study, _improve, "spi", [("5.2", SIMPLE, few), ("5.3", CAR, few), ("5.4", MARKETING, many)]
     )
@@ -73,7 +73,7 @@ def spi(study: Study) -> None:
 def daedalus(study: Study) -> None:
     """The thesis's Daedalus2, beside our Daedalus."""
     few = study.size([100, 200], list(range(100, 701, 100)))
-    many = study.size([3000, 6000], [25_000, 50_000, 75_000])
+    many = study.size([3000, 6000], [25_000, 50_000])
     _draw(
         study,
         _iterate,
