@@ -33,6 +33,8 @@ def leaves(tree: Tree, *others: Tree) -> list[Any]:
 def take(tree: Tree, index: Any) -> Tree:
     """Index every leaf along the batch axis."""
     if isinstance(index, np.ndarray) and index.dtype.kind == "i":  # several times faster
+        if isinstance(tree, np.ndarray):
+            return tree.take(index, axis=0)
         return map(lambda leaf: leaf.take(index, axis=0), tree)
     return map(lambda leaf: leaf[index], tree)
 

@@ -100,6 +100,13 @@ def test_bca_agrees_with_scipy():
     assert lower_bound(np.full(10, 2.0), 0.05, "bca", seed=0) == 2
 
 
+def test_bca_meets_the_t_test_on_many_samples():
+    x = np.sort(np.random.default_rng(0).normal(size=70_000))
+    assert lower_bound(x, 0.05, "bca", seed=0) == pytest.approx(
+        lower_bound(x, 0.05, "ttest"), abs=0.15 * stats.sem(x)
+    )
+
+
 def test_betting_holds_at_every_moment_and_never_falls():
     rng = np.random.default_rng(7)
     errors = sum(lower_bound(rng.random(300) < 0.3, 0.2, "betting") > 0.3 for _ in range(300))

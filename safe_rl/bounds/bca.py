@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import ndtri
 
 RESAMPLES = 2000
+_CACHED = 1 << 15
 _BLOCK = 1 << 17  # indices drawn at once: bounds memory and stays in cache
 
 
@@ -45,5 +46,20 @@ def bca(
 ) -> float:
     """BCa for a mean; with `size`, the prediction of Algorithm 5.2."""
     n = len(x)
-    means = [x.take(rows).mean(axis=1) for rows in resample(n, size or n, rng, resamples)]
-    return bca_quantile(x.mean(), np.concatenate(means), (x.sum() - x) / (n - 1), delta)
+    means = _resampled_means(x, size or n, rng, resamples)
+    return bca_quantile(x.mean(), means, (x.sum() - x) / (n - 1), delta)
+
+
+def _resampled_means(
+    x: np.ndarray, size: int, rng: np.random.Generator, resamples: int
+) -> np.ndarray:
+    if len(x) <= _CACHED:
+        return np.concatenate(
+            [x.take(i).mean(axis=1) for i in resample(len(x), size, rng, resamples)]
+        )
+    # Share each resample's draws among pieces that fit the cache, which keeps the time linear.
+    pieces, totals = np.array_split(x, -(-len(x) // _CACHED)), np.zeros(resamples)
+    shares = rng.multinomial(size, [len(piece) / len(x) for piece in pieces], resamples)
+    for piece, draws in zip(pieces, shares.T, strict=True):
+        totals += [piece.take(rng.integers(len(piece), size=count)).sum() for count in draws]
+    return totals / size

@@ -92,7 +92,7 @@ def _run_block(
 def _by_episode(log: list[dict[str, Any]]) -> tuple[np.ndarray, dict[str, Any]]:
     """The offsets and the columns, with each episode's rows together. It empties `log`."""
     episodes, lengths, *flags = (
-        np.concatenate(x) for x in zip(*(e["ended"] for e in log), strict=True)
+        np.concatenate(x) for x in zip(*(e["ended"] for e in log if "ended" in e), strict=True)
     )
     order = np.argsort(episodes)
     offsets, endings = np.append(0, np.cumsum(lengths[order])), np.array(flags)[:, order]
@@ -157,9 +157,10 @@ def _play(
         }
         log.append({"episode": episode[rows], "step": step[rows], "columns": columns})
         step += 1
-        ended = live & (terminated | truncated | (step == horizon))
-        over = ended.nonzero()[0]
-        log[-1]["ended"] = (episode[over], step[over], terminated[over], truncated[over])
-        episode[over] += driver.size
-        step[fresh] = 0
-        live = (live ^ ended | fresh) & (episode < n)
+        over = rows[(terminated | truncated | (step == horizon))[rows]]
+        if len(over):
+            log[-1]["ended"] = (episode[over], step[over], terminated[over], truncated[over])
+            episode[over] += driver.size
+            live[over] = False
+        if len(begun := fresh.nonzero()[0]):
+            step[begun], live[begun] = 0, episode[begun] < n

@@ -1,6 +1,7 @@
 """Batches of distributions over actions, sampled and scored in float64."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -55,14 +56,14 @@ class Categorical(Movable):
             with np.errstate(divide="ignore"):
                 logits = np.log(probs)
         logits = np.asfortranarray(logits, dtype=float)
-        top = logits.max(axis=1, keepdims=True)
-        if not np.isfinite(top).all():
+        top = np.maximum.reduce(logits, axis=1, keepdims=True)
+        if not math.isfinite(np.add.reduce(top, axis=None)):
             raise ValueError(
                 "the policy gives NaN, or allows no action; check its weights, "
                 "the observations and any action masks"
             )
         self.log_probs = logits - top
-        self.log_probs -= np.log(np.exp(self.log_probs).sum(axis=1, keepdims=True))
+        self.log_probs -= np.log(np.add.reduce(np.exp(self.log_probs), axis=1, keepdims=True))
         self.size = self.log_probs.shape[1]
 
     @classmethod

@@ -30,6 +30,8 @@ class View:
         return len(_trees.leaves(self.observations)[0])
 
     def __getitem__(self, index: Any) -> "View":
+        if self.masks is None and self.frames is None:
+            return View(_trees.take(self.observations, index))
         return View(*[None if x is None else _trees.take(x, index) for x in vars(self).values()])
 
     @classmethod

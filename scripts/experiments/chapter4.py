@@ -57,18 +57,17 @@ def gamma(study: Study) -> None:
     )
 
     thresholds, rows = np.geomspace(1, 1e5, 60), []
-    for n in (10, 100, 1000, 10_000, 100_000):
-        x = np.random.default_rng(n).gamma(2, 50, n)
-        bounds, ours = (
-            [lower_bound(x, 0.05, "cut", thresholds=c) for c in thresholds],
-            lower_bound(x, 0.05),
+    for n in (10, 100, 1000, 10_000):
+        draws = np.random.default_rng(n).gamma(2, 50, (30, n))
+        bounds = np.mean(
+            [[lower_bound(x, 0.05, "cut", thresholds=c) for c in thresholds] for x in draws], axis=0
         )
-        best = thresholds[np.argmax(bounds)]
+        ours, best = np.mean([lower_bound(x, 0.05) for x in draws]), thresholds[np.argmax(bounds)]
         axes[1].plot(thresholds, bounds, "--", color="C4")
+        axes[1].plot(best, ours, "o", color="black")
         axes[1].annotate(
-            f"n = {n:,}", (1e5, ours), ha="right", va="top" if n < 10**5 else "bottom", fontsize=7
+            f"n = {n:,}", (best, max(bounds)), (6, -9), textcoords="offset points", fontsize=7
         )
-        axes[1].axhline(ours, color="black", linewidth=0.7)
         rows.append([n, f"{best:.0f}", f"{max(bounds):.1f}", f"{ours:.1f}"])
     axes[1].set(
         title="Fig. 4.2", xscale="log", ylim=(-10, 110), xlabel="Threshold c", ylabel="Lower bound"
