@@ -46,9 +46,9 @@ def _draw(study: Study, trial: object, name: str, cases: list[tuple[str, str, li
     for panel, (number, env, sizes) in zip(axes, cases, strict=True):
         means = []
         for method in METHODS:
-            # k-fold costs twenty searches and marketing has long logs, so they get fewer trials.
-            slow = ("k-fold" in method) + (env == MARKETING and method != DEFAULT)
-            seeds = study.seeds(*((2, 6), (1, 2), (1, 1))[slow])
+            # k-fold costs twenty searches and marketing has long logs, so they get one trial.
+            slow = "k-fold" in method or (env == MARKETING and method != DEFAULT)
+            seeds = study.seeds(1, 1) if slow else study.seeds(2, 4)
             values = study.map(
                 trial, [(env, method, sizes, s) for s in seeds], f"Fig. {number}, {method}"
             )
