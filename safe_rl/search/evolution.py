@@ -23,6 +23,7 @@ _SIGMA = 0.3
 _RETUNE = 10  # generations between choices of the estimator
 _MIXING = (0.2, 0.4, 0.6, 0.8, 1.0)  # the values of λ that cross-validation compares
 _MOST_FOLDS = 20
+_PLENTY, _FOLDS_WHEN_PLENTY = 1000, 5  # episodes past which more folds only cost time
 
 
 class Objective:
@@ -107,8 +108,8 @@ def search(
 def search_kfold(
     policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator, n_jobs: int | None
 ) -> Proposal:
-    """Algorithm 5.5, with k = min(20, n/2)."""
-    k = min(_MOST_FOLDS, len(train) // 2)
+    """Algorithm 5.5, with its k = min(20, n/2) unless there are plenty of episodes."""
+    k = _FOLDS_WHEN_PLENTY if len(train) > _PLENTY else min(_MOST_FOLDS, len(train) // 2)
     if k < 2:
         return search(policy, train, goal, rng, _MIXING[0])
     folds = rng.permutation(len(train)) % k
