@@ -38,7 +38,7 @@ def test_folds_give_one_result_on_any_number_of_workers():
 
 def test_the_search_never_sees_test_episodes():
     train, _ = DATA.split(0.2)
-    other = baseline_log(700, seed=1).split(0.2)[1][: len(DATA) - len(train)]
+    other = baseline_log(900, seed=1).split(0.2)[1][: len(DATA) - len(train)]
     first, second = (
         srl.improve(BASELINE, data, -9.12, search="cma") for data in (DATA, train + other)
     )
