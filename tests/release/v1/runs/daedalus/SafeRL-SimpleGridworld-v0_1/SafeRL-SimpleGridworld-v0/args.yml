@@ -1,0 +1,34 @@
+algo: daedalus
+command: train
+conf_file: null
+delta: null
+device: auto
+env: SafeRL/SimpleGridworld-v0
+env_kwargs: null
+eval_episodes: 5
+eval_freq: -1
+gamma: null
+gym_packages: []
+horizon: null
+hyperparams:
+  episodes_per_iteration: 30
+log_folder: runs
+log_interval: 1
+n_episodes: 90.0
+n_jobs: null
+n_timesteps: -1
+num_threads: -1
+progress: false
+resume: null
+return_range: null
+reward_range: null
+rho_minus: null
+save_freq: -1
+scheduler: null
+seed: 0
+tensorboard_log: null
+trained_agent: null
+until:
+  n_episodes: 90
+uuid: false
+verbose: 1
