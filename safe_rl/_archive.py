@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-FORMAT_VERSION = 1
-PathLike = str | os.PathLike[str]
+from safe_rl._types import PathLike
+
+FORMAT_VERSION = 2
 T = TypeVar("T")
 _DOCUMENT = "safe_rl.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError)
@@ -109,7 +110,7 @@ def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:
         version, kind, content = document["format"], document["kind"], document["content"]
     except (*_DAMAGE, TypeError) as error:
         raise ValueError(damaged) from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"{path} has format version {version}; upgrade daedalus-rl to read it")
     if kind not in readers:
         raise ValueError(f"{path} is a saved {kind}; pass a saved {' or '.join(readers)}")

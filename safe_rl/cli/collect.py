@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from safe_rl import _parallel
-from safe_rl.cli import arguments, verdict
+from safe_rl.cli import arguments, models
 from safe_rl.data import files, tables
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--candidate", help="a policy to score in a column candidate_log_prob")
     add("--json", action="store_true", help="print the summary as JSON")
     arguments.add_parallel(parser)
-    verdict.add_sb3(parser)
+    models.add_sb3(parser)
     arguments.add_spec(parser)
 
 
@@ -37,10 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output.suffix not in (".zip", ".csv", ".parquet") or args.output.exists():
         raise ValueError(f"{args.output} must be a new .zip, .csv or .parquet file; name another")
     arguments.import_packages(args.gym_packages)
-    policy, candidate = (
-        path and verdict.load(path, args) for path in (args.policy, args.candidate)
-    )
-    env = verdict.env_for(args, policy.env_recipe if policy else None)
+    policy, candidate = (path and models.load(path, args) for path in (args.policy, args.candidate))
+    env = models.env_for(args, policy.env_recipe if policy else None)
     with _parallel.cluster(args.scheduler):
         options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
         data = collect(env, policy or baseline_policy(env), args.episodes, **options)

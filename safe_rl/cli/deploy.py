@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safe_rl import _parallel
 from safe_rl.agents.deployment import SafeDeployment
-from safe_rl.cli import arguments, verdict
+from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes
 
 
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a file that keeps the history and the gate's memory across calls",
     )
     arguments.add_parallel(parser)
-    verdict.add_sb3(parser)
+    models.add_sb3(parser)
     verdict.add_gate(parser, default="incumbent")
     arguments.add_spec(parser)
 
@@ -36,15 +36,15 @@ def run(args: argparse.Namespace) -> int:
     """Test the candidate against the incumbent."""
     verdict.check_outputs([args.output, args.record], [args.incumbent, args.candidate, args.data])
     arguments.import_packages(args.gym_packages)
-    incumbent = verdict.load(args.incumbent, args, args.incumbent_vec_normalize)
-    candidate = verdict.load(args.candidate, args, args.candidate_vec_normalize)
+    incumbent = models.load(args.incumbent, args, args.incumbent_vec_normalize)
+    candidate = models.load(args.candidate, args, args.candidate_vec_normalize)
     if args.data and args.data.suffix in (".csv", ".parquet"):
         raise ValueError(
             "--data takes a .zip from safe-rl collect; for a table, use safe-rl evaluate"
         )
     data = None if args.data is None else Episodes.load(args.data)
     recipe = incumbent.env_recipe or candidate.env_recipe
-    env = verdict.env_for(args, recipe) if data is None else None
+    env = models.env_for(args, recipe) if data is None else None
     spec = arguments.spec_from(args) or (None if data is None else data.spec)
     options = verdict.gate_options(args)
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}

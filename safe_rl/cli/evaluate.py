@@ -2,7 +2,7 @@
 
 import argparse
 
-from safe_rl.cli import logs, verdict
+from safe_rl.cli import judge, logs, models
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
 
@@ -12,14 +12,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     candidate = parser.add_mutually_exclusive_group(required=True)
     candidate.add_argument("--policy", help="the candidate: a saved policy, SB3 zip or rl-zoo run")
     candidate.add_argument("--column", help="or the log's column of the candidate's probabilities")
-    logs.configure(parser)
+    judge.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """Test a candidate on a log."""
 
     def test(gate: SafetyGate) -> tuple[Decision, Evidence]:
-        candidate = args.column if args.policy is None else verdict.load(args.policy, args)
+        candidate = args.column if args.policy is None else models.load(args.policy, args)
         return gate.examine([Rung(candidate)], logs.read(args, may_stream=True), n_jobs=args.n_jobs)
 
-    return logs.decide(args, test, {"Candidate": args.policy or f"the column {args.column}"})
+    return judge.decide(args, test, {"Candidate": args.policy or f"the column {args.column}"})

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from safe_rl.cli import logs, verdict
+from safe_rl.cli import judge, logs, models
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.improvement import search_and_test
@@ -21,20 +21,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--search", default="gradient", choices=SEARCHES)
     add("--train-fraction", type=float, help="the share of the log to search on")
     add("-o", "--output", type=Path, default=Path("certified_policy.zip"), help="written on a pass")
-    logs.configure(parser)
+    judge.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """Search part of a log for a better policy, and test it on the rest."""
 
     def test(gate: SafetyGate) -> tuple[Decision, Evidence]:
-        start = args.policy if args.policy in imitation.NAMED else verdict.load(args.policy, args)
+        start = args.policy if args.policy in imitation.NAMED else models.load(args.policy, args)
         data = logs.read(args, may_stream=False)
         return search_and_test(
             start, data, gate, args.search, args.seed, args.train_fraction, args.n_jobs
         )
 
-    return logs.decide(
+    return judge.decide(
         args,
         test,
         {"Candidate": f"found by a {args.search} search from {args.policy}"},

@@ -12,7 +12,6 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.tabular import probability_table
-from safe_rl.policies.view import blocks
 
 _AGREEMENT = 2e-4  # nats: batch size alone moves a network's log-probabilities by about 2e-5
 
@@ -51,7 +50,7 @@ def readable(policy: Policy, data: Episodes) -> Episodes:
 def replay(policy: Policy, data: Episodes) -> Iterator[tuple[slice, Distribution]]:
     """The policy's distributions at the logged steps, a block of rows at a time."""
     data = readable(policy, data)
-    for rows in blocks(data.observations, policy.memory):
+    for rows in policy.row_blocks(data.observations):
         yield rows, policy.at(data.view(rows, policy.memory))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._trees import Tree
+from safe_rl.data.log import Log
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 
@@ -20,7 +21,7 @@ _TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Episodes:
+class Episodes(Log):
     """Whole episodes, with one row a step. Build them with `collect`, `from_steps` or `load`.
 
     Attributes:
@@ -177,6 +178,17 @@ class Episodes:
     def map(self, function: Callable[["Episodes"], Any], n_jobs: int | None = None) -> list[Any]:
         """`function` of each shard, as `Shards.map` gives it. Episodes in memory are one shard."""
         return [function(self)]
+
+    def first(self) -> "Episodes":
+        """These episodes: they are their own first shard."""
+        return self
+
+    def in_memory(self) -> "Episodes":
+        """These episodes."""
+        return self
+
+    def check_identities(self, identities: np.ndarray) -> None:
+        """Nothing to do: repeats were refused when these episodes were joined."""
 
     def negated(self) -> "Episodes":
         """The same episodes with every reward negated, for upper bounds (§4.9.2)."""

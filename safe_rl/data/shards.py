@@ -10,11 +10,12 @@ import numpy as np
 from safe_rl import _archive, _parallel, identity
 from safe_rl.data import files
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.log import Log
 from safe_rl.data.tables import Reader
 from safe_rl.returns import ReturnSpec
 
 
-class Shards:
+class Shards(Log):
     """A folder of log files, for `hcope`, `risk_curve` and `SafetyGate.test` to take as their data.
 
     Each file is read alone, by a worker if there are any, and reduced to a few numbers an episode.
@@ -35,6 +36,9 @@ class Shards:
         """`function` of each shard's episodes, in order."""
         apply = functools.partial(_apply, self._reader, function)
         return _parallel.imap(apply, enumerate(self.paths), n_jobs)
+
+    def in_memory(self) -> None:
+        """None: shards are read one at a time."""
 
     def check_identities(self, identities: np.ndarray) -> None:
         """Refuse an id that occurs in two files."""

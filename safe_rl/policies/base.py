@@ -6,13 +6,14 @@ import json
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._trees import Tree
+from safe_rl._types import PathLike, SB3Model
 from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.view import View, blocks
 
@@ -83,7 +84,7 @@ class Policy:
         if self.memory > 1 and steps is None:
             raise ValueError("this policy stacks frames; pass whole episodes and their steps=")
         masks, steps, result = self._masks(action_masks, n), np.asarray(steps), np.empty(n)
-        for rows in blocks(observations, self.memory):
+        for rows in self.row_blocks(observations):
             view = View.of_rows(observations, masks, steps, rows, self.memory)
             result[rows] = self.at(view).log_prob(actions[rows])
         return result
@@ -124,6 +125,10 @@ class Policy:
         view, was_batch = self._view(observation, state, episode_start, action_masks)
         actions = self.shaped(self.at(view).sample(np.random.default_rng(rng)))
         return actions if was_batch else actions[0], view if self.memory > 1 else None
+
+    def row_blocks(self, observations: Tree) -> list[slice]:
+        """Slices that cover a batch in pieces that this policy can score in bounded memory."""
+        return blocks(observations, self.memory)
 
     def shaped(self, actions: np.ndarray) -> np.ndarray:
         """Sampled actions in the shape and type of the action space."""
@@ -239,6 +244,17 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.fingerprint}>"
+
+
+class HasPolicy(Protocol):
+    """An agent or a deployment, which stands for the policy that it runs."""
+
+    @property
+    def policy(self) -> Policy: ...
+
+
+PolicyLike: TypeAlias = Policy | HasPolicy | SB3Model | PathLike
+"""A policy, an agent, a deployment or an SB3 model; or the path of one, or of an rl-zoo run."""
 
 
 def probe_inputs(policy: Policy) -> tuple[View, np.ndarray]:

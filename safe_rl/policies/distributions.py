@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from safe_rl import _spaces
 
 _LARGEST_TABLE = 64  # joint actions of a factored distribution that are worth listing
+_MOST_LISTED = 256
 
 
 class Distribution(ABC):
@@ -179,6 +180,12 @@ def blend(first: Distribution, second: Distribution, weight: float) -> Distribut
                 np.log((1 - weight) * first.probs + weight * second.probs)
             )
     return Blend(first, second, weight)
+
+
+def listed(distribution: Distribution) -> np.ndarray | None:
+    """Every action's log-probability, if there are few enough to keep for each step of a log."""
+    table = distribution.table()
+    return None if table is None or table.shape[1] > _MOST_LISTED else table
 
 
 def movable(distribution: Distribution) -> Movable:

@@ -1,0 +1,43 @@
+"""What `Episodes` in memory and `Shards` on disk share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from safe_rl.returns import ReturnSpec
+
+if TYPE_CHECKING:
+    from safe_rl.data.episodes import Episodes
+
+T = TypeVar("T")
+
+
+class Log(ABC):
+    """Logged episodes that can be read a part at a time: `Episodes` or `Shards`."""
+
+    spec: ReturnSpec
+
+    @abstractmethod
+    def first(self) -> "Episodes":
+        """The first part, which shows what the log holds."""
+
+    @abstractmethod
+    def map(self, function: Callable[["Episodes"], T], n_jobs: int | None = None) -> Iterable[T]:
+        """`function` of each part, in order, on `n_jobs` workers."""
+
+    @abstractmethod
+    def in_memory(self) -> "Episodes | None":
+        """All the episodes, if they are held at once."""
+
+    @abstractmethod
+    def check_identities(self, identities: np.ndarray) -> None:
+        """Refuse the log if its parts, whose `identities` are joined here, repeat an episode."""
+
+
+def as_log(data: object) -> Log:
+    """`data`, if it is a log."""
+    if not isinstance(data, Log):
+        raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
+    return data
