@@ -1,5 +1,6 @@
 """Gymnasium spaces as plain data, and the checks of values against them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,54 @@ def check_action_space(space: spaces.Space) -> None:
         )
 
 
+def same_actions(a: spaces.Space, b: spaces.Space) -> bool:
+    """Whether two action spaces are one, as far as a distribution over them can tell."""
+    if isinstance(a, spaces.Box) and isinstance(b, spaces.Box):
+        return (a.shape, grid(a)) == (b.shape, grid(b)) and np.array_equal(limits(a), limits(b))
+    return a == b
+
+
+def grid(box: spaces.Box) -> type[np.floating]:
+    """The type that actions are rounded to: float32, unless the Box's own is coarser."""
+    return np.float16 if box.dtype == np.float16 else np.float32
+
+
+def limits(box: spaces.Box) -> np.ndarray:
+    """The least and the greatest action on that grid, as float64 of shape (2, dimensions)."""
+    most = np.finfo(grid(box)).max
+    both = np.array([box.low.ravel(), box.high.ravel()], dtype=float)
+    return np.minimum(np.maximum(both, -most), most).astype(grid(box)).astype(float)
+
+
+def counts_from_zero(space: spaces.Space) -> bool:
+    """Whether the space is the whole numbers from 0 up to some limit."""
+    return isinstance(space, spaces.Discrete) and bool(space.start == 0)
+
+
+def values(space: Any) -> int:
+    """How many numbers a point of the space has. It must not be a Dict or a Tuple."""
+    return math.prod(map(int, space.shape))
+
+
+def choices(space: spaces.Space) -> int:
+    """How many flags an action mask has: one for each option of each choice, and none for a Box."""
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return sum(space.nvec.ravel().tolist())
+    return 2 * values(space) if isinstance(space, spaces.MultiBinary) else 0
+
+
+def forbidden(space: spaces.Space, actions: np.ndarray, masks: np.ndarray) -> bool:
+    """Whether any action of a batch is ruled out by its row of `masks`."""
+    if isinstance(space, spaces.Box):
+        return False
+    taken = actions.reshape(len(masks), values(space))
+    sizes = space.nvec.ravel() if isinstance(space, spaces.MultiDiscrete) else [2] * values(space)
+    flags = taken.astype(np.int64) + np.cumsum([0, *map(int, sizes[:-1])])
+    return not np.take_along_axis(masks, flags, axis=1).all()
+
+
 def layout(space: spaces.Space) -> Any:
     """What two observation spaces must share. A Box's limits and dtype are left out."""
     return _trees.map(lambda leaf: [*leaf.shape] if isinstance(leaf, spaces.Box) else leaf, space)
@@ -110,6 +159,13 @@ def indices(values: np.ndarray, size: Any, name: str) -> np.ndarray:
         f"{name} {values.flat[0].item()!r} is outside the policy's space, which numbers {size} of "
         f"them from 0; use a policy built for these {name}s, or map labels to numbers"
     )
+
+
+def nearest(values: np.ndarray, size: int) -> np.ndarray:
+    """The integers in [0, size) that are nearest to the observations."""
+    if not np.isfinite(values).all():
+        raise ValueError("an observation is NaN or infinite; fix the env or the log")
+    return np.rint(np.clip(values.astype(float), 0, size - 1)).astype(np.int64)
 
 
 def one_line(space: Any) -> str:

@@ -79,7 +79,7 @@ def test_clipped_edges_are_scored_by_their_tail_mass():
     normal = stats.norm(0.5, 2)
     expected = [normal.logcdf(-1), normal.logpdf(0.25), normal.logsf(1)]
     assert gaussian.log_prob(np.array([-1, 0.25, 1])) == pytest.approx(expected, abs=1e-6)
-    with pytest.raises(ValueError, match="after clipping"):
+    with pytest.raises(ValueError, match="outside Box"):
         gaussian.log_prob(np.array([0, 0, 1.5]))
 
 

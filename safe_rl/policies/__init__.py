@@ -1,10 +1,12 @@
 """Policies: immutable, fingerprinted distributions over actions."""
 
+from safe_rl.policies.acting import Step
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Factored
 from safe_rl.policies.gaussian import Gaussian
+from safe_rl.policies.linear import LinearPolicy, MlpPolicy
+from safe_rl.policies.masks import masked
 from safe_rl.policies.mixture import Mixture
-from safe_rl.policies.parametric import LinearPolicy, MlpPolicy
 from safe_rl.policies.storage import load_policy
 from safe_rl.policies.tabular import TabularPolicy
 
@@ -16,6 +18,8 @@ __all__ = [
     "Mixture",
     "MlpPolicy",
     "Policy",
+    "Step",
     "TabularPolicy",
     "load_policy",
+    "masked",
 ]

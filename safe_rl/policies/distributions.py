@@ -1,10 +1,10 @@
 """Batches of distributions over actions, sampled and scored in float64."""
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from safe_rl import _spaces
 
 _LARGEST_TABLE = 64  # joint actions of a factored distribution that are worth listing
 _MOST_LISTED = 256
+_FEW_ACTIONS = 32  # up to here a loop over the actions is faster than a cumulative sum
 
 
 class Distribution(ABC):
@@ -20,11 +21,19 @@ class Distribution(ABC):
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """One action a row."""
+        """One action a row.
+
+        Args:
+            rng: The generator to draw from.
+        """
 
     @abstractmethod
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
-        """The log-probability or log-density of one action a row, shape (n,)."""
+        """The log-probability or log-density of one action a row, shape (n,).
+
+        Args:
+            actions: One for each row.
+        """
 
     def table(self) -> np.ndarray | None:
         """Every action's log-probability, shape (n, actions), if they can be listed."""
@@ -38,17 +47,54 @@ class Movable(Distribution):
 
     @abstractmethod
     def shifted(self, outputs: np.ndarray) -> "Movable":
-        """The distribution with `outputs` (n, size) added to its parameters."""
+        """The distribution with `outputs` added to its parameters.
+
+        Args:
+            outputs: Shape (n, size).
+        """
 
     @abstractmethod
     def score(self, actions: np.ndarray) -> np.ndarray:
-        """The gradient of `log_prob` in those outputs, shape (n, size)."""
+        """The gradient of `log_prob` in those outputs, shape (n, size).
+
+        Args:
+            actions: One for each row.
+        """
+
+    def restricted(self, masks: np.ndarray) -> "Movable":
+        """The distribution given that the action is allowed; uniform where none of those can be.
+
+        Args:
+            masks: A flag for each row and each option of each choice.
+        """
+        raise ValueError("action masks go with discrete actions; leave them out")
 
 
 class Categorical(Movable):
-    """A choice among actions numbered from 0, from `probs` or `logits` of shape (n, actions)."""
+    """A choice among actions numbered from 0.
 
-    def __init__(self, *, probs: ArrayLike | None = None, logits: ArrayLike | None = None) -> None:
+    Args:
+        probs: Shape (n, actions), with rows that sum to 1.
+        logits: In place of `probs`, their logarithms up to a constant in each row.
+        open_ended: Score an action past the last as impossible, where it would be an error.
+
+    Examples:
+        >>> import numpy as np
+        >>> from safe_rl.policies import Categorical
+        >>> choice = Categorical(probs=[[0.2, 0.8], [1.0, 0.0]])
+        >>> choice.sample(np.random.default_rng(0)).tolist()
+        [1, 0]
+        >>> np.exp(choice.log_prob(np.array([0, 1]))).round(2).tolist()
+        [0.2, 0.0]
+    """
+
+    def __init__(
+        self,
+        *,
+        probs: ArrayLike | None = None,
+        logits: ArrayLike | None = None,
+        open_ended: bool = False,
+    ) -> None:
         # Column-major, because NumPy reduces along a short contiguous axis slowly.
         if probs is not None:
             probs = np.asfortranarray(probs, dtype=float)
@@ -65,16 +111,21 @@ class Categorical(Movable):
             )
         self.log_probs = logits - top
         self.log_probs -= np.log(np.add.reduce(np.exp(self.log_probs), axis=1, keepdims=True))
-        self.size = self.log_probs.shape[1]
+        self.size, self.open_ended = self.log_probs.shape[1], open_ended
 
     @classmethod
-    def normalised(cls, log_probs: np.ndarray) -> "Categorical":
-        """Wrap log-probabilities that are known to be valid."""
+    def normalised(cls, log_probs: np.ndarray, *, open_ended: bool = False) -> "Categorical":
+        """Wrap log-probabilities that are known to be valid.
+
+        Args:
+            log_probs: Shape (n, actions).
+            open_ended: As in the constructor.
+        """
         self = cls.__new__(cls)
-        self.log_probs, self.size = log_probs, log_probs.shape[1]
+        self.log_probs, self.size, self.open_ended = log_probs, log_probs.shape[1], open_ended
         return self
 
-    @cached_property
+    @functools.cached_property
     def probs(self) -> np.ndarray:
         """The probabilities, shape (n, actions)."""
         return np.exp(self.log_probs)
@@ -82,6 +133,10 @@ class Categorical(Movable):
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         # Drawing below the rounded total keeps an action of probability 0 from ever coming up.
         probs = np.exp(self.log_probs).T
+        if self.size > _FEW_ACTIONS:
+            totals = np.cumsum(probs.T, axis=1)
+            draw = rng.random(len(totals)) * totals[:, -1]
+            return np.count_nonzero(totals[:, :-1] <= draw[:, None], axis=1).astype(np.int64)
         passed = list(itertools.accumulate(probs))
         draw = rng.random(probs.shape[1]) * passed.pop()
         actions = np.zeros(len(draw), dtype=np.int64)
@@ -91,21 +146,48 @@ class Categorical(Movable):
 
     def log_prob(self, actions: np.ndarray) -> np.ndarray:
         n = len(self.log_probs)
-        actions = _spaces.indices(rows(actions, n, 1)[:, 0], self.size, "action")
+        actions = rows(actions, n, 1)[:, 0]
+        if self.open_ended and actions.dtype.kind in "iuf" and (past := actions >= self.size).any():
+            return np.where(past, -np.inf, self.log_prob(np.where(past, 0, actions)))
+        actions = _spaces.indices(actions, self.size, "action")
+        if self.size > _FEW_ACTIONS:
+            return self.log_probs[np.arange(n), actions]
         return self.log_probs.T.take(actions * n + np.arange(n))
 
     def table(self) -> np.ndarray:
         return self.log_probs
 
     def shifted(self, outputs: np.ndarray) -> "Categorical":
-        return Categorical(logits=np.add(self.log_probs, outputs, order="F"))
+        logits = np.add(self.log_probs, outputs, order="F")
+        return Categorical(logits=logits, open_ended=self.open_ended)
+
+    def restricted(self, masks: np.ndarray) -> "Categorical":
+        _check_masks(masks, self.size)
+        logits = np.where(masks, self.log_probs, -np.inf)
+        stuck = logits.max(axis=1) == -np.inf
+        logits[stuck] = np.where(masks[stuck], 0, -np.inf)
+        return Categorical(logits=logits, open_ended=self.open_ended)
 
     def score(self, actions: np.ndarray) -> np.ndarray:
-        return (actions.reshape(-1, 1) == np.arange(self.size)) - self.probs
+        score, actions = -np.exp(self.log_probs), actions.ravel().astype(np.int64)
+        known = np.flatnonzero((actions >= 0) & (actions < self.size))
+        score[known, actions[known]] += 1
+        return score
 
 
 class Factored(Movable):
-    """Independent choices: MultiDiscrete and MultiBinary actions."""
+    """Independent choices: MultiDiscrete and MultiBinary actions.
+
+    Args:
+        parts: One for each choice. A bit of a MultiBinary action is a choice between two.
+
+    Examples:
+        >>> import numpy as np
+        >>> from safe_rl.policies import Categorical, Factored
+        >>> both = Factored([Categorical(probs=[[0.5, 0.5]]), Categorical(probs=[[0.1, 0.2, 0.7]])])
+        >>> np.exp(both.log_prob(np.array([[0, 2]]))).round(2).tolist()
+        [0.35]
+    """
 
     def __init__(self, parts: Sequence[Categorical]) -> None:
         self.parts = parts
@@ -129,9 +211,16 @@ class Factored(Movable):
             joint = (joint[:, :, None] + part.log_probs[:, None, :]).reshape(len(joint), -1)
         return joint
 
+    def _pieces(self, table: np.ndarray) -> list[tuple[Categorical, np.ndarray]]:
+        pieces = np.split(table, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
+        return list(zip(self.parts, pieces, strict=True))
+
     def shifted(self, outputs: np.ndarray) -> "Factored":
-        pieces = np.split(outputs, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
-        return Factored([part.shifted(x) for part, x in zip(self.parts, pieces, strict=True)])
+        return Factored([part.shifted(piece) for part, piece in self._pieces(outputs)])
+
+    def restricted(self, masks: np.ndarray) -> "Factored":
+        _check_masks(masks, self.size)
+        return Factored([part.restricted(piece) for part, piece in self._pieces(masks)])
 
     def score(self, actions: np.ndarray) -> np.ndarray:
         return np.hstack([part.score(column) for part, column in self._columns(actions)])
@@ -163,11 +252,40 @@ class Blend(Movable):
         left, right = np.split(outputs, [first.size], axis=1)
         return Blend(first.shifted(left), second.shifted(right), self.weight)
 
+    def restricted(self, masks: np.ndarray) -> "Blend":
+        first, second = (movable(part).restricted(masks) for part in (self.first, self.second))
+        return type(self)(first, second, self.weight)
+
     def score(self, actions: np.ndarray) -> np.ndarray:
+        return np.hstack(self._scores(actions))
+
+    def _scores(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first, second = movable(self.first), movable(self.second)
         total = np.maximum(self.log_prob(actions), -1e300)
         share = self.weight * np.exp(second.log_prob(actions) - total)[:, None]
-        return np.hstack([(1 - share) * first.score(actions), share * second.score(actions)])
+        return (1 - share) * first.score(actions), share * second.score(actions)
+
+
+class Tied(Blend):
+    """A blend whose two sides are moved by the same outputs."""
+
+    def __init__(self, first: Distribution, second: Distribution, weight: float) -> None:
+        super().__init__(tied(first), tied(second), weight)
+        self.size //= 2
+
+    def shifted(self, outputs: np.ndarray) -> "Tied":
+        first, second = (movable(part).shifted(outputs) for part in (self.first, self.second))
+        return Tied(first, second, self.weight)
+
+    def score(self, actions: np.ndarray) -> np.ndarray:
+        return np.add(*self._scores(actions))
+
+
+def tied(distribution: Distribution) -> Movable:
+    """The same distribution, with all the sides of a blend moved by the same outputs."""
+    if type(distribution) is Blend:
+        return Tied(distribution.first, distribution.second, distribution.weight)
+    return movable(distribution)
 
 
 def blend(first: Distribution, second: Distribution, weight: float) -> Distribution:
@@ -176,9 +294,8 @@ def blend(first: Distribution, second: Distribution, weight: float) -> Distribut
         return second if weight else first
     if isinstance(first, Categorical) and isinstance(second, Categorical):
         with np.errstate(divide="ignore"):
-            return Categorical.normalised(
-                np.log((1 - weight) * first.probs + weight * second.probs)
-            )
+            mixed = np.log((1 - weight) * first.probs + weight * second.probs)
+        return Categorical.normalised(mixed, open_ended=first.open_ended and second.open_ended)
     return Blend(first, second, weight)
 
 
@@ -196,6 +313,14 @@ def movable(distribution: Distribution) -> Movable:
             "have the policy return a Categorical, Factored or Gaussian"
         )
     return distribution
+
+
+def _check_masks(masks: np.ndarray, width: int) -> None:
+    if masks.shape[1:] != (width,):
+        raise ValueError(
+            f"the action masks have shape {masks.shape}; give each step {width} flags, one for "
+            "each action, or for each option of each choice in turn"
+        )
 
 
 def rows(actions: np.ndarray, n: int, width: int) -> np.ndarray:

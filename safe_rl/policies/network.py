@@ -1,5 +1,7 @@
 """A small tanh network with its derivatives. Without hidden layers it is a linear map."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,19 @@ def unflatten(vector: np.ndarray, like: Layers) -> list[np.ndarray]:
     ]
 
 
+def check(layers: Layers, inputs: int, outputs: int) -> None:
+    """Refuse stored layers that do not lead from that many inputs to that many outputs."""
+    sound = all(
+        isinstance(x, np.ndarray) and x.ndim == 2 and x.size and x.dtype == float for x in layers
+    )
+    if not (
+        sound
+        and [len(x) for x in layers] == [inputs, *(x.shape[1] + 1 for x in layers[:-1])]
+        and layers[-1].shape[1] == outputs
+    ):
+        raise ValueError("the policy's weights do not fit its spaces; restore its file from a copy")
+
+
 def moved(layers: Layers, step: np.ndarray) -> list[np.ndarray]:
     """The layers with a flat step added."""
     return [layer + part for layer, part in zip(layers, unflatten(step, layers), strict=True)]
@@ -31,18 +46,18 @@ def _product(x: Any, layer: np.ndarray) -> np.ndarray:
     return (layer.T @ x.T).T if isinstance(x, np.ndarray) else x @ layer
 
 
+def _hidden(x: Any, layer: np.ndarray) -> np.ndarray:
+    return np.hstack([np.tanh(x @ layer), np.ones((x.shape[0], 1))])
+
+
 def activations(layers: Layers, inputs: Any) -> list[Any]:
-    """The input of each layer. `inputs` is (n, features), dense or sparse."""
-    found = [inputs]
-    for layer in layers[:-1]:
-        hidden = np.tanh(found[-1] @ layer)
-        found.append(np.hstack([hidden, np.ones((len(hidden), 1))]))
-    return found
+    """The input of each layer. `inputs` is (n, features): dense, sparse or a linear operator."""
+    return list(itertools.accumulate(layers[:-1], _hidden, initial=inputs))
 
 
 def forward(layers: Layers, inputs: Any) -> np.ndarray:
     """The outputs, shape (n, outputs)."""
-    return _product(activations(layers, inputs)[-1], layers[-1])
+    return _product(functools.reduce(_hidden, layers[:-1], inputs), layers[-1])
 
 
 def linearise(layers: Layers, inputs: Any) -> tuple[LinearMap, LinearMap]:

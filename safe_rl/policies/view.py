@@ -64,9 +64,13 @@ class View:
         return cls(observations, masks, frames, np.where(starts, 0, previous.steps + 1))
 
 
-def blocks(observations: Tree, memory: int) -> list[slice]:
-    """Slices that cover a table in pieces small enough to score in bounded memory."""
+def blocks(observations: Tree, memory: int, outputs: int = 0) -> list[slice]:
+    """Slices that cover a table in pieces small enough to score in bounded memory.
+
+    Args:
+        outputs: How many numbers the scoring of a row gives, such as one for each action.
+    """
     leaves = _trees.leaves(observations)
-    width = memory * sum(leaf[:1].size for leaf in leaves)
+    width = memory * sum(leaf[:1].size for leaf in leaves) + outputs
     size = int(np.clip((1 << 21) // max(width, 1), 16, 8192))
     return [slice(start, start + size) for start in range(0, len(leaves[0]), size)]

@@ -1,0 +1,89 @@
+"""Keeping a policy to the actions that are allowed."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from safe_rl import _spaces
+from safe_rl._types import CustomObjects
+from safe_rl.policies.adjusted import AdjustedPolicy
+from safe_rl.policies.base import Policy
+from safe_rl.policies.distributions import Distribution, Movable, movable
+from safe_rl.policies.layered import Parametric
+from safe_rl.policies.mixture import Mixture, components, merged, mix
+from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.view import View
+
+
+class Masked(Parametric):
+    """Built by `masked`. A search can move it if it can move the original."""
+
+    original: Any
+
+    def __init__(self, original: Policy) -> None:
+        super().__init__(original.observation_space, original.action_space)
+        self.original, self.layers = original.frozen(), getattr(original, "layers", ())
+        self._built_from(original)
+        vars(self)["needs_masks"] = True
+
+    def at(self, view: View) -> Distribution:
+        return _restricted(self.original.at(view), view)
+
+    def neighbourhood(self, view: View) -> Neighbourhood:
+        near = self.original.neighbourhood(view)
+        return Neighbourhood(_restricted(near.base, view), near.inputs, near.layers)
+
+    def moved(self, step: np.ndarray) -> Self:
+        return type(self)(self.original.moved(step))._standing_for(self)
+
+    def _state(self) -> dict[str, Any]:
+        return {"original": self.original.to_state()}
+
+    def _essence(self) -> Any:
+        return [self.original.fingerprint]
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+        return cls(state["original"])
+
+
+def _restricted(distribution: Distribution, view: View) -> Movable:
+    if view.masks is None:
+        raise ValueError("this policy keeps to action masks; pass action_masks=")
+    return movable(distribution).restricted(view.masks)
+
+
+def masked(policy: Policy) -> Policy:
+    """The policy that acts as `policy` does, given that the action is allowed.
+
+    It is a new policy, which needs its own test, and `action_masks` whenever it acts. Where
+    `policy` takes none of the allowed actions, it is uniform over them. Each component of a
+    mixture is restricted apart, and keeps its share.
+
+    Args:
+        policy: One with Discrete, MultiDiscrete or MultiBinary actions.
+
+    Examples:
+        >>> import numpy as np, safe_rl as srl
+        >>> policy = srl.policies.masked(srl.TabularPolicy.from_probs([[0.1, 0.3, 0.6]]))
+        >>> np.exp(policy.log_prob(0, 1, action_masks=[True, True, False])).round(2).tolist()
+        [0.75]
+    """
+    if not isinstance(policy, Policy):
+        raise ValueError("masked takes a policy; convert an SB3 model with from_sb3")
+    if not _spaces.choices(policy.action_space):
+        raise ValueError("action masks go with discrete actions, and this policy's are a Box")
+    if _keeps_to_masks(policy):
+        return policy
+    parts = [(p if _keeps_to_masks(p) else Masked(p), share) for p, share in components(policy)]
+    return mix(merged(parts))._standing_for(policy)
+
+
+def _keeps_to_masks(policy: Policy) -> bool:
+    if policy._is_custom:
+        return False
+    if isinstance(policy, Mixture):
+        return _keeps_to_masks(policy.base) and _keeps_to_masks(policy.other)
+    if isinstance(policy, AdjustedPolicy):
+        return _keeps_to_masks(policy.original)
+    return policy.needs_masks

@@ -1,0 +1,61 @@
+"""Fixed inputs, on which a policy shows whether it is still the same."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from safe_rl import _spaces, _trees
+from safe_rl.policies.acting import Actor
+from safe_rl.policies.view import View
+
+_PROBES = 32
+_AT_ONCE = 1 << 19  # numbers
+
+
+def probe_inputs(policy: Actor) -> tuple[View, np.ndarray]:
+    """Fixed situations and actions. Made by arithmetic, so that no library can alter them."""
+    observations = _trees.map(_spread, policy.observation_space)
+    width = _spaces.choices(policy.action_space)
+    masks = np.ones((_PROBES, width), dtype=bool) if policy.needs_masks else None
+    view = View.of_rows(observations, masks, np.arange(_PROBES), slice(None), policy.memory)
+    return view, _spread(policy.action_space)
+
+
+def probe(policy: Actor, *, whole: bool) -> np.ndarray:
+    """The log-probabilities of those actions, from one batch if `whole`, else from several."""
+    view, actions = probe_inputs(policy)
+    pieces = [slice(None)] if whole else _pieces(probe_bytes(policy) // _PROBES)
+    return np.concatenate([policy.at(view[rows]).log_prob(actions[rows]) for rows in pieces])
+
+
+def probe_bytes(policy: Actor) -> int:
+    """Roughly what the inputs and one table of their probabilities take."""
+    parts = _trees.leaves(policy.observation_space)
+    frame = sum(_spaces.values(p) * (p.dtype.itemsize if _is_box(p) else 8) for p in parts)
+    return _PROBES * (int(policy.memory) * frame + 8 * _spaces.choices(policy.action_space))
+
+
+def _is_box(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box)
+
+
+def _pieces(width: int) -> list[slice]:
+    size = max(_AT_ONCE // max(width, 1), 1)
+    return [slice(start, min(start + size, _PROBES)) for start in range(0, _PROBES, size)]
+
+
+def _spread(space: Any) -> np.ndarray:
+    width = _spaces.values(space)
+
+    def piece(rows: slice) -> np.ndarray:
+        counts = np.arange(rows.start * width + 1, rows.stop * width + 1)
+        u = (counts.reshape(rows.stop - rows.start, *space.shape) ** 2 * 0.6180339887498949) % 1
+        if _is_box(space):
+            low = np.where(space.low > -1e30, space.low, np.minimum(space.high, 1) - 2.0)
+            high = np.where(space.high < 1e30, space.high, low + 2.0)
+            return (low + u * (high - low)).astype(space.dtype)
+        size = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+        return (u * (space.n if size is None else size)).astype(int) + getattr(space, "start", 0)
+
+    return np.concatenate([piece(rows) for rows in _pieces(width)])
