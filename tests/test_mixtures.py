@@ -116,7 +116,7 @@ def test_a_moved_mixture_is_the_mixture_of_its_moved_components(actions):
 
     taken, step = policy.predict(SEEN, rng=0)[0], rng.normal(size=policy.n_parameters)
     near = policy.neighbourhood(View(SEEN))
-    slope = (near.at().score(taken) * network.linearise(near.layers, near.inputs)[0](step)).sum(1)
+    slope = (near.at().score(taken) * network.pushforward(near.layers, near.inputs)(step)).sum(1)
     up, down = (policy.moved(h * step).log_prob(SEEN, taken) for h in (1e-6, -1e-6))
     np.testing.assert_allclose(slope, (up - down) / 2e-6, atol=1e-4)
 

@@ -9,6 +9,7 @@ from helpers import SIMPLE, assert_mean
 from safe_rl.policies import Categorical, Gaussian, network
 from safe_rl.policies.parametric import AdjustedPolicy
 from safe_rl.policies.view import View
+from safe_rl.search.fisher import Slopes
 
 BOX = spaces.Box(np.float32([-2, 10]), np.float32([2, 11]))
 ACTIONS = [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3), BOX]
@@ -53,7 +54,7 @@ def test_weights_average_one_and_mixtures_mix_whole_actions(space):
     assert_mean(b / np.exp(step.log_prob), 1)
 
 
-@pytest.mark.parametrize("space", ACTIONS, ids=str)
+@pytest.mark.parametrize("space", [*ACTIONS, spaces.Discrete(100)], ids=str)
 @pytest.mark.parametrize("kind", ["linear", "mlp", "adjusted mixture"])
 def test_gradients_match_finite_differences(kind, space):
     policy = randomised(
@@ -65,13 +66,15 @@ def test_gradients_match_finite_differences(kind, space):
     observations, step = rng.uniform(-1, 1, (300, 3)), rng.normal(size=policy.n_parameters)
     actions = policy.predict(observations, rng=rng)[0]
     near = policy.neighbourhood(View(observations))
-    push, pull = network.linearise(near.layers, near.inputs)
+    push = network.pushforward(near.layers, near.inputs)
     score = near.at().score(actions)
     up, down = (policy.moved(h * step).log_prob(observations, actions) for h in (1e-6, -1e-6))
     np.testing.assert_allclose(
         (score * push(step)).sum(axis=1), (up - down) / 2e-6, atol=2e-3, rtol=1e-3
     )
-    assert pull(score) @ step == pytest.approx((score * push(step)).sum())
+    slopes, weights = Slopes(near, score), rng.normal(size=300)
+    np.testing.assert_allclose(slopes.times(step), (score * push(step)).sum(axis=1), atol=1e-4)
+    assert slopes.summed(weights) @ step == pytest.approx(weights @ slopes.times(step), rel=1e-4)
 
 
 def test_clipped_edges_are_scored_by_their_tail_mass():

@@ -11,6 +11,7 @@ from safe_rl.policies.gaussian import centre_and_radius
 
 _MOST_FOURIER_TERMS = 4096
 _MOST_DENSE = 64  # one-hot features
+_SHARED = 0.6  # the length of a count's coarse features together; more would blur ids
 _MOST_HELD = 1 << 24  # numbers; a search makes the features of a larger batch as it needs them
 
 
@@ -46,6 +47,8 @@ class Features:
         widths = [sum(s) or _spaces.values(p) for p, s in zip(parts, self._sizes, strict=True)]
         dimensions = sum(widths)
         self._starts = [0, *itertools.accumulate(widths)]
+        self._ones = np.ones(len(self._sizes[0]) if self.is_count else 1)
+        self._ones[1:] = _SHARED / np.sqrt(max(len(self._ones) - 1, 1))
         self.sparse = sum(map(sum, self._sizes)) > _MOST_DENSE
         if fourier_order is None:
             small = isinstance(space, spaces.Box) and dimensions <= 2 and space.is_bounded()
@@ -99,7 +102,7 @@ class Features:
         features = np.zeros((n, self.size), order="F")
         for start, sizes, values in zip(self._starts, self._sizes, columns, strict=False):
             if sizes:
-                features[np.arange(n)[:, None], start + values] = 1
+                features[np.arange(n)[:, None], start + values] = self._ones
             else:
                 features[:, start : start + values.shape[1]] = values
         features[:, -1] = 1
@@ -128,7 +131,7 @@ class Features:
         for start, sizes, values in zip(self._starts, self._sizes, columns, strict=False):
             here, end = slice(end, end + values.shape[1]), end + values.shape[1]
             positions[:, here] = start + (values if sizes else np.arange(values.shape[1]))
-            data[:, here] = 1 if sizes else values
+            data[:, here] = self._ones if sizes else values
         offsets = np.arange(n + 1) * width
         return sparse.csr_array((data.ravel(), positions.ravel(), offsets), (n, self.size))
 

@@ -41,7 +41,7 @@ def moved(layers: Layers, step: np.ndarray) -> list[np.ndarray]:
     return [layer + part for layer, part in zip(layers, unflatten(step, layers), strict=True)]
 
 
-def _product(x: Any, layer: np.ndarray) -> np.ndarray:
+def product(x: Any, layer: np.ndarray) -> np.ndarray:
     """x @ layer in column-major order, which the distributions work fastest on."""
     return (layer.T @ x.T).T if isinstance(x, np.ndarray) else x @ layer
 
@@ -57,30 +57,22 @@ def activations(layers: Layers, inputs: Any) -> list[Any]:
 
 def forward(layers: Layers, inputs: Any) -> np.ndarray:
     """The outputs, shape (n, outputs)."""
-    return _product(functools.reduce(_hidden, layers[:-1], inputs), layers[-1])
+    return product(functools.reduce(_hidden, layers[:-1], inputs), layers[-1])
 
 
-def linearise(layers: Layers, inputs: Any) -> tuple[LinearMap, LinearMap]:
-    """The products with the outputs' Jacobian in the flat parameters, and with its transpose."""
+def pushforward(layers: Layers, inputs: Any) -> LinearMap:
+    """The product with the outputs' Jacobian in the flat parameters."""
     xs = activations(layers, inputs)
     slopes = [1 - x[:, :-1] ** 2 for x in xs[1:]]
 
     def push(step: np.ndarray) -> np.ndarray:
         parts = unflatten(step, layers)
-        change = _product(xs[0], parts[0])
+        change = product(xs[0], parts[0])
         for x, slope, layer, part in zip(xs[1:], slopes, layers[1:], parts[1:], strict=True):
             change = (change * slope) @ layer[:-1] + x @ part
         return change
 
-    def pull(gradient: np.ndarray) -> np.ndarray:
-        parts = []
-        for index in reversed(range(len(layers))):
-            parts.append((xs[index].T @ gradient).ravel())
-            if index:
-                gradient = (gradient @ layers[index][:-1].T) * slopes[index - 1]
-        return np.concatenate(parts[::-1])
-
-    return push, pull
+    return push
 
 
 @dataclass(frozen=True)

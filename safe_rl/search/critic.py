@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import LinearOperator, cg, splu
 
 from safe_rl.data.episodes import Episodes
 
 _TRACE_DECAY = 0.9
 _SWEEPS = 4
 _RANDOM_FEATURES, _FEW_INPUTS = 32, 12
+_MOST_SOLVED = 300  # inputs; solving exactly for more takes time in the cube of their number
+_ITERATIONS = 10
 
 
 def advantages(
@@ -20,10 +22,16 @@ def advantages(
     """Generalised advantages from a linear value function, fitted to V-trace targets.
 
     Args:
-        inputs: The policy's features at each step, (steps, features), dense or sparse.
+        inputs: The policy's features at each step, (steps, features): dense, sparse or a linear
+            operator.
         ratios: Of the current policy to the logging one, for each action taken.
     """
-    fit = _regression(_features(inputs, data, rng))
+    left = (1 - data.steps / data.spec.horizon)[:, None]
+    one_hot = sparse.issparse(inputs) and inputs.nnz <= 2 * len(left)
+    if one_hot or inputs.shape[1] <= _MOST_SOLVED:
+        fit = _regression(_features(inputs, left, rng))
+    else:
+        fit = _iterative_regression(inputs, left)
     carry = np.full(len(ratios), data.spec.gamma)
     carry[data.offsets[1:] - 1] = 0
     ratios, values = np.minimum(ratios, 1), np.zeros(len(ratios))
@@ -37,9 +45,8 @@ def advantages(
     return advantage
 
 
-def _features(inputs: Any, data: Episodes, rng: np.random.Generator) -> Any:
+def _features(inputs: Any, left: np.ndarray, rng: np.random.Generator) -> Any:
     """The inputs, their products with the time left, and random bends of them if they are few."""
-    left = (1 - data.steps / data.spec.horizon)[:, None]
     if sparse.issparse(inputs):
         return sparse.hstack([inputs, inputs.multiply(left), left, left**2, left**0], format="csr")
     width = inputs.shape[1]
@@ -71,5 +78,35 @@ def _regression(features: Any) -> Callable[[np.ndarray], np.ndarray]:
         mean = targets.mean()
         weights = solve(features.T @ (targets - mean).astype(features.dtype))
         return mean + (features @ weights.astype(features.dtype)).astype(float)
+
+    return fit
+
+
+def _iterative_regression(inputs: Any, left: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The same for many inputs, by conjugate gradients, which need only products with them."""
+    width = inputs.shape[1]
+    clock = np.linalg.qr(left ** np.arange(3))[0][:, : min(len(np.unique(left)), 3)]
+    factors = np.hstack([np.ones_like(left), left])
+
+    def untimed(values: np.ndarray) -> np.ndarray:
+        """Less what the time alone explains, which also centres the inputs."""
+        return values - clock @ (clock.T @ values)
+
+    def predict(weights: np.ndarray) -> np.ndarray:
+        return untimed((inputs @ weights.reshape(width, 2) * factors).sum(axis=1))
+
+    def gather(residuals: np.ndarray) -> np.ndarray:
+        return (inputs.T @ (untimed(residuals)[:, None] * factors)).ravel()
+
+    # As strong as the mean square of a row, so that a fit cannot just recite the targets.
+    ridge = 1e-9 + np.mean(predict(np.random.default_rng(0).choice([-1.0, 1.0], 2 * width)) ** 2)
+    operator = LinearOperator(
+        (2 * width,) * 2, lambda w: gather(predict(w)) + ridge * w, dtype=float
+    )
+    weights = np.zeros(2 * width)
+
+    def fit(targets: np.ndarray) -> np.ndarray:
+        weights[:] = cg(operator, gather(targets), weights, rtol=1e-2, maxiter=_ITERATIONS)[0]
+        return targets - untimed(targets) + predict(weights)
 
     return fit

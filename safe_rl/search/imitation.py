@@ -1,61 +1,105 @@
 """A starting policy for a log whose own policy is not at hand."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 
 from safe_rl.data.behavior import readable
 from safe_rl.data.episodes import Episodes
-from safe_rl.policies import LinearPolicy, MlpPolicy, TabularPolicy, network
-from safe_rl.policies.parametric import Parametric
-from safe_rl.search.gradient import natural_gradient
+from safe_rl.policies import LinearPolicy, MlpPolicy, TabularPolicy
+from safe_rl.policies.parametric import Parametric, searchable
+from safe_rl.search.fisher import Fisher, Slopes, pieces
 
 NAMED = {"TabularPolicy": TabularPolicy, "LinearPolicy": LinearPolicy, "MlpPolicy": MlpPolicy}
 _ROUNDS = 12
-_MOST_STATES = 10_000
-
-
-def _spaces_of(data: Episodes) -> tuple[spaces.Space, spaces.Space]:
-    """The log's spaces. A table's are read off it: whole numbers from 0 are Discrete."""
-    if data.action_space is not None:
-        return data.observation_space, data.action_space
-    observations, actions = data.observations, data.actions
-    if not (
-        isinstance(observations, np.ndarray)
-        and observations.dtype.kind in "biuf"
-        and _counts(actions)
-    ):
-        raise ValueError(
-            "building a policy from a log needs numeric obs columns and numbered actions; "
-            "map them with columns and action_labels, or pass a policy"
-        )
-    choices = int(actions.max()) + 1 if data.all_log_probs is None else data.all_log_probs.shape[1]
-    if _counts(observations):
-        return spaces.Discrete(int(observations.max()) + 1), spaces.Discrete(choices)
-    return spaces.Box(-np.inf, np.inf, observations.shape[1:] or (1,)), spaces.Discrete(choices)
-
-
-def _counts(values: np.ndarray | None) -> bool:
-    if values is None or values.ndim != 1 or values.dtype.kind not in "biuf":
-        return False
-    return bool(values.min() >= 0 and values.max() < _MOST_STATES and not (values % 1).any())
+_SCALES = (0.1, 0.3, 1)
+_MOST_STATES = 10_000  # greater whole numbers are quantities, unless a table is asked for
+_MOST_NUMBERED = 1 << 20
+_STEPS_A_PARAMETER = 20
+_CLOSE = 1e-3  # the mean square of a gap in log-probability
 
 
 def imitate(name: str, train: Episodes) -> Parametric:
-    """A policy of the named class, fitted to the logged actions by maximum likelihood."""
-    both, options = _spaces_of(train), {}
-    if isinstance(both[0], spaces.Box) and name != "TabularPolicy":
-        seen = train.observations.reshape(-1, *both[0].shape)
-        options = {"input_range": (seen.min(axis=0), seen.max(axis=0)), "fourier_order": 0}
-    policy = NAMED[name](*both, **options)
+    """A policy of the named class that acts like the logging one.
+
+    It is fitted to the logged actions by maximum likelihood. With few steps for each parameter
+    that would learn their noise, so it is then fitted to their log-probabilities by least squares.
+    """
+    policy = searchable(_uninformed(name, train), masked=train.masks is not None)
     train = readable(policy, train)
-    ones = np.ones(len(train.rewards))
+    ones, cuts = np.ones(len(train.rewards)), pieces(policy, train)
+    scarce = policy.n_parameters * _STEPS_A_PARAMETER > len(ones)
+
+    def slopes(rows: slice) -> Slopes:
+        near = policy.neighbourhood(train.view(rows, 1))
+        return Slopes(near, near.at().score(train.actions[rows]))
+
+    def gaps(steps: list[np.ndarray]) -> np.ndarray:
+        """How far each step's policy falls short of the logged log-probabilities."""
+        found = np.empty((len(steps), len(ones)))
+        for rows in cuts:
+            near = policy.neighbourhood(train.view(rows, 1))
+            found[:, rows] = [near.at(step).log_prob(train.actions[rows]) for step in steps]
+        return np.where(found > -np.inf, train.log_probs - found, 0)  # a forbidden action is moot
+
+    def loss(gap: np.ndarray) -> float:
+        return float(np.mean(gap**2 if scarce else gap))
+
+    gap = gaps([np.zeros(policy.n_parameters)])[0]
     for _ in range(_ROUNDS):
-        near = policy.neighbourhood(train.view(slice(None), 1))
-        push, pull = network.linearise(near.layers, near.inputs)
-        step = natural_gradient(
-            push, pull, near.at().score(train.actions), ones, ones, policy.n_parameters
-        )
-        steps = [step * scale for scale in (0, 0.1, 0.3, 1)]
-        likelihoods = [near.at(tried).log_prob(train.actions).sum() for tried in steps]
-        policy = policy.moved(steps[np.argmax(likelihoods)])
+        if scarce and loss(gap) < _CLOSE:
+            break
+        fisher = Fisher([slopes(rows) for rows in cuts])
+        direction = fisher.natural_gradient(gap if scarce else ones, ones)
+        steps = [direction * scale for scale in _SCALES]
+        step, tried = min(zip(steps, gaps(steps), strict=True), key=lambda pair: loss(pair[1]))
+        if not loss(tried) < loss(gap):
+            break
+        policy, gap = policy.moved(step), tried
     return policy
+
+
+def _uninformed(name: str, train: Episodes) -> Parametric:
+    """For the log's spaces. A table's are read off these episodes, and so are left open-ended."""
+    options: dict[str, Any] = {}
+    observations, actions = train.observation_space, train.action_space
+    if actions is None:
+        most = _MOST_NUMBERED if NAMED[name] is TabularPolicy else _MOST_STATES
+        observations, actions = _observed(train.observations, most), _chosen(train)
+        options["open_ended"] = True
+    if isinstance(observations, spaces.Box) and NAMED[name] is not TabularPolicy:
+        seen = train.observations.reshape(-1, *observations.shape)
+        options |= {"input_range": (seen.min(axis=0), seen.max(axis=0)), "fourier_order": 0}
+    return NAMED[name](observations, actions, **options)
+
+
+def _observed(observations: Any, most: int) -> spaces.Space:
+    if not isinstance(observations, np.ndarray) or observations.dtype.kind not in "biuf":
+        raise ValueError(
+            "building a policy from a log needs numeric obs columns; map them with columns, "
+            "or pass a policy"
+        )
+    if observations.ndim == 1 and _numbered(observations, most):
+        return spaces.Discrete(int(observations.max()) + 1)
+    return spaces.Box(-np.inf, np.inf, observations.shape[1:] or (1,))
+
+
+def _chosen(train: Episodes) -> spaces.Space:
+    actions, listed = train.actions, train.masks if train.masks is not None else train.all_log_probs
+    if actions is not None and _numbered(actions, _MOST_NUMBERED):
+        sizes = actions.max(axis=0).astype(int) + 1
+        if actions.ndim == 1:
+            return spaces.Discrete(sizes if listed is None else listed.shape[1])
+        if actions.ndim == 2 and train.masks is not None and sizes.sum() == train.masks.shape[1]:
+            return spaces.MultiDiscrete(sizes)
+    raise ValueError(
+        "building a policy from a log needs numbered actions in one column; "
+        "map them with columns and action_labels, or pass a policy"
+    )
+
+
+def _numbered(values: np.ndarray, most: int) -> bool:
+    if values.dtype.kind not in "biuf":
+        return False
+    return bool(values.min() >= 0 and values.max() < most and not (values % 1).any())
