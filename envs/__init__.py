@@ -4,8 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
+from safe_rl._types import EnvLike
+
 if TYPE_CHECKING:
     from safe_rl.policies import Policy
+    from safe_rl.returns import ReturnSpec
 
 __all__ = ["baseline_policy", "exact_value", "gridworld_policy"]
 
@@ -23,33 +26,72 @@ for _name, _entry, _horizon in (
     )
 
 
-def baseline_policy(env: Any) -> "Policy":
-    """The domain's starting policy, or an uninformed one for any other env."""
+def baseline_policy(env: EnvLike) -> "Policy":
+    """The domain's starting policy, or an uninformed one for any other env.
+
+    Args:
+        env: Anything that `collect` takes.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> srl.baseline_policy("SafeRL/Gridworld-v0").probs[0].tolist()
+        [0.25, 0.25, 0.25, 0.25]
+    """
     from safe_rl.data.source import Source
+    from safe_rl.environment.wrappers import by_copy
     from safe_rl.policies import LinearPolicy, TabularPolicy
 
     source = Source(env)
     spaces = (source.observation_space, source.action_space)
-    if hasattr(source.core, "baseline_policy"):
-        policy = source.core.baseline_policy()
-        if (policy.observation_space, policy.action_space) == spaces:
-            return policy
+    policy = by_copy(source.env, _ask, "baseline_policy")[0]
+    if policy and (policy.observation_space, policy.action_space) == spaces:
+        return policy
     tabular = all(isinstance(space, gym.spaces.Discrete) and not space.start for space in spaces)
     return (TabularPolicy if tabular else LinearPolicy)(*spaces)
 
 
-def exact_value(env: Any, policy: "Policy", *, spec: Any = None) -> float:
-    """A policy's expected return on either gridworld, by dynamic programming."""
+def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = None) -> float:
+    """A policy's expected return on either gridworld, by dynamic programming.
+
+    Args:
+        env: A gridworld, or its id.
+        policy: The policy to value.
+        spec: Another horizon or discount than the env's.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> round(srl.envs.exact_value(env, srl.baseline_policy(env)), 2)
+        -9.12
+    """
     from safe_rl.data.source import Source
+    from safe_rl.environment.wrappers import by_copy
 
     source = Source(env)
-    if not hasattr(source.core, "exact_value"):
+    if not by_copy(source.env, _has, "exact_value")[0]:
         raise ValueError("only the gridworlds have exact values; average collect(...).returns")
-    return source.core.exact_value(policy, source.spec(spec))
+    return by_copy(source.env, _ask, "exact_value", policy, source.spec(spec))[0]
 
 
 def gridworld_policy(number: int) -> "Policy":
-    """The thesis's policy π1, …, π5 for `SafeRL/Gridworld-v0` (§3.12)."""
+    """One of the thesis's policies for `SafeRL/Gridworld-v0` (§3.12).
+
+    Args:
+        number: 1 to 5, for π1 to π5.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> round(srl.envs.exact_value("SafeRL/Gridworld-v0", srl.envs.gridworld_policy(2)), 1)
+        -2.2
+    """
     from safe_rl.envs.gridworld import thesis_policy
 
     return thesis_policy(number)
+
+
+def _has(env: Any, method: str) -> bool:
+    return hasattr(env.unwrapped, method)
+
+
+def _ask(env: Any, method: str, *arguments: Any) -> Any:
+    return getattr(env.unwrapped, method)(*arguments) if _has(env, method) else None

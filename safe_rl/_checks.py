@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def finite(name: str, value: Any) -> float:
     """Return `value` as a float, refusing text, booleans, NaN and infinities."""
@@ -35,3 +37,10 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(options)}")
     return value
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a boolean, refusing text: "no" and "false" would count as true."""
+    if not (isinstance(value, Integral | np.bool_) and value in (0, 1)):
+        raise ValueError(f"{name} is {value!r}; pass True or False")
+    return bool(value)

@@ -11,8 +11,8 @@ from tqdm.auto import trange
 from safe_rl import _checks, _random
 from safe_rl.cli import arguments
 from safe_rl.cli.runs import RunFolder, env_factory, numbered
+from safe_rl.environment import recipes
 from safe_rl.policies import load_policy
-from safe_rl.policies.sb3 import zoo
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
         0.0,
         None,
     )
-    with zoo.wrap(env_factory(folder.args, folder.config, **kwargs)(), policy.env_recipe) as env:
+    with recipes.wrap(
+        env_factory(folder.args, folder.config, **kwargs)(), policy.env_recipe
+    ) as env:
         policy.check_spaces(env.observation_space, env.action_space)
         observation, _ = env.reset(seed=_random.derive(args.seed, "env"))
         for _step in trange(_checks.count("-n", args.n_timesteps), disable=not args.progress):

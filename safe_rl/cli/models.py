@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from safe_rl import _archive
+from safe_rl.environment import recipes
 from safe_rl.policies import Policy
-from safe_rl.policies.sb3 import as_policy, from_sb3, zoo
+from safe_rl.policies.sb3 import as_policy, from_sb3
 
 
 def add_sb3(parser: argparse.ArgumentParser) -> None:
@@ -17,17 +18,17 @@ def add_sb3(parser: argparse.ArgumentParser) -> None:
 
 
 def load(path: str, args: argparse.Namespace, vec_normalize: Path | None = None) -> Policy:
-    """A policy from a file or run folder of ours, of SB3 or of rl-zoo."""
+    """A policy from a file or run folder of ours, of SB3 or of rl-recipes."""
     options = {"epsilon": args.epsilon, "noise": args.noise, "vec_normalize": vec_normalize}
     if _archive.kind(_archive.existing(path)) or all(v is None for v in options.values()):
         return as_policy(path)
     return from_sb3(path, **options)
 
 
-def env_for(args: argparse.Namespace, recipe: zoo.Recipe | None) -> Any:
+def env_for(args: argparse.Namespace, recipe: recipes.Recipe | None) -> Any:
     """A function that makes the env of `--env`, or else of a zoo run, under that run's wrappers."""
     if not (args.env or recipe):
         raise ValueError("only an rl-zoo run names its own env; pass --env")
     recipe = recipe or {"id": None, "kwargs": {}, "env_wrapper": [], "vec_env_wrapper": []}
     changes = {"id": args.env or recipe["id"], "kwargs": recipe["kwargs"] | (args.env_kwargs or {})}
-    return functools.partial(zoo.make, recipe | changes)
+    return functools.partial(recipes.make, recipe | changes)

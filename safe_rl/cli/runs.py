@@ -13,6 +13,7 @@ import yaml
 
 from safe_rl import _archive
 from safe_rl.agents.daedalus import Daedalus
+from safe_rl.environment import recipes
 from safe_rl.policies.sb3 import zoo
 
 
@@ -29,13 +30,8 @@ def numbered(parent: Path, env_id: str) -> dict[int, Path]:
 
 def env_factory(args: dict[str, Any], config: dict[str, Any], **more: Any) -> Any:
     """A function that makes the env of a run with these settings."""
-    recipe = {
-        "id": args["env"],
-        "kwargs": config.get("env_kwargs", {}) | more,
-        "env_wrapper": zoo.wrappers(config.get("env_wrapper")),
-        "vec_env_wrapper": [],
-    }
-    return functools.partial(zoo.make, recipe)
+    recipe = recipes.of(args["env"], config)
+    return functools.partial(recipes.make, recipe | {"kwargs": recipe["kwargs"] | more})
 
 
 @dataclass(frozen=True)

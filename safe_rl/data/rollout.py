@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _checks, _parallel, _random, _trees, identity
+from safe_rl._types import EnvLike
 from safe_rl.data import behavior
 from safe_rl.data.drivers import Driver
 from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.source import Source
-from safe_rl.policies.base import Policy
-from safe_rl.policies.distributions import Categorical
+from safe_rl.environment import independence
+from safe_rl.policies.base import Policy, PolicyLike
+from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
@@ -25,8 +27,8 @@ _ENDED_EARLY = (
 
 
 def collect(
-    env: Any,
-    policy: Any,
+    env: EnvLike,
+    policy: PolicyLike,
     episodes: int,
     *,
     seed: int | None = None,
@@ -38,15 +40,23 @@ def collect(
 
     Args:
         env: An env, an id, a function that makes one, a vector env or an SB3 VecEnv.
-        policy: A `Policy` or an SB3 model.
+        policy: A `Policy`, an agent or an SB3 model, or the path of one.
+        episodes: How many to run, up to 20 million.
         seed: Collections with one seed share their randomness, so they count as the same episodes.
         spec: Needed unless `ReturnSpec.for_env` knows the env.
         n_envs: Copies to step together, where the env can be copied. It changes the draws.
         n_jobs: Worker processes, where the env can be copied. It does not change the result.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> data = srl.collect(env, srl.baseline_policy(env), 1000, seed=0)
+        >>> len(data), round(data.returns.mean())
+        (1000, -9)
     """
-    policy = as_policy(policy)
-    source = Source(env, policy, n_envs)
-    return draw(source, policy, episodes, _random.resolve(seed), source.spec(spec), n_jobs)
+    actor = as_policy(policy)
+    source = Source(env, actor, n_envs)
+    return draw(source, actor, episodes, _random.resolve(seed), source.spec(spec), n_jobs)
 
 
 def draw(
@@ -60,21 +70,31 @@ def draw(
     size = source.block or episodes
     blocks = [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
     run = functools.partial(_run_block, source, policy, seed, spec)
-    return concatenate(list(_parallel.imap(run, blocks, n_jobs if len(blocks) > 1 else 1)))
+    parts, turns = zip(*_parallel.imap(run, blocks, n_jobs if len(blocks) > 1 else 1), strict=True)
+    data = concatenate(parts)
+    if not source.known:
+        starts = _trees.leaves(_trees.take(data.observations, data.offsets[:-1]))
+        sums = np.sum([x.reshape(episodes, -1).sum(axis=1) for x in starts], axis=0)
+        for values in (data.returns, sums):
+            independence.check_unrelated(values, np.concatenate(turns))
+    return data
 
 
 def _run_block(
     source: Source, policy: Policy, seed: int, spec: ReturnSpec, block: range
-) -> Episodes:
-    n = len(block)
+) -> tuple[Episodes, np.ndarray]:
+    """The episodes, and for each how many its copy of the env had played before it."""
+    n, env_seed = len(block), _random.derive(seed, "env", block.start)
     rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
-    with source.open(n) as driver:
-        log = _play(driver, policy, n, spec.horizon, _random.derive(seed, "env", block.start), rng)
+    with source.open(block, env_seed) as (driver, assumptions):
+        log = _play(driver, policy, n, spec.horizon, env_seed, rng)
     offsets, columns = _by_episode(log)
     terminated, truncated = columns.pop("terminated"), columns.pop("truncated")
     identities = np.zeros((n, 3), dtype=np.uint64)
     identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
-    return Episodes(
+    if (~terminated & (np.diff(offsets) < spec.horizon)).any():
+        assumptions.append(_ENDED_EARLY)
+    data = Episodes(
         spec=spec,
         offsets=offsets,
         identities=identities,
@@ -82,11 +102,12 @@ def _run_block(
         behavior_tables=behavior.tables(policy),
         terminated=terminated,
         truncated=truncated | ~terminated,
-        assumptions=(_ENDED_EARLY,) * bool((~terminated & (np.diff(offsets) < spec.horizon)).any()),
+        assumptions=tuple(assumptions),
         observation_space=source.observation_space,
         action_space=source.action_space,
         **columns,
-    ).check()
+    )
+    return data.check(), np.arange(n) // driver.size
 
 
 def _by_episode(log: list[dict[str, Any]]) -> tuple[np.ndarray, dict[str, Any]]:
@@ -145,14 +166,15 @@ def _play(
         if policy.needs_masks and masks is not None and (idle := ~live & masks.any(axis=1)).any():
             actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
         observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
-        listed = isinstance(distribution, Categorical) and chosen.ndim == 1
+        table = listed(distribution)
+        in_table = table is not None and isinstance(distribution, Categorical) and chosen.ndim == 1
         columns = {
             "observations": seen.observations,
             "masks": seen.masks,
             "actions": chosen,
             # Where the table holds it, one look-up at the end is far cheaper than one a step.
-            "log_probs": None if listed else distribution.log_prob(chosen),
-            "all_log_probs": distribution.table(),
+            "log_probs": None if in_table else distribution.log_prob(chosen),
+            "all_log_probs": table,
             "rewards": rewards[rows].astype(float, copy=False),
         }
         log.append({"episode": episode[rows], "step": step[rows], "columns": columns})

@@ -10,11 +10,12 @@ import gymnasium as gym
 
 from safe_rl import _checks
 from safe_rl.data import drivers
+from safe_rl.environment import independence, recipes, wrappers
+from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
-from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import ReturnSpec, declared, layers, make_env
+from safe_rl.returns import ReturnSpec, declared
 
-_PLAIN = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+_PLAIN = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 _LIGHT = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "safe_rl.envs")
 
 
@@ -27,15 +28,16 @@ class Source:
     Attributes:
         env: One instance, to read spaces and wrappers from.
         block: How many episodes one worker runs at a time; None if the env cannot be copied.
+        known: Whether it is such an env or a vector of them, whose noise follows the seed.
     """
 
     def __init__(self, env: Any, policy: Policy | None = None, n_envs: int | None = None) -> None:
         recipe = policy.env_recipe if policy else None
         self._factory: Callable[[], Any] | None = None
         if isinstance(env, str) and recipe and recipe["id"] == env:
-            env = functools.partial(zoo.make, recipe)
+            env = functools.partial(recipes.make, recipe)
         elif isinstance(env, str):
-            env = functools.partial(make_env, env)
+            env = functools.partial(recipes.make_env, env)
         if callable(env):
             self._factory, env = env, env()
         if not (isinstance(env, gym.Env | gym.vector.VectorEnv) or is_vec_env(env)):
@@ -43,68 +45,86 @@ class Source:
                 f"env is a {type(env).__name__}; pass a Gymnasium env, an id, a function that "
                 "makes one, a vector env or an SB3 VecEnv"
             )
-        self._recipe = recipe
-        self.env = _raw(zoo.wrap(env, recipe), policy)
-        if not isinstance(self.env, gym.Env):
-            self._factory = None
+        self._recipe, self._whole = recipe, recipes.wrap(env, recipe)
+        self.env = _raw(self._whole, policy)
+        independence.check_layers(self.env)
+        plain = isinstance(self.env, gym.Env)
         prefix = "single_" if isinstance(self.env, gym.vector.VectorEnv) else ""
         self.observation_space = getattr(self.env, f"{prefix}observation_space")
         self.action_space = getattr(self.env, f"{prefix}action_space")
 
-        *wrappers, self.core = layers(self.env)
-        light = (
-            isinstance(self.env, gym.Env)
-            and type(self.core).__module__.startswith(_LIGHT)
-            and all(type(wrapper) in _PLAIN for wrapper in wrappers)
-            and self.core.render_mode != "human"
-        )
-        self._native = light and hasattr(self.core, "vectorised")
+        self.known = all(wrappers.by_copy(self.env, _is_light))
+        light = plain and self.known and self.env.unwrapped.render_mode != "human"
+        self._native = light and hasattr(self.env.unwrapped, "vectorised")
         if light:
             self._factory = functools.partial(copy.deepcopy, self.env)
+        elif not plain:
+            self._factory = None
         usual = 8192 if self._native else 64 if light else 16
         self._n_envs = usual if n_envs is None else _checks.count("n_envs", n_envs)
         self.block = None if self._factory is None else 16 * self._n_envs
+        made_as = self.env.unwrapped.spec if plain else None
+        self._registered = gym.registry.get(made_as.id) if made_as else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker makes its own envs, so the instance need not be picklable."""
+        return vars(self) if self._native else vars(self) | {"env": None, "_whole": None}
 
     def spec(self, spec: ReturnSpec | None) -> ReturnSpec:
         """The declared spec, or else the env's own."""
         return declared(spec) or ReturnSpec.for_env(self.env)
 
+    def lacks(self, recipe: recipes.Recipe | None) -> list[str]:
+        """The wrappers of a policy's recipe, with their arguments, that the env is not under."""
+        return recipes.lacks(self._whole, recipe)
+
     @contextmanager
-    def open(self, episodes: int) -> Iterator[drivers.Driver]:
-        """A driver for that many episodes. Only envs made here are closed afterwards."""
-        size = min(episodes, self._n_envs)
-        if isinstance(self.env, gym.vector.VectorEnv):
-            yield drivers.Vector(self.env)
-        elif is_vec_env(self.env):
-            yield drivers.Baselines(self.env)
-        elif self._native:
-            limits = [vars(layer).get("_max_episode_steps") for layer in layers(self.env)]
-            yield drivers.Vector(
-                self.core.vectorised(size, min(filter(None, limits), default=None))
-            )
-        elif self._factory is None:
-            yield drivers.Pool([self.env])
-        else:
-            with ExitStack() as stack:
-                made = (zoo.wrap(self._factory(), self._recipe) for _ in range(size))
-                envs = [stack.enter_context(env) for env in made]
-                if len({id(env.unwrapped) for env in envs}) < size:
-                    raise ValueError("the factory returns one env again and again; pass that env")
-                yield drivers.Pool(envs)
+    def open(self, block: range, seed: int) -> Iterator[tuple[drivers.Driver, list[str]]]:
+        """A driver for those episodes, and a list that afterwards holds what to state of them.
+
+        Only envs made here are closed afterwards.
+        """
+        size, env = min(len(block), self._n_envs), self.env
+        with ExitStack() as stack:
+            driver: drivers.Driver
+            if isinstance(env, gym.vector.VectorEnv):
+                driver = drivers.Vector(env)
+            elif is_vec_env(env):
+                driver = drivers.Baselines(env)
+            elif self._native:
+                limit = wrappers.time_limit(wrappers.shell(env))
+                driver = drivers.Vector(env.unwrapped.vectorised(size, limit))
+            else:
+                env = [env] if self._factory is None else self._copies(self._factory, size, stack)
+                driver = drivers.Pool(env)
+            if self.known:
+                yield driver, []
+            else:
+                independence.check_layers(env)
+                with independence.own_noise(env, seed, watch=block.start == 0) as assumptions:
+                    yield driver, assumptions
+
+    def _copies(self, factory: Callable[[], Any], size: int, stack: ExitStack) -> list[gym.Env]:
+        if self._registered:  # a worker has not run the code that registered it
+            gym.registry.setdefault(self._registered.id, self._registered)
+        return [stack.enter_context(recipes.wrap(factory(), self._recipe)) for _ in range(size)]
 
 
-def is_vec_env(env: Any) -> bool:
-    """Whether `env` is an SB3 VecEnv, found out without importing torch."""
-    return any(kind.__name__ == "VecEnv" for kind in type(env).__mro__)
+def _is_light(env: Any) -> bool:
+    *outer, core = wrappers.shell(env)
+    kinds = (wrappers.unpatched(type(wrapper)) for wrapper in outer)
+    return type(core).__module__.startswith(_LIGHT) and all(
+        kind.__name__ in _PLAIN and kind.__module__.startswith("gymnasium.") for kind in kinds
+    )
 
 
 def _raw(env: Any, policy: Policy | None) -> Any:
-    """Take off the wrappers whose work a policy does itself; refuse those that keep learning."""
+    """Take off the wrappers whose work a policy does itself."""
     transparent = ["VecMonitor", "VecCheckNan", "VecTransposeImage", "VecNormalize"]
     transparent += ["VecFrameStack"] * bool(policy and policy.memory > 1)
     inner = env
-    while type(inner).__name__ in transparent:
-        name, wrapper, inner = type(inner).__name__, inner, inner.venv
+    while (name := wrappers.library_name(inner)) in transparent:
+        wrapper, inner = inner, inner.venv
         if name == "VecNormalize" and wrapper.norm_obs and policy and policy._lacks_statistics:
             raise ValueError(
                 "the env normalises observations, but the policy holds no statistics; "
@@ -112,12 +132,4 @@ def _raw(env: Any, policy: Policy | None) -> Any:
             )
         if name in ("VecNormalize", "VecFrameStack"):
             env = inner
-    for layer in layers(env):
-        name = type(layer).__name__
-        running = name.startswith("Normalize") and getattr(layer, "update_running_mean", False)
-        if running or name == "VecNormalize":
-            raise ValueError(
-                f"{name} makes each episode depend on earlier ones, which voids the guarantee; "
-                "pass the raw env, and freeze any statistics inside the policy"
-            )
     return env

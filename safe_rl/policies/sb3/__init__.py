@@ -1,49 +1,66 @@
 """Stable-Baselines3 models as policies. Importing this package does not import torch."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from safe_rl import _archive
-from safe_rl.policies.base import Policy
-from safe_rl.policies.sb3.zoo import read_run
+from safe_rl._types import CustomObjects, PathLike, SB3Model
+from safe_rl.policies.base import Policy, PolicyLike
+from safe_rl.policies.sb3 import zoo
 from safe_rl.policies.storage import load_policy
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecNormalize
 
 
 def from_sb3(
-    model: Any,
+    model: SB3Model | PathLike,
     *,
-    vec_normalize: Any = None,
+    vec_normalize: "VecNormalize | PathLike | Literal[False] | None" = None,
     epsilon: float | None = None,
     noise: float | None = None,
     frame_stack: int | None = None,
-    custom_objects: dict[str, Any] | None = None,
+    custom_objects: CustomObjects | None = None,
 ) -> Policy:
     """A frozen copy of an SB3 model's policy, which takes the env's raw observations.
 
     Args:
         model: A model, a path to its zip, or an rl-zoo run folder. Files of SB3 hold pickles,
             so load only those that you trust.
-        vec_normalize: A VecNormalize or a path to one. A live model's or a run's is found itself.
-        epsilon: For DQN and QR-DQN, the chance of a uniform action; 0 means greedy.
-        noise: For TD3 and DDPG, the deviation of Gaussian noise on actions scaled to [−1, 1].
+        vec_normalize: A VecNormalize or a path to one. By default it is the live model's, the
+            run's or the one saved beside the zip. False says that the model takes raw observations.
+        epsilon: For DQN, QR-DQN and ARS, the chance of a uniform action; 0 means greedy.
+        noise: For TD3, DDPG and ARS, the deviation of Gaussian noise on actions scaled to [−1, 1].
         frame_stack: The depth of a VecFrameStack that the policy should do itself.
         custom_objects: Replacements for entries of the zip, as in SB3's `load`.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> from stable_baselines3 import DQN
+        >>> policy = srl.from_sb3(DQN("MlpPolicy", "CartPole-v1", seed=0), epsilon=0.1)
+        >>> probs = policy.distribution([[0.0, 0.0, 0.0, 0.0]]).probs
+        >>> sorted(probs[0].round(2).tolist())
+        [0.05, 0.95]
     """
     from safe_rl.policies.sb3.convert import convert
 
     return convert(model, vec_normalize, epsilon, noise, frame_stack, custom_objects or {})
 
 
-def as_policy(policy: Any) -> Policy:
+def as_policy(policy: PolicyLike) -> Policy:
     """A policy from a policy, an agent, an SB3 model, or a path to any of these."""
     if isinstance(policy, Policy):
         return policy
     if isinstance(inner := getattr(policy, "policy", None), Policy):
         return inner
     if isinstance(policy, str | os.PathLike):
-        path = _archive.existing(policy)
-        file = run.model if path.is_dir() and (run := read_run(path)) else path
-        return load_policy(file) if _archive.kind(file) else from_sb3(path)
+        file, run = zoo.locate(policy)
+        if not _archive.kind(file):
+            return from_sb3(file)
+        loaded = load_policy(file)
+        if run and not loaded.env_recipe and (run.recipe["kwargs"] or run.recipe["env_wrapper"]):
+            vars(loaded)["env_recipe"] = run.recipe
+        return loaded
     if not hasattr(policy, "policy_class"):
         raise ValueError(f"got a {type(policy).__name__}; pass a safe_rl Policy or an SB3 model")
-    return from_sb3(policy)
+    return from_sb3(policy)  # type: ignore[arg-type]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _archive
+from safe_rl.environment.wrappers import is_a, shell
 from safe_rl.policies.base import probe_inputs
-from safe_rl.policies.sb3 import files, inputs, zoo
+from safe_rl.policies.sb3 import files, inputs, normalisers, zoo
 from safe_rl.policies.sb3.network import Blueprint
 from safe_rl.policies.sb3.policy import SB3Policy
-from safe_rl.returns import layers
 
 
 def convert(
@@ -28,17 +28,19 @@ def convert(
         if not hasattr(model, "policy_class"):
             raise ValueError(f"got a {type(model).__name__}; pass an SB3 model, zip or rl-zoo run")
         blueprint = Blueprint.of(vars(model), model.policy.state_dict())
-        normaliser = model.get_vec_normalize_env() if normaliser is None else normaliser
+        normaliser = normalisers.of_live(model) if normaliser is None else normaliser
         depth = _stack_over_normaliser(model.get_env())
     else:
-        path = _archive.existing(model)
-        run = zoo.read_run(path)
-        blueprint = Blueprint.of(*files.read_model(run.model if run else path, custom_objects))
-        normaliser = run.statistics if run and normaliser is None else normaliser
+        path, run = zoo.locate(model)
+        attributes, weights = files.read_model(path, custom_objects)
+        blueprint = Blueprint.of(attributes, weights)
+        if normaliser is None:
+            normaliser = normalisers.of_saved(path, attributes, run)
         depth = run.frame_stack if run else 1
     if isinstance(normaliser, str | os.PathLike):
-        normaliser = files.unpickle(_archive.existing(normaliser).read_bytes(), str(normaliser))
-    statistics = None if normaliser is None else inputs.statistics_of(normaliser)
+        normaliser = files.read_pickle(_archive.existing(normaliser))
+    raw = normaliser is None or normaliser is False
+    statistics = None if raw else inputs.statistics_of(normaliser)
     policy = SB3Policy(
         blueprint, statistics, depth if frame_stack is None else frame_stack, epsilon, noise
     )
@@ -58,10 +60,13 @@ def convert(
 
 def _stack_over_normaliser(env: Any) -> int:
     """Frames stacked after normalising are the policy's to stack, since it takes raw ones."""
-    names = [type(layer).__name__ for layer in layers(env)]
-    if "VecNormalize" not in names or "VecFrameStack" not in names[: names.index("VecNormalize")]:
-        return 1
-    return layers(env)[names.index("VecFrameStack")].stacked_obs.n_stack
+    depth = 1
+    for layer in shell(env):
+        if is_a(layer, "VecNormalize"):
+            return depth
+        if is_a(layer, "VecFrameStack"):
+            depth = layer.stacked_obs.n_stack
+    return 1
 
 
 def _check_copy(policy: SB3Policy, original: Any) -> None:

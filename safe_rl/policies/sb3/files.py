@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
+_CLUES = ("_last_obs", "_last_original_obs", "num_timesteps", "buffer_size")  # to a VecNormalize
 
 
 class _Ignored:
@@ -45,8 +46,13 @@ def unpickle(content: bytes, what: str) -> Any:
         ) from error
 
 
+def read_pickle(path: Path) -> Any:
+    """`unpickle` of a file."""
+    return unpickle(path.read_bytes(), str(path))
+
+
 def read_model(path: Path, custom_objects: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The attributes that define a saved model's policy, and that policy's weights."""
+    """The attributes that describe a saved model's policy, and that policy's weights."""
     try:
         with zipfile.ZipFile(path) as archive:
             saved = json.loads(archive.read("data"))
@@ -56,7 +62,7 @@ def read_model(path: Path, custom_objects: dict[str, Any]) -> tuple[dict[str, An
             f"{path} is damaged or is not an SB3 model's zip; check the file"
         ) from error
     attributes = {}
-    for key in _NEEDED:
+    for key in _NEEDED + _CLUES:
         value = custom_objects.get(key, saved.get(key))
         if isinstance(value, dict) and ":serialized:" in value:
             value = unpickle(base64.b64decode(value[":serialized:"]), f"the {key} of {path}")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
 
 from safe_rl import _trees
 from safe_rl._trees import Tree
@@ -20,6 +21,12 @@ def statistics_of(normaliser: Any) -> Statistics | None:
         raise ValueError("vec_normalize must be a VecNormalize, or the path of a saved one")
     if not state["norm_obs"]:
         return None
+    for name in ("normalize_obs", "_normalize_obs"):
+        if getattr(type(normaliser), name, None) not in (None, getattr(VecNormalize, name)):
+            raise ValueError(
+                f"{type(normaliser).__name__} has its own {name}, which cannot be frozen; "
+                "move that into an observation wrapper or the model's features extractor"
+            )
     running = state["obs_rms"] if isinstance(state["obs_rms"], dict) else {"": state["obs_rms"]}
     moments = {
         key: [np.array(rms.mean), np.sqrt(rms.var + state["epsilon"])]

@@ -56,10 +56,11 @@ class Blueprint:
     def build(self) -> Any:
         """A new network on the CPU, in evaluation mode. Global generators are left as they were."""
         both, weights = (self.observation_space, self.action_space), self.weights
+        schedule = [] if is_ars(self.kind) else [lambda _: 0.0]
         try:
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                network = self.kind(*both, lambda _: 0.0, **self.kwargs)
+                network = self.kind(*both, *schedule, **self.kwargs)
             tensors = {name: torch.tensor(array) for name, array in weights.items()}
             missing, unexpected = network.load_state_dict(tensors, strict=False)
         except (TypeError, RuntimeError, AssertionError) as error:
@@ -90,6 +91,11 @@ class Blueprint:
         kind, kwargs = (_decode(state[key], custom_objects) for key in ("kind", "kwargs"))
         observations, actions = map(_spaces.from_state, state["spaces"])
         return cls(kind, kwargs, observations, actions, state["weights"])
+
+
+def is_ars(kind: type) -> bool:
+    """ARS's networks have no optimiser and no actor."""
+    return any(base.__name__ == "ARSPolicy" for base in kind.__mro__)
 
 
 def _encode(value: Any, key: str) -> Any:

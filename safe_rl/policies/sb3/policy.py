@@ -12,7 +12,7 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored
 from safe_rl.policies.gaussian import Gaussian, centre_and_radius
 from safe_rl.policies.sb3 import inputs
-from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3.network import Blueprint, is_ars
 from safe_rl.policies.view import View, blocks
 
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
@@ -161,6 +161,9 @@ def _parameters(network: Any, observations: Any) -> list[torch.Tensor]:
         return [network.q_net(observations)]
     elif hasattr(network, "quantile_net"):
         return [network.quantile_net(observations).mean(dim=1)]
+    elif is_ars(type(network)):
+        features = network.extract_features(observations, network.features_extractor)
+        return [network.action_net(features)]
     else:
         return [network.actor(observations)]
     if isinstance(found, torch.distributions.Normal):
