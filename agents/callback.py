@@ -1,34 +1,60 @@
 """Gating an SB3 learner's checkpoints while it trains."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safe_rl import _archive, _checks
-from safe_rl.agents.deployment import SafeDeployment
-from safe_rl.gate import SafetyGate
+from safe_rl._types import CustomObjects, PathLike
+from safe_rl.agents.deployment import GateOptions, resume_or_start
+from safe_rl.constraints import Constraint
 from safe_rl.policies import Policy
+from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import from_sb3
-from safe_rl.returns import layers
+from safe_rl.returns import ReturnSpec, layers
+
+
+class DeploymentOptions(GateOptions, total=False):
+    """The options of `SafeDeployment` that the callback passes on."""
+
+    seed: int | None
+    spec: ReturnSpec | None
+    n_envs: int | None
+    n_jobs: int | None
 
 
 class SafetyCallback(BaseCallback):
     """Every `gate_freq` steps and at the end, test a frozen copy of the learner on fresh episodes.
 
-    The last policy to pass is kept as `<save_path>/certified_policy.zip`, and every decision in
-    `deployment.zip`, from which a later run with the same `save_path` goes on.
+    The last policy to pass is kept as `<save_path>/certified_policy.zip`, and every decision in the
+    record `deployment.zip`, from which a later run with the same `save_path` goes on.
 
     Args:
-        eval_env: Anything that `collect` takes, but not the learner's own env.
+        eval_env: EnvLikething that `collect` takes, but not the learner's own env.
         rho_minus: With a number, each checkpoint runs its own test episodes. With "incumbent", the
             last certified policy runs them, and the largest safe step to the checkpoint passes.
+        delta: The chance that a test passes a policy that falls short.
+        save_path: A folder for the two files.
+        gate_freq: The learner's steps between tests.
+        episodes: How many each test runs.
         incumbent: Where to start; by default the learner as it is when training starts.
-        epsilon, noise, custom_objects: As in `from_sb3` and `load_policy`.
-        options: For `SafeDeployment`, such as `seed`, `spec` or `budget="run"`.
+        epsilon: As in `from_sb3`.
+        noise: As in `from_sb3`.
+        custom_objects: As in `load_policy`.
+        verbose: 1 prints a line for each decision.
+        **options: For `SafeDeployment`, such as `seed`, `spec` or `budget="run"`.
 
     Attributes:
         deployment: The `SafeDeployment`, once training has started.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> from stable_baselines3 import PPO
+        >>> gate = srl.SafetyCallback("CartPole-v1", 12, save_path="gated", episodes=50, seed=0)
+        >>> model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0).learn(64, callback=gate)
+        >>> gate.deployment.history[-1].decision.passed
+        True
     """
 
     def __init__(
@@ -37,19 +63,21 @@ class SafetyCallback(BaseCallback):
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,
-        save_path: _archive.PathLike,
+        save_path: PathLike,
         gate_freq: int = 10_000,
         episodes: int = 200,
-        incumbent: Any = None,
+        incumbent: PolicyLike | None = None,
         epsilon: float | None = None,
         noise: float | None = None,
-        custom_objects: dict[str, Any] | None = None,
+        custom_objects: CustomObjects | None = None,
         verbose: int = 0,
-        **options: Any,
+        **options: Unpack[DeploymentOptions],
     ) -> None:
         super().__init__(verbose)
-        self._gate = SafetyGate(rho_minus, delta)
-        self._env, self._incumbent, self._options = eval_env, incumbent, options
+        self._relative = Constraint("return", at_least=rho_minus).relative
+        self._options: dict[str, Any] = {"rho_minus": rho_minus, **options}
+        self._options["delta"] = _checks.fraction("delta", delta)
+        self._env, self._incumbent = eval_env, incumbent
         self._randomness: dict[str, Any] = {"epsilon": epsilon, "noise": noise}
         self._custom_objects, self.save_path = custom_objects, Path(save_path)
         self.gate_freq = _checks.count("gate_freq", gate_freq)
@@ -61,18 +89,25 @@ class SafetyCallback(BaseCallback):
     def _on_training_start(self) -> None:
         if layers(self._env)[-1] is layers(self.training_env)[-1]:
             raise ValueError("eval_env is the learner's own env; make a separate one for the gate")
-        file, wanted, learner = self.save_path / "deployment.zip", self._gate, self._snapshot()
-        start = learner if self._incumbent is None else self._incumbent
-        terms = (start, self._env, wanted.rho_minus, wanted.delta)
-        if file.exists():
-            self.deployment = SafeDeployment.load(
-                file, self._env, custom_objects=self._custom_objects
-            )
-            if not self.deployment.has_terms_of(SafeDeployment(*terms, **self._options)):
-                raise ValueError(f"{file} was made with other settings; use a new save_path")
-        else:
-            self.deployment = SafeDeployment(*terms, path=file, **self._options)
+        _archive.check_writable(self._certified)
+        learner = self._snapshot()
+        self.deployment = resume_or_start(
+            self.save_path / "deployment.zip",
+            learner if self._incumbent is None else self._incumbent,
+            self._env,
+            custom_objects=self._custom_objects,
+            **self._options,
+        )
+        self._write_certified()  # a run that was killed may have committed a pass and no more
         self._last_step, self._last_tested = self.model.num_timesteps, learner.fingerprint
+
+    @property
+    def _certified(self) -> Path:
+        return self.save_path / "certified_policy.zip"
+
+    def _write_certified(self) -> None:
+        if len(self.deployment._state.stack) > 1:
+            self.deployment.policy.save(self._certified)
 
     def _on_step(self) -> bool:
         if self.num_timesteps - self._last_step >= self.gate_freq:
@@ -85,16 +120,14 @@ class SafetyCallback(BaseCallback):
 
     def _test(self) -> bool:
         candidate, self._last_step = self._snapshot(), self.num_timesteps
-        if (
-            candidate.fingerprint == self._last_tested
-        ):  # no update since: a retry would only spend δ
+        if candidate.fingerprint == self._last_tested:  # a retry would only spend δ
             return False
-        self._last_tested, relative = candidate.fingerprint, self._gate.method.relative
+        self._last_tested, relative = candidate.fingerprint, self._relative
         decision = self.deployment.propose(
             candidate, self.episodes, blend=relative, run_candidate=not relative
         )
         if decision:
-            decision.policy.save(self.save_path / "certified_policy.zip")
+            self._write_certified()
         self.logger.record("gate/passed", int(decision.passed))
         self.logger.record("gate/lower_bound", decision.bound.lower)
         self.logger.record("gate/delta_spent", decision.delta_spent)

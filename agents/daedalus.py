@@ -2,26 +2,34 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safe_rl import _archive, _checks, _random
 from safe_rl import search as searches
+from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
 from safe_rl.agents.monitoring import Monitor
 from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw
 from safe_rl.data.source import Source, is_vec_env
-from safe_rl.estimators.samples import Estimator
+from safe_rl.estimators.self_normalised import CWPDIS
+from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import trace
-from safe_rl.estimators.weighted import Weighted
 from safe_rl.gate import Decision, SafetyGate
-from safe_rl.improvement import fitted, informed_by
+from safe_rl.outcomes import Return
 from safe_rl.policies import Policy
+from safe_rl.policies.base import PolicyLike
+from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 from safe_rl.search.goal import Goal
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.logger import Logger
+    from stable_baselines3.common.type_aliases import MaybeCallback
 
 _KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
 
@@ -37,20 +45,41 @@ class Daedalus:
         policy: Where to start: a policy, an SB3 model, "baseline", "TabularPolicy", "LinearPolicy"
             or "MlpPolicy". It runs until something passes, and is not itself tested.
         env: Anything that `collect` takes.
-        rho_minus, delta, estimator, bound, margin, budget, max_ratio: As in `SafetyGate`.
-        search, train_fraction: As in `improve`. "cma-kfold" turns into "cma" after the first pass.
+        rho_minus: A return in the env's units, or "incumbent" for "no worse than what runs".
+        delta: The chance that a test passes a policy that falls short.
+        episodes_per_iteration: How many episodes to collect before each search.
+        seed: One seed gives one result.
+        spec: Needed unless `ReturnSpec.for_env` knows the env.
+        search: As in `improve`. "cma-kfold" turns into "cma" after the first pass.
+        estimator: As in `hcope`.
+        bound: As in `hcope`.
+        margin: As in `SafetyGate`.
+        budget: As in `SafetyGate`.
+        max_ratio: As in `hcope`.
+        train_fraction: As in `improve`.
         keep_test_set: The thesis's rule: test at every iteration, and keep the test set after a
             failure. Decisions are then labelled approximate.
-        max_train_steps: The oldest training episodes are dropped beyond this many steps.
+        max_train_steps: The most steps that a search is given. Within that, it gets the latest 10
+            iterations' worth of episodes, or 500, or more after a long wait for a test.
+        max_test_episodes: The most that wait for a test; 100 iterations' worth by default.
         policy_kwargs: For a policy given by name.
-        spec, n_envs, n_jobs: As in `collect`.
+        n_envs: As in `collect`.
+        n_jobs: As in `collect`.
         verbose: 1 prints a line for each decision.
+        tensorboard_log: A folder for TensorBoard.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> agent = srl.Daedalus("TabularPolicy", env, rho_minus=-9.12, seed=0)
+        >>> round(srl.envs.exact_value(env, agent.learn(total_episodes=700).policy))
+        -6
     """
 
     def __init__(
         self,
-        policy: Any,
-        env: Any,
+        policy: PolicyLike,
+        env: EnvLike,
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,
@@ -58,7 +87,7 @@ class Daedalus:
         seed: int | None = None,
         spec: ReturnSpec | None = None,
         search: str = "gradient",
-        estimator: Estimator = "auto",
+        estimator: EstimatorLike = "auto",
         bound: str = "gaffke",
         margin: float = 0.0,
         budget: str = "test",
@@ -66,37 +95,41 @@ class Daedalus:
         train_fraction: float | None = None,
         keep_test_set: bool = False,
         max_train_steps: int = 300_000,
-        policy_kwargs: dict[str, Any] | None = None,
+        max_test_episodes: int | None = None,
+        policy_kwargs: dict[str, object] | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
         verbose: int = 0,
-        tensorboard_log: _archive.PathLike | None = None,
+        tensorboard_log: PathLike | None = None,
     ) -> None:
-        fraction = searches.train_fraction(search) if train_fraction is None else train_fraction
+        usual = searches.named(search).train_fraction
+        if max_test_episodes is not None:
+            max_test_episodes = _checks.count("max_test_episodes", max_test_episodes, least=2)
         self.settings = Settings(
             _random.resolve(seed),
             _checks.count("episodes_per_iteration", episodes_per_iteration, least=5),
-            _checks.choice("search", search, searches.SEARCHES),
-            _checks.fraction("train_fraction", fraction),
+            search,
+            _checks.fraction("train_fraction", usual if train_fraction is None else train_fraction),
             bool(keep_test_set),
             _checks.count("max_train_steps", max_train_steps),
             n_envs,
+            max_test_episodes,
         )
         options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
-        gate = SafetyGate(
+        self._gate = SafetyGate(
             rho_minus, delta, estimator=estimator, bound=bound, seed=self.settings.seed, **options
         )
         start, source = starting_policy(policy, env, policy_kwargs or {}, n_envs)
         self.spec = source.spec(spec)
-        gate.normalised_threshold(self.spec)
-        self._progress = Progress(start, start, gate)
+        self._gate.normalised_threshold(self.spec)
+        self._progress = Progress(start, start)
         self._attach(source, n_jobs, verbose, tensorboard_log)
 
     def _attach(
         self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
     ) -> None:
         self._source = source
-        self._vec_env: Any = None
+        self._vec_env: EnvLike | None = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
         self.monitor = Monitor(self)
         self.observation_space = self.policy.observation_space
@@ -112,7 +145,7 @@ class Daedalus:
     @property
     def gate(self) -> SafetyGate:
         """The gate, with the δ that it has spent."""
-        return self._progress.gate
+        return self._gate
 
     @property
     def history(self) -> list[Iteration]:
@@ -133,7 +166,7 @@ class Daedalus:
     def learn(
         self,
         total_timesteps: int | None = None,
-        callback: Any = None,
+        callback: "MaybeCallback" = None,
         log_interval: int = 1,
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
@@ -146,6 +179,15 @@ class Daedalus:
         `total_timesteps` and callbacks stop it between iterations: a test's size is fixed
         beforehand. The counts always go on, because the δ spent does; `reset_num_timesteps` only
         starts a new TensorBoard run.
+
+        Args:
+            total_timesteps: How many more steps to collect.
+            callback: SB3 callbacks. They are called once a step, after each iteration.
+            log_interval: Iterations between records in the logger.
+            tb_log_name: The TensorBoard run's name.
+            reset_num_timesteps: Whether to start a new TensorBoard run.
+            progress_bar: Whether to show one.
+            total_episodes: How many more episodes to collect.
         """
         if total_timesteps is None and total_episodes is None:
             raise ValueError("pass total_episodes or total_timesteps")
@@ -174,98 +216,111 @@ class Daedalus:
         seed = _random.derive(settings.seed, "iteration", len(now.history))
         fresh = draw(source, now.policy, size, seed, self.spec, self.n_jobs)
         cut = max(min(int(np.ceil(settings.train_fraction * size)), size - 2), min(size, 2))
-        now = self._train_on(now, fresh[:cut])
-        test = fresh[cut:] if now.test is None else now.test + fresh[cut:]
-        now = dataclasses.replace(now, test=test, gate=SafetyGate.from_state(now.gate.to_state()))
-        decision, now = self._decide(now, test, _random.derive(seed, "search"))
-        record = Iteration(
-            self.num_episodes + size,
-            self.num_timesteps + len(fresh.rewards),
-            float(fresh.returns.mean()),
-            now.policy,
-            decision,
-        )
-        self._progress = dataclasses.replace(now, history=(*now.history, record))
+        now = now.with_training(fresh[:cut], settings).with_waiting(fresh[cut:], settings)
+        with self._gate._budget.transaction():  # an interruption undoes the whole iteration
+            decision, now = self._decide(now, _random.derive(seed, "search"))
+            record = Iteration(
+                self.num_episodes + size,
+                self.num_timesteps + len(fresh.rewards),
+                float(fresh.returns.mean()),
+                now.policy,
+                decision,
+            )
+            self._progress = dataclasses.replace(now, history=(*now.history, record))
         return fresh
 
-    def _train_on(self, now: Progress, episodes: Episodes) -> Progress:
-        train = episodes if now.train is None else now.train + episodes
-        excess = len(train.rewards) - self.settings.max_train_steps
-        if excess > 0:
-            train = train[
-                max(min(int(np.searchsorted(train.offsets, excess)), len(train) - 10), 0) :
-            ]
-        return dataclasses.replace(
-            now, train=train, trained_on=(*now.trained_on, episodes.identities)
-        )
-
-    def _decide(self, now: Progress, test: Episodes, seed: int) -> tuple[Decision, Progress]:
-        gate, train, search = now.gate, now.train, self.settings.search
-        if train is None or min(len(train), len(test)) < 2:
+    def _decide(self, now: Progress, seed: int) -> tuple[Decision, Progress]:
+        gate, train, test = self._gate, now.train, now.test
+        if train is None or test is None or min(len(train), len(test)) < 2:
             return gate.decline(self.spec, "there are too few episodes"), now
-        changed = any(record.decision for record in now.history)
-        search = "cma" if changed and search == "cma-kfold" else search
+        waiting = (
+            f"no candidate is predicted to pass on {len(test):,} test episodes; collecting more"
+        )
+        if not (self._keeps_tests or now.search_is_due):
+            return gate.decline(self.spec, waiting), now
+        changed, search = any(r.decision for r in now.history), searches.named(self.settings.search)
+        search = (changed and search.after_a_pass) or search
         goal = Goal.of(gate, self.spec, test.behaviors)
-        proposal = searches.propose(search, now.policy, train, goal, seed, self.n_jobs)
-        rungs = fitted(proposal.rungs, now.trained_on)
-        if search != "gradient" and not self._estimated_better(rungs[0].policy, now, train, test):
-            return gate.decline(
-                self.spec, "no candidate is estimated to beat the running policy"
-            ), now
-        if self._keeps_tests:
-            gate.tested = ()
-            caveats = () if self._kept_set_is_exact(changed) else (_KEPT,)
-            decision = gate.examine(rungs, test, caveats=caveats)[0]
-            return decision, self._after_kept_test(now, decision, test)
-        if not proposal.promising:
-            why = (
-                f"no candidate is predicted to pass on {len(test):,} test episodes; collecting more"
+        proposal = search.propose(now.policy, train, goal, seed, self.n_jobs)
+        rungs = [dataclasses.replace(r, policy=now.marked(r.policy)) for r in proposal.rungs]
+        if not search.climbs:  # line 10, asked before the test so that whatever passes is deployed
+            judges = train + test if self._judges_on_tests else train
+            new, old = (
+                CWPDIS.samples(trace(policy, judges), Return(self.spec)).estimate
+                for policy in (rungs[0].policy, now.policy)
             )
-            return gate.decline(self.spec, why), now
-        decision = informed_by(gate.examine(rungs, test)[0], test)
-        now = dataclasses.replace(now, test=None, policy=decision.policy or now.policy)
-        return decision, self._train_on(now, test)
+            if not new > old:
+                why = "no candidate is estimated to beat the running policy"
+                return gate.decline(self.spec, why, looked=self._judges_on_tests), now
+        if not (self._keeps_tests or proposal.promising):
+            return gate.decline(self.spec, waiting), now
+        if self._keeps_tests:
+            gate._budget.forget_episodes()
+        decision = gate.examine(rungs, test, caveats=self._caveats(changed))[0]
+        now = dataclasses.replace(now, waited=0)
+        if self._clears_tests(decision):
+            now = dataclasses.replace(now.with_training(test, self.settings), test=None)
+        if isinstance(decision.policy, Policy):
+            now = dataclasses.replace(now, policy=now.marked(decision.policy))
+            if now.test is not None:  # these episodes picked it, though no search has seen them
+                now = dataclasses.replace(now, policy=now.policy.fitted((test.identities,)))
+            decision = dataclasses.replace(decision, policy=now.policy)
+        return decision, now
+
+    _judges_on_tests = False
 
     @property
     def _keeps_tests(self) -> bool:
         return self.settings.keep_test_set
 
-    def _kept_set_is_exact(self, changed: bool) -> bool:
-        return False
+    def _caveats(self, changed: bool) -> tuple[str, ...]:
+        return (_KEPT,) if self._keeps_tests else ()
 
-    def _after_kept_test(self, now: Progress, decision: Decision, test: Episodes) -> Progress:
-        if not decision:
-            return now
-        return self._train_on(dataclasses.replace(now, policy=decision.policy, test=None), test)
+    def _clears_tests(self, decision: Decision) -> bool:
+        return decision.passed or not self._keeps_tests
 
-    def _estimated_better(
-        self, candidate: Policy, now: Progress, train: Episodes, test: Episodes
-    ) -> bool:
-        """Line 10, asked before the test so that whatever passes is deployed."""
-        new, old = (
-            Weighted.per_decision(trace(p, train)).estimate() for p in (candidate, now.policy)
-        )
-        return new > old
+    def predict(
+        self,
+        observation: Observation,
+        state: View | None = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
+        *,
+        rng: RngLike = None,
+    ) -> tuple[np.ndarray, View | None]:
+        """The running policy's `predict`.
 
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
-        """The running policy's `predict`."""
-        return self.policy.predict(observation, *args, **kwargs)
+        Args:
+            observation: One, or a batch.
+            state: For a policy with memory, what the last call returned.
+            episode_start: Which rows begin an episode.
+            deterministic: Ignored with a warning.
+            action_masks: Which actions are allowed.
+            rng: A seed or a generator.
+        """
+        more = (episode_start, deterministic, action_masks)
+        return self.policy.predict(observation, state, *more, rng=rng)
 
     @property
-    def logger(self) -> Any:
+    def logger(self) -> "Logger":
         """SB3's logger."""
         return self.monitor.logger
 
-    def set_logger(self, logger: Any) -> None:
-        """Log to this SB3 logger, whatever `tensorboard_log` says."""
+    def set_logger(self, logger: "Logger") -> None:
+        """Choose the logger, whatever `tensorboard_log` says.
+
+        Args:
+            logger: One of SB3's.
+        """
         self.monitor.use(logger)
 
-    def get_env(self) -> Any:
+    def get_env(self) -> VecEnv | None:
         """The env as an SB3 VecEnv, for callbacks."""
         if self._vec_env is None and self._source is not None:
             from stable_baselines3.common.vec_env import DummyVecEnv
 
-            env = self._source.env
+            env: Any = self._source.env
             plain = not is_vec_env(env) and not hasattr(env, "num_envs")
             self._vec_env = DummyVecEnv([lambda: env]) if plain else env
         return self._vec_env
@@ -273,10 +328,15 @@ class Daedalus:
     def get_vec_normalize_env(self) -> None:
         """None: any statistics are frozen inside the policy."""
 
-    def save(self, path: _archive.PathLike) -> None:
-        """Write all that `load` needs to go on exactly; `.zip` is added to a bare name."""
+    def save(self, path: PathLike) -> None:
+        """Write all that `load` needs to go on exactly.
+
+        Args:
+            path: The file; `.zip` is added to a bare name.
+        """
         state = self._progress.to_state() | {
             "class": type(self).__name__,
+            "gate": self._gate.to_state(),
             "settings": dataclasses.asdict(self.settings),
             "spec": dataclasses.asdict(self.spec),
         }
@@ -285,15 +345,24 @@ class Daedalus:
     @classmethod
     def load(
         cls,
-        path: _archive.PathLike,
+        path: PathLike,
         env: Any = None,
         *,
-        custom_objects: dict[str, Any] | None = None,
+        custom_objects: CustomObjects | None = None,
         n_jobs: int | None = None,
         verbose: int = 0,
-        tensorboard_log: _archive.PathLike | None = None,
+        tensorboard_log: PathLike | None = None,
     ) -> "Daedalus":
-        """Read a saved agent, of the class that saved it. It needs `env` to learn on."""
+        """Read a saved agent, of the class that saved it.
+
+        Args:
+            path: The file.
+            env: Needed to go on learning.
+            custom_objects: As in `load_policy`.
+            n_jobs: As in `collect`.
+            verbose: 1 prints a line for each decision.
+            tensorboard_log: A folder for TensorBoard.
+        """
 
         def read(state: dict[str, Any]) -> Daedalus:
             agent = object.__new__(
@@ -301,6 +370,7 @@ class Daedalus:
             )
             agent.settings, agent.spec = Settings(**state["settings"]), ReturnSpec(**state["spec"])
             agent._progress = Progress.from_state(state, custom_objects)
+            agent._gate = SafetyGate.from_state(state["gate"])
             return agent
 
         agent = _archive.load(path, {"agent": read})
@@ -314,24 +384,24 @@ class Daedalus2(Daedalus):
 
     Its decisions are exact up to the first change of policy, and labelled approximate after it.
     With "incumbent", the set is cleared at each change, since only the incumbent's episodes count.
+    It takes the arguments of `Daedalus`.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> agent = srl.Daedalus2("baseline", "SafeRL/SimpleGridworld-v0", -9.12, seed=0)
+        >>> first, *_, last = agent.learn(total_episodes=400).history
+        >>> first.decision.exact, last.decision.exact
+        (True, False)
     """
+
+    _judges_on_tests = True
 
     @property
     def _keeps_tests(self) -> bool:
         return True
 
-    def _kept_set_is_exact(self, changed: bool) -> bool:
-        return not changed
+    def _caveats(self, changed: bool) -> tuple[str, ...]:
+        return (_KEPT,) if changed else ()
 
-    def _after_kept_test(self, now: Progress, decision: Decision, test: Episodes) -> Progress:
-        if not decision or now.gate.method.relative:
-            return super()._after_kept_test(now, decision, test)
-        return dataclasses.replace(now, policy=decision.policy)
-
-    def _estimated_better(
-        self, candidate: Policy, now: Progress, train: Episodes, test: Episodes
-    ) -> bool:
-        better = super()._estimated_better(candidate, now, train + test, test)
-        if not better:  # this looked at the test episodes, so it counts against the budget
-            now.gate.spend()
-        return better
+    def _clears_tests(self, decision: Decision) -> bool:
+        return decision.passed and self._gate.relative

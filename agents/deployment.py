@@ -1,56 +1,49 @@
 """A running policy that is replaced only by one that the gate has passed."""
 
+import contextlib
 import dataclasses
-import datetime
-import functools
-import importlib.metadata
+import os
 import threading
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from safe_rl import _archive, _checks, _random
-from safe_rl._version import __version__
+from safe_rl import _archive, _checks, _database, _random
+from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
+from safe_rl.agents import snapshot
+from safe_rl.agents.history import Event, State, stored_event
+from safe_rl.agents.serving import Server
 from safe_rl.agents.staging import Trial
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.log import Log, as_log
 from safe_rl.data.rollout import draw
 from safe_rl.data.source import Source
+from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import Decision, SafetyGate
-from safe_rl.improvement import split_and_test
-from safe_rl.policies import Policy, storage
-from safe_rl.policies.base import Step
+from safe_rl.gate import record as records
+from safe_rl.gate.budget import Budget
+from safe_rl.improvement import find
+from safe_rl.policies import Policy
+from safe_rl.policies.base import PolicyLike, Step
 from safe_rl.policies.sb3 import as_policy
+from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec, declared
-from safe_rl.search.ladder import blend_ladder
+from safe_rl.search.blend import Blend
 
-_BLEND_TRAINING = 0.15  # these episodes only order the mixtures and choose their estimators
-
-
-@dataclass(frozen=True)
-class Record:
-    """One entry of a deployment's history.
-
-    Attributes:
-        action: "propose", "stage" or "rollback".
-        incumbent, candidate, running: Fingerprints: before, on offer, and after.
-        versions: Of the libraries that the decision rested on.
-    """
-
-    action: str
-    time: str
-    incumbent: str
-    candidate: str
-    running: str
-    decision: Decision | None
-    versions: dict[str, str]
+Record = Event  # the name that the first release gave it
 
 
-@functools.cache
-def versions() -> dict[str, str]:
-    """The installed versions of this package and of those that compute probabilities."""
-    names = ("numpy", "scipy", "gymnasium", "stable-baselines3", "torch")
-    return {"daedalus-rl": __version__} | {n: importlib.metadata.version(n) for n in names}
+class GateOptions(TypedDict, total=False):
+    """The options of `SafetyGate` that a deployment passes on."""
+
+    estimator: EstimatorLike
+    bound: str
+    margin: float
+    budget: str
+    max_ratio: float | None
 
 
 class SafeDeployment:
@@ -59,78 +52,171 @@ class SafeDeployment:
     Args:
         incumbent: A policy, an SB3 model, a zip or an rl-zoo run.
         env: Anything that `collect` takes. An rl-zoo run knows its own; logged data needs none.
-        rho_minus, delta: As in `SafetyGate`, whose other options are passed on too.
-        path: A file that is rewritten at every decision, before the decision takes effect.
-        spec, n_envs, n_jobs: As in `collect`.
+        rho_minus: A return in the env's units, or "incumbent".
+        delta: The chance that a test passes a policy that falls short.
+        seed: For collecting, and for the coins of a staged rollout.
+        spec: Needed unless `ReturnSpec.for_env` knows the env.
+        path: A new file for the record, to which everything is committed before it takes effect.
+            Any number of processes may then `load` it at once.
+        n_envs: As in `collect`.
+        n_jobs: As in `collect`.
+        **gate_options: `estimator`, `bound`, `margin`, `budget` and `max_ratio` of `SafetyGate`.
 
     Attributes:
         gate: Remembers the episodes that it has tested, and the δ that it has spent.
-        trial: The staged rollout in progress, if any.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> live = srl.SafeDeployment(srl.baseline_policy(env), env, seed=0, path="live.db")
+        >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
+        >>> live.propose(candidate, episodes=500).passed
+        True
+        >>> srl.SafeDeployment.load("live.db").policy.fingerprint == candidate.fingerprint
+        True
     """
 
     def __init__(
         self,
-        incumbent: Any,
-        env: Any = None,
+        incumbent: PolicyLike,
+        env: EnvLike | None = None,
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,
         seed: int | None = None,
         spec: ReturnSpec | None = None,
-        path: _archive.PathLike | None = None,
+        path: PathLike | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
-        **gate_options: Any,
+        **gate_options: Unpack[GateOptions],
     ) -> None:
-        if path is not None and _archive.kind(path):
-            raise ValueError(
-                f"{path} exists, and its record would be lost; use SafeDeployment.load"
-            )
-        self.seed, self.path, self.n_jobs = _random.resolve(seed), path, n_jobs
-        self.gate = SafetyGate(rho_minus, delta, seed=self.seed, **gate_options)
-        self._stack: tuple[Policy, ...] = (as_policy(incumbent).frozen(),)
-        self._history: tuple[Record, ...] = ()
-        self._collections, self._lock = 0, threading.RLock()
-        self.trial: Trial | None = None
-        if env is None and self.policy.env_recipe:
-            env = self.policy.env_recipe["id"]
-        self._source = None if env is None else Source(env, self.policy, n_envs)
+        if path is not None and os.path.exists(path):
+            raise _taken(path)
+        seed, policy = _random.resolve(seed), as_policy(incumbent).frozen()
+        gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
+        self._connect(policy, env, spec, n_envs, n_jobs)
+        if self.spec is not None:
+            gate.normalised_threshold(self.spec)
+        terms = {"seed": seed, "spec": self.spec and dataclasses.asdict(self.spec)}
+        first = snapshot.first(policy, terms | {"gate": gate.to_state()})
+        try:
+            self._attach(records.Record.create(path, snapshot.KIND, snapshot.fill, first))
+        except records.Taken as error:
+            raise _taken(path) from error
+
+    def _connect(
+        self, policy: Policy, env: Any, spec: Any, n_envs: int | None, n_jobs: int | None
+    ) -> None:
+        if env is None and policy.env_recipe:
+            env = policy.env_recipe["id"]
+        self._source, self.n_jobs = None if env is None else Source(env, policy, n_envs), n_jobs
+        self._playing = threading.Lock()  # one env serves one collection at a time
         self.spec = declared(spec) if self._source is None else self._source.spec(spec)
         if self._source is not None:
-            self.policy.check_spaces(self._source.observation_space, self._source.action_space)
-        if self.spec is not None:
-            self.gate.normalised_threshold(self.spec)
-        self._autosave()
+            policy.check_spaces(self._source.observation_space, self._source.action_space)
+
+    def _attach(self, record: records.Record) -> None:
+        terms = record.database.get("terms")
+        self._record, self._followed, self._server = record, State(), Server()
+        self._trials: dict[int, Trial] = {}
+        self.seed, self.path = terms["seed"], record.path
+        self.gate = SafetyGate(**terms["gate"]["settings"])
+        self.gate._budget = Budget(record=record)
+        record.follow(self._follow)
+
+    def _follow(self, entry: records.Entry) -> None:
+        self._followed = self._followed.after(entry)
+
+    @property
+    def _state(self) -> State:
+        self._record.refresh()
+        return self._followed
 
     @property
     def policy(self) -> Policy:
-        """What runs now. Read it once an episode, so that no episode straddles a swap."""
-        return self._stack[-1]
+        """What runs now, whichever process decided that. Read it once an episode."""
+        return self._record.policy(self._state.stack[-1])
 
     @property
-    def history(self) -> list[Record]:
+    def history(self) -> list[Event]:
         """Every decision and rollback, oldest first."""
-        return list(self._history)
+        return [self._event(plain) for plain in self._state.events]
+
+    def _event(self, plain: dict[str, Any]) -> Event:
+        return Event.from_dict(plain, plain["policy"] and self._record.policy(plain["policy"]))
+
+    @property
+    def trial(self) -> Trial | None:
+        """The staged rollout in progress, if any."""
+        entry = self._state.trial
+        return None if entry is None else self._trial_of(entry)
+
+    def _trial_of(self, entry: records.Entry) -> Trial:
+        if entry["index"] not in self._trials:
+            self._trials.setdefault(entry["index"], Trial(self, entry))
+        return self._trials[entry["index"]]
+
+    def _verdict_of(self, trial: int) -> Decision | None:
+        state = self._state
+        at = state.verdicts.get(trial)
+        return None if at is None else self._event(state.events[at]).decision
 
     def has_terms_of(self, other: "SafeDeployment") -> bool:
-        """Whether both test the same return in the same way, seeds aside."""
-        ours, theirs = (live.gate.to_state()["settings"] | {"seed": 0} for live in (self, other))
-        return ours == theirs and self.spec == other.spec
+        """Whether both test the same return in the same way, seeds aside.
 
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, Any]:
-        """The running policy's `predict`. Safe to call from many threads, during a decision too."""
-        return self.policy.predict(observation, *args, **kwargs)
+        Args:
+            other: The deployment to compare with.
+        """
+        return self.gate.terms == other.gate.terms and self.spec == other.spec
 
-    def act(self, observation: Any, **kwargs: Any) -> Step:
-        """The running policy's `act`."""
-        return self.policy.act(observation, **kwargs)
+    def predict(
+        self,
+        observation: Observation,
+        state: object = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
+        *,
+        rng: RngLike = None,
+    ) -> tuple[np.ndarray, object]:
+        """SB3's `predict`. Safe to call from many threads, during a decision too.
+
+        Args:
+            observation: One, or a batch with a row for each env.
+            state: What the last call for these envs returned.
+            episode_start: Which rows begin an episode. Given this, every episode keeps to the
+                policy that ran when it began. Without it, each call uses the one that runs now.
+            deterministic: Ignored with a warning, as in `Policy.predict`.
+            action_masks: Which actions are allowed.
+            rng: A seed or a generator.
+        """
+        more = (deterministic, action_masks)
+        return self._server.predict(self.policy, observation, state, episode_start, *more, rng=rng)
+
+    def act(
+        self,
+        observation: Observation,
+        *,
+        rng: RngLike = None,
+        state: View | None = None,
+        action_masks: ArrayLike | None = None,
+    ) -> Step:
+        """The running policy's `act`. To keep to one policy for an episode, hold on to `policy`.
+
+        Args:
+            observation: One, or a batch.
+            rng: A seed or a generator.
+            state: For a policy with memory, the previous step's.
+            action_masks: Which actions are allowed.
+        """
+        return self.policy.act(observation, rng=rng, state=state, action_masks=action_masks)
 
     def propose(
         self,
-        candidate: Any,
+        candidate: PolicyLike,
         episodes: int | None = None,
         *,
-        data: Episodes | None = None,
+        data: Log | None = None,
         blend: bool = False,
         run_candidate: bool = False,
         reuse: bool = False,
@@ -138,81 +224,102 @@ class SafeDeployment:
         """Test a candidate, and deploy whatever passes.
 
         Args:
+            candidate: A policy, an SB3 model, a zip or an rl-zoo run.
             episodes: How many fresh episodes of the incumbent to run.
             data: Logged episodes to use instead.
             blend: Find the largest step towards the candidate, as a mixture, that can be certified.
             run_candidate: Run the candidate for those episodes. For simulators only.
             reuse: As in `SafetyGate.test`.
         """
+        return self._propose(candidate, episodes, data, blend, run_candidate, reuse)
+
+    def _propose(
+        self,
+        offered: PolicyLike,
+        episodes: int | None,
+        data: Any,
+        blend: bool,
+        run_candidate: bool = False,
+        reuse: bool = False,
+        *,
+        expected: Policy | None = None,
+        prepare: Callable[[Decision], object] = bool,
+    ) -> Decision:
+        """`propose`, against the incumbent `expected`. If `prepare` fails, nothing is committed."""
         if (episodes is None) == (data is None):
             raise ValueError("pass either episodes=, to run the incumbent, or data=")
-        if run_candidate and (self.gate.method.relative or blend or data is not None):
+        if run_candidate and (self.gate.relative or blend or data is not None):
             raise ValueError(
                 "run_candidate goes with episodes= and a numeric rho_minus, without blend"
             )
-        with self._lock:
-            incumbent, candidate = self.policy, self._admit(candidate)
-            if data is None:
-                data = self._collect(candidate if run_candidate else incumbent, episodes)
-            elif self.spec is not None and getattr(data, "spec", self.spec) != self.spec:
+        self._require_no_trial()
+        incumbent = expected or self.policy
+        candidate = self._admit(offered, incumbent)
+        if episodes is not None:  # other processes are not kept waiting for this
+            data = self._collect(candidate if run_candidate else incumbent, episodes)
+        elif self.spec not in (None, as_log(data).spec):
+            raise ValueError("the data's ReturnSpec is not the deployment's; give both the same")
+        found = find(Blend(candidate), incumbent, data, self.gate, self.seed) if blend else None
+        with self._record.transaction():
+            self._require_no_trial()
+            if self.policy.fingerprint != incumbent.fingerprint:
                 raise ValueError(
-                    "the data's ReturnSpec is not the deployment's; give both the same"
+                    "the running policy was replaced meanwhile, so nothing was tested; "
+                    "propose again, against the one that runs now"
                 )
-            if blend:
-                find = functools.partial(blend_ladder, incumbent, candidate)
-                decision, _ = split_and_test(
-                    find, incumbent, data, self.gate, _BLEND_TRAINING, reuse=reuse
-                )
+            if found is not None:
+                decision = found.test(self.gate, reuse=reuse)[0]
             else:
                 decision = self.gate.test(candidate, data, incumbent=incumbent, reuse=reuse)
             self._settle("propose", candidate, decision)
+            prepare(decision)
         return decision
 
-    def stage(self, candidate: Any, *, max_episodes: int = 1000, max_share: float = 1.0) -> Trial:
+    def stage(
+        self, candidate: PolicyLike, *, max_episodes: int = 1000, max_share: float = 1.0
+    ) -> Trial:
         """Start a staged rollout, which needs no probabilities and so suits a greedy incumbent.
 
         Args:
+            candidate: A policy, an SB3 model, a zip or an rl-zoo run.
             max_episodes: The candidate is withdrawn after this many episodes of its own.
             max_share: A cap on its share of the traffic.
         """
-        if self.gate.method.relative or self.spec is None:
+        if self.gate.relative or self.spec is None:
             raise ValueError(
                 "stage needs a numeric rho_minus below the incumbent's value, and an env or spec=; "
                 "build the deployment with them"
             )
-        state = {
+        settings = {
             "spec": dataclasses.asdict(self.spec),
             "max_episodes": _checks.count("max_episodes", max_episodes),
             "max_share": _checks.fraction("max_share", max_share, closed=True),
-            "arms": {},
-            "open": {},
         }
-        with self._lock:
-            candidate = self._admit(candidate)
-            state |= {
-                "seed": _random.derive(self.seed, "trial", self.gate.tests),
-                "delta": self.gate.spend(),
-            }
-            self.trial = Trial(self, candidate, state)
-            self._autosave()
-            return self.trial
+        with self._record.transaction():
+            self._require_no_trial()
+            key = self._record.keep(self._admit(candidate, self.policy))
+            settings["seed"] = _random.derive(self.seed, "trial", self.gate.tests)
+            settings["delta"] = self.gate.spend()
+            entry = snapshot.begin_trial(self._record, self._state.stack[-1], key, settings)
+        return self._trial_of(entry)
 
     def rollback(self) -> Policy:
         """Go back to the policy that ran before this one, and return it."""
-        with self._lock:
+        with self._record.transaction():
             self._require_no_trial()
-            if len(self._stack) == 1:
+            stack = self._state.stack[:-1]
+            if not stack:
                 raise ValueError("the first incumbent is running; there is nothing to roll back to")
-            self._commit("rollback", self._stack[-2], None, self._stack[:-1])
-            return self.policy
+            earlier = self._record.policy(stack[-1])
+            self._enter("rollback", earlier, None, stack)
+        return earlier
 
     def _require_no_trial(self) -> None:
-        if self.trial is not None:
+        if self._state.trial is not None:
             raise ValueError("a staged rollout is running; let it finish, or call trial.cancel()")
 
-    def _admit(self, candidate: Any) -> Policy:
-        self._require_no_trial()
-        candidate, incumbent = as_policy(candidate).frozen(), self.policy
+    def _admit(self, offered: PolicyLike, incumbent: Policy) -> Policy:
+        candidate = as_policy(offered).frozen()
         candidate.check_spaces(incumbent.observation_space, incumbent.action_space)
         if candidate.env_recipe and incumbent.env_recipe not in (None, candidate.env_recipe):
             raise ValueError(
@@ -221,87 +328,124 @@ class SafeDeployment:
             )
         return candidate
 
-    def _collect(self, policy: Policy, episodes: Any) -> Episodes:
+    def _env(self) -> tuple[Source, ReturnSpec]:
         if self._source is None or self.spec is None:
             raise ValueError("this deployment has no env; give it one, or pass data=")
-        with self._lock:
-            self._collections += 1
-            seed = _random.derive(self.seed, "collection", self._collections)
-            return draw(self._source, policy, episodes, seed, self.spec, self.n_jobs)
+        return self._source, self.spec
+
+    def _collect(self, policy: Policy, episodes: int) -> Episodes:
+        """Fresh episodes, from a seed that no process has had."""
+        self._env()
+        with self._record.transaction():
+            seed = _random.derive(self.seed, "collection", self._state.collections + 1)
+            self._record.append({"type": "collection"})
+        return self._play(policy, episodes, seed)
+
+    def _play(self, policy: Policy, episodes: int, seed: int) -> Episodes:
+        source, spec = self._env()
+        with self._playing:
+            return draw(source, policy, episodes, seed, spec, self.n_jobs)
 
     def _settle(self, action: str, candidate: Policy, decision: Decision) -> None:
-        self.trial = None
-        self._commit(
-            action, candidate, decision, self._stack + (decision.policy,) * decision.passed
-        )
+        passed = [self._record.keep(p) for p in [decision.policy] if isinstance(p, Policy)]
+        self._enter(action, candidate, decision, (*self._state.stack, *passed))
 
-    def _commit(
-        self, action: str, candidate: Policy, decision: Decision | None, stack: tuple[Policy, ...]
+    def _enter(
+        self, action: str, candidate: Policy, decision: Decision | None, stack: tuple[str, ...]
     ) -> None:
-        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        prints = (policy.fingerprint for policy in (self.policy, candidate, stack[-1]))
-        history = (*self._history, Record(action, now, *prints, decision, versions()))  # type: ignore[call-arg, arg-type]
-        if self.path is not None:
-            _archive.save(self.path, "deployment", self._state(stack, history))
-        self._stack, self._history = stack, history
+        prints = [p.fingerprint for p in (self.policy, candidate, self._record.policy(stack[-1]))]
+        event = stored_event(action, prints, decision) | {"policy": stack[-1] if decision else None}
+        self._record.append({"type": "event", "event": event, "stack": stack})
+        self._record.mark_running(stack[-1])
 
-    def _autosave(self) -> None:
-        if self.path is not None:
-            self.save(self.path)
+    def save(self, path: PathLike) -> None:
+        """Write one portable zip: the policies, the history, the gate's memory and any trial.
 
-    def save(self, path: _archive.PathLike) -> None:
-        """Write the policies, the history, the gate's memory and any running trial, atomically."""
-        with self._lock:
-            _archive.save(path, "deployment", self._state(self._stack, self._history))
-
-    def _state(self, stack: tuple[Policy, ...], history: tuple[Record, ...]) -> dict[str, Any]:
-        passed = [r.decision.policy for r in history if r.decision]
-        kept = [*passed, *stack, *([self.trial.candidate] if self.trial else [])]
-        return {
-            "policies": storage.to_shelf(kept),
-            "stack": [policy.fingerprint for policy in stack],
-            "running": stack[-1].fingerprint,
-            "history": [
-                vars(r) | {"decision": None if r.decision is None else r.decision.to_dict()}
-                for r in history
-            ],
-            "gate": self.gate.to_state(),
-            "seed": self.seed,
-            "collections": self._collections,
-            "spec": self.spec and dataclasses.asdict(self.spec),
-            "trial": self.trial and [self.trial.candidate.fingerprint, self.trial.to_state()],
-            "autosave": self.path is not None,
-        }
+        Args:
+            path: A new file, or an earlier one of this kind. The record's own path needs no saving.
+        """
+        if Path(path).resolve() == self.path:
+            return
+        if Path(path).is_file() and os.path.getsize(path) and _archive.kind(path) != snapshot.KIND:
+            raise _taken(path)
+        with self._record.reading():
+            trial = self.trial and self.trial.to_state()
+            content = snapshot.take(self._record, self._state, self.gate.to_state(), trial)
+        _archive.save(path, snapshot.KIND, content)
 
     @classmethod
     def load(
         cls,
-        path: _archive.PathLike,
-        env: Any = None,
+        path: PathLike,
+        env: EnvLike | None = None,
         *,
-        custom_objects: dict[str, Any] | None = None,
+        custom_objects: CustomObjects | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
     ) -> "SafeDeployment":
-        """Go on from a saved deployment. One built with `path=` keeps this file current."""
+        """Go on from a record, beside any other process that holds it, or from a saved zip.
 
-        def read(state: dict[str, Any]) -> SafeDeployment:
-            policies = storage.from_shelf(state["policies"], custom_objects)
-            options = {"seed": state["seed"], "spec": state["spec"] and ReturnSpec(**state["spec"])}
-            live = cls(policies[state["running"]], env, n_envs=n_envs, n_jobs=n_jobs, **options)
-            live.gate, live._collections = (
-                SafetyGate.from_state(state["gate"]),
-                state["collections"],
+        A zip from a deployment that had a `path` becomes a record, and its original is kept.
+
+        Args:
+            path: The file.
+            env: Needed to collect episodes.
+            custom_objects: As in `load_policy`.
+            n_envs: As in `collect`.
+            n_jobs: As in `collect`.
+        """
+        record = _open(_archive.existing(path), custom_objects, always_durable=False)
+        return cls._holding(record, env, n_envs, n_jobs)
+
+    @classmethod
+    def _holding(
+        cls, record: records.Record, env: Any, n_envs: int | None, n_jobs: int | None
+    ) -> "SafeDeployment":
+        live, spec = cls.__new__(cls), record.database.get("terms")["spec"]
+        live._attach(record)
+        live._connect(live.policy, env, spec and ReturnSpec(**spec), n_envs, n_jobs)
+        return live
+
+
+def resume_or_start(
+    path: Path,
+    incumbent: PolicyLike,
+    env: EnvLike | None,
+    *,
+    custom_objects: CustomObjects | None = None,
+    **options: Any,
+) -> SafeDeployment:
+    """The deployment recorded at `path`, which must have these terms; or else a new one."""
+    if not path.exists():
+        with contextlib.suppress(records.Taken):  # another process was quicker
+            return SafeDeployment(incumbent, env, path=path, **options)
+    asked = SafeDeployment(incumbent, env, **options)
+    record = _open(path, custom_objects, always_durable=True)
+    live = SafeDeployment._holding(record, env, options.get("n_envs"), options.get("n_jobs"))
+    if not live.has_terms_of(asked):
+        raise ValueError(f"{path} was made with other settings; pass those, or start a new record")
+    return live
+
+
+def _open(path: Path, custom_objects: Any, *, always_durable: bool) -> records.Record:
+    if not (always_durable or _database.is_record(path)):
+        content = _archive.load(path, {snapshot.KIND: dict})
+        if not (content["autosave"] and os.access(path.parent, os.W_OK)):
+            copy = records.Record.create(
+                None, snapshot.KIND, snapshot.fill, content, custom_objects
             )
-            live._stack = tuple(policies[key] for key in state["stack"])
-            for record in state["history"]:
-                plain, policy = record["decision"], policies.get(record["running"])
-                live._history += (
-                    Record(**record | {"decision": plain and Decision.from_dict(plain, policy)}),
-                )
-            if state["trial"]:
-                live.trial = Trial(live, policies[state["trial"][0]], state["trial"][1])
-            live.path = _archive.existing(path) if state["autosave"] else None
-            return live
+            if content["autosave"]:  # it can be served, but no change could be committed
+                copy.database.execute("PRAGMA query_only = ON")
+            return copy
+    return records.Record.open(path, snapshot.KIND, snapshot.fill, custom_objects=custom_objects)
 
-        return _archive.load(path, {"deployment": read})
+
+def _taken(path: Any) -> records.Taken:
+    if _archive.kind(path) == snapshot.KIND:
+        return records.Taken(
+            f"{path} exists, and its record would be lost; use SafeDeployment.load"
+        )
+    return records.Taken(
+        f"{path} exists, and is damaged or is not a deployment's record; it was left as it is. "
+        "Restore it from a copy, or name a new file"
+    )

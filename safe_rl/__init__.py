@@ -12,9 +12,13 @@ from safe_rl.envs import baseline_policy
 
 if TYPE_CHECKING:
     from safe_rl import bounds
+    from safe_rl._types import EnvLike
     from safe_rl.agents.callback import SafetyCallback
     from safe_rl.agents.daedalus import Daedalus, Daedalus2
     from safe_rl.agents.deployment import SafeDeployment
+    from safe_rl.agents.history import Event
+    from safe_rl.agents.progress import Iteration
+    from safe_rl.agents.staging import Assignment, Trial
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
     from safe_rl.data.shards import Shards
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
         predicted_bound,
         risk_curve,
     )
-    from safe_rl.gate import Decision, SafetyGate
+    from safe_rl.gate import Check, Decision, SafetyGate
     from safe_rl.improvement import improve
     from safe_rl.policies import (
         LinearPolicy,
@@ -37,40 +41,59 @@ if TYPE_CHECKING:
         TabularPolicy,
         load_policy,
     )
+    from safe_rl.policies.base import PolicyLike, Step
     from safe_rl.policies.sb3 import from_sb3
+    from safe_rl.results import Bound, RiskCurve, UpperBound
     from safe_rl.returns import ReturnSpec
 
 _HOMES = {
+    "_types": "EnvLike",
     "agents.callback": "SafetyCallback",
     "agents.deployment": "SafeDeployment",
     "agents.daedalus": "Daedalus Daedalus2",
+    "agents.history": "Event",
+    "agents.progress": "Iteration",
+    "agents.staging": "Assignment Trial",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
     "data.shards": "Shards",
     "data.tables": "read_episodes",
     "evaluation": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
-    "gate": "Decision SafetyGate",
+    "gate": "Check Decision SafetyGate",
     "improvement": "improve",
     "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
+    "policies.base": "PolicyLike Step",
     "policies.sb3": "from_sb3",
+    "results": "Bound RiskCurve UpperBound",
     "returns": "ReturnSpec",
 }
 
 __all__ = [
+    "Assignment",
+    "Bound",
+    "Check",
     "Daedalus",
     "Daedalus2",
     "Decision",
+    "EnvLike",
     "Episodes",
+    "Event",
+    "Iteration",
     "LinearPolicy",
     "Mixture",
     "MlpPolicy",
     "Policy",
+    "PolicyLike",
     "ReturnSpec",
+    "RiskCurve",
     "SafeDeployment",
     "SafetyCallback",
     "SafetyGate",
     "Shards",
+    "Step",
     "TabularPolicy",
+    "Trial",
+    "UpperBound",
     "__version__",
     "baseline_policy",
     "bounds",

@@ -1,23 +1,27 @@
-"""The container of every file we write: a zip of one JSON document and NumPy arrays."""
+"""The container of every portable file: a zip of one JSON document and NumPy arrays."""
 
 import json
 import os
+import tempfile
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from safe_rl import _database
+from safe_rl._database import FORMAT_VERSION
 from safe_rl._types import PathLike
 
-FORMAT_VERSION = 2
 T = TypeVar("T")
 _DOCUMENT = "safe_rl.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError)
+# We store members uncompressed. These leave room for a file that someone has zipped anew.
+_ALWAYS_ALLOWED, _MOST_GROWTH = 1 << 24, 20
 
 
 class MissingFileError(FileNotFoundError, ValueError):
@@ -32,12 +36,19 @@ def existing(path: PathLike) -> Path:
     raise MissingFileError(f"{path} does not exist; check the path")
 
 
+def check_replaceable(path: PathLike) -> None:
+    """Refuse a path that no file of ours may be written to."""
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder; name a file")
+    if _database.is_record(Path(path)):
+        raise ValueError(f"{path} is a record, which would be lost; write to another file")
+
+
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it has been written whole."""
     path = Path(path)
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; name a file")
+    check_replaceable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -47,6 +58,17 @@ def atomic(path: PathLike) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse now a path that `atomic` could not write to later."""
+    check_replaceable(path)
+    folder = next(parent for parent in Path(path).absolute().parents if os.path.lexists(parent))
+    try:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{Path(path).name}.{'0' * 28}"):
+            pass
+    except OSError as error:
+        raise ValueError(f"cannot write {path} ({error.strerror}); name another file") from error
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -79,37 +101,76 @@ def save(path: PathLike, kind: str, content: Any) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+@contextmanager
+def _open(path: PathLike) -> Iterator[zipfile.ZipFile]:
+    """A zip of ours, unless it unpacks to far more than its size."""
+    with zipfile.ZipFile(path) as archive:
+        archive.getinfo(_DOCUMENT)
+        unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > max(_ALWAYS_ALLOWED, _MOST_GROWTH * os.path.getsize(path)):
+            raise _Oversized(
+                f"{path} unpacks to {unpacked / 1e6:,.0f} MB, past the limit of {_MOST_GROWTH} "
+                "times its size; use the file as safe_rl wrote it, without compression"
+            )
+        yield archive
+
+
+class _Oversized(ValueError):
+    """Kept apart from damage, which has another remedy."""
+
+
 def kind(path: PathLike) -> str | None:
     """What a file of ours holds; None for any other file, such as SB3's zip or a table."""
+    if _database.is_record(Path(path)):
+        return _database.Database(Path(path)).get("kind")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with _open(path) as archive:
             return json.loads(archive.read(_DOCUMENT))["kind"]
-    except _DAMAGE:
+    except _Oversized:
+        raise
+    except (*_DAMAGE, TypeError):
         return None
+
+
+def _read_zip(path: Path) -> tuple[Any, str, Any]:
+    arrays: dict[str, np.ndarray] = {}
+
+    def resolve(node: dict[str, Any]) -> Any:
+        if "$array" not in node:
+            return node
+        if (name := f"{node['$array']}.npy") not in arrays:
+            with archive.open(name) as member:
+                arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+        return arrays[name]
+
+    with _open(path) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum is wrong")
+        document = json.loads(archive.read(_DOCUMENT), object_hook=resolve)
+    return document["format"], document["kind"], document["content"]
+
+
+def _read_record(path: Path, wanted: Collection[str]) -> tuple[Any, str, Any]:
+    """To anything but its own class, a record stands for the last policy that it let run."""
+    database = _database.Database.open(path)
+    if "policy" in wanted and database.has("running"):
+        return FORMAT_VERSION, "policy", database.get(database.get("running"))
+    return FORMAT_VERSION, f"record of a {database.get('kind')}", None
 
 
 def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:
     """Read a file and hand its content to the reader for its kind."""
     path = existing(path)
     damaged = f"{path} is damaged or was not written by safe_rl; restore it from a copy"
-    arrays: dict[int, np.ndarray] = {}
-
-    def resolve(node: dict[str, Any]) -> Any:
-        if "$array" not in node:
-            return node
-        if (index := node["$array"]) not in arrays:
-            with archive.open(f"{index}.npy") as member:
-                arrays[index] = np.lib.format.read_array(member, allow_pickle=False)
-        return arrays[index]
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum is wrong")
-            document = json.loads(archive.read(_DOCUMENT), object_hook=resolve)
-        version, kind, content = document["format"], document["kind"], document["content"]
-    except (*_DAMAGE, TypeError) as error:
-        raise ValueError(damaged) from error
+    if _database.is_record(path):
+        version, kind, content = _read_record(path, readers)
+    else:
+        try:
+            version, kind, content = _read_zip(path)
+        except _Oversized:
+            raise
+        except (*_DAMAGE, TypeError, MemoryError) as error:  # a header can claim any shape
+            raise ValueError(damaged) from error
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"{path} has format version {version}; upgrade daedalus-rl to read it")
     if kind not in readers:

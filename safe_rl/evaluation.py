@@ -1,122 +1,95 @@
 """Off-policy estimates and confidence bounds, in the env's own units (thesis chapters 3 and 4)."""
 
-import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import TypedDict, Unpack
 
 import numpy as np
-from scipy.optimize import brentq
+from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from safe_rl import _checks, _parallel, identity
-from safe_rl.bounds.methods import PREDICTABLE
-from safe_rl.data.episodes import Episodes, as_episodes
-from safe_rl.estimators import samples, weighted
-from safe_rl.estimators.samples import Estimator
-from safe_rl.estimators.trace import Candidate, capped, trace
-from safe_rl.evidence import BOUNDS, ESTIMATORS, WEIGHTED, Evidence, Method, gather
+from safe_rl import _checks, identity
+from safe_rl.bounds import methods
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.log import Log, as_log
+from safe_rl.estimators import table
+from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.table import EstimatorLike
+from safe_rl.estimators.trace import Candidate, trace
+from safe_rl.evidence import Evidence, Method, gather
+from safe_rl.outcomes import Negated, Outcome, Return
+from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
+from safe_rl.results import Bound, RiskCurve, UpperBound
+from safe_rl.returns import ReturnSpec
 
-_NEED_SUPPORT = ("pdis", "wpdis", *WEIGHTED)
-_UNCOVERED = "The candidate takes actions that the logging policy never does (missing support), so "
-
-
-@dataclass(frozen=True)
-class Bound:
-    """A lower confidence bound on a policy's expected return.
-
-    Attributes:
-        lower: Below the true value with probability 1−δ, if `exact`.
-        estimate: The point estimate of `estimator`.
-        weighted_estimate: The WIS estimate, which is steadier but biased.
-        exact: False if the error rate may exceed δ.
-        episodes: How many entered the bound. "auto" may set some aside to choose the estimator.
-        mean_weight: Near 1 when the log covers the policy.
-        relative: Whether the three figures are gains over the logging policy, not returns.
-        notes: What the bound concerns and assumes.
-    """
-
-    lower: float
-    estimate: float
-    weighted_estimate: float
-    exact: bool
-    delta: float
-    estimator: str
-    method: str
-    episodes: int
-    effective_sample_size: float
-    mean_weight: float
-    relative: bool = False
-    notes: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return (
-            f"{'gain' if self.relative else 'return'} >= {self.lower:.5g} with confidence "
-            f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
-            f"estimate {self.estimate:.5g}, {self.episodes:,} episodes, "
-            f"effective {self.effective_sample_size:,.0f})"
-        )
+_FITTED = "The policy was fitted on some of these episodes, so the bound is optimistic."
 
 
-@dataclass(frozen=True)
-class UpperBound:
-    """An upper confidence bound; the fields are those of `Bound`."""
+class BoundOptions(TypedDict, total=False):
+    """The keyword options of `hcope`."""
 
-    upper: float
-    estimate: float
-    exact: bool
-    delta: float
-
-
-@dataclass(frozen=True)
-class RiskCurve:
-    """The bound at each δ (§4.10.4). Each point holds alone, not all of them at once."""
-
-    deltas: np.ndarray
-    lower: np.ndarray
-    estimate: float
-    behavior_estimate: float
-    exact: bool
+    estimator: EstimatorLike
+    bound: str
+    seed: int | None
+    max_ratio: float | None
+    n_jobs: int | None
 
 
-def as_candidate(policy: Any) -> Candidate:
+def as_candidate(policy: PolicyLike) -> Candidate:
     """A column's name as it is, and anything else as a policy."""
     return policy if isinstance(policy, str) else as_policy(policy)
 
 
-def estimate(policy: Any, data: Episodes, *, estimator: str = "cwpdis") -> float:
+def fitted_on(candidate: Candidate, evidence: Evidence) -> identity.Ledger:
+    """The episodes that the candidate or its estimator is known to depend on."""
+    own = () if isinstance(candidate, str) else candidate.fitted_on
+    return identity.merge(own, evidence.method.estimator.fitted_on)
+
+
+def _gather(
+    policy: PolicyLike,
+    data: Log,
+    delta: float,
+    outcome: Callable[[ReturnSpec], Outcome] = Return,
+    /,
+    **options: Unpack[BoundOptions],
+) -> tuple[Evidence, tuple[str, ...]]:
+    """The evidence on one outcome, and any caveats."""
+    n_jobs, candidate, data = options.pop("n_jobs", None), as_candidate(policy), as_log(data)
+    question = (Quantity(outcome(data.spec)), Method.named(**options))  # type: ignore[misc]
+    (evidence,) = gather(candidate, data, [question], _checks.fraction("delta", delta), n_jobs)
+    dependent = identity.overlap(evidence.log.identities, fitted_on(candidate, evidence))
+    return evidence, (_FITTED,) if dependent else ()
+
+
+def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -> float:
     """A point estimate of the policy's expected return, with no guarantee.
 
     Args:
         policy: A policy, an SB3 model, or the name of a column of its probabilities.
+        data: The logged episodes.
         estimator: is, pdis, npdis, wis, wpdis or cwpdis.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> data = srl.collect(env, srl.baseline_policy(env), 500, seed=0)
+        >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
+        >>> srl.estimate(candidate, data) > float(data.returns.mean())
+        True
     """
-    _checks.choice("estimator", estimator, ESTIMATORS)
+    chosen = table.named(estimator)
     if not isinstance(data, Episodes) or not len(data):
         raise ValueError("there are no episodes to estimate from; pass a non-empty Episodes")
-    scored = trace(as_candidate(policy), data)
-    if estimator in _NEED_SUPPORT and scored.uncovered:
-        warnings.warn(f"{_UNCOVERED}{estimator} may err either way", stacklevel=2)
-    if estimator in WEIGHTED and scored.final_log_weights.max() == -np.inf:
-        warnings.warn("no logged episode is possible under this policy", stacklevel=2)
-    if estimator == "wpdis":
-        warnings.warn("WPDIS is inconsistent: more data does not make it right", stacklevel=2)
-        return weighted.weighted_per_decision(scored)
-    if estimator == "cwpdis":
-        value = weighted.Weighted.per_decision(scored).estimate()
-    elif estimator == "wis":
-        value = weighted.weighted_mean(scored.final_log_weights, samples.normalised_returns(scored))
-    else:
-        value = samples.samples(scored, estimator).mean()
-    return float(data.spec.low + value * data.spec.span)
+    return chosen.estimate(trace(as_candidate(policy), data), Return(data.spec))
 
 
 def hcope(
-    policy: Any,
-    data: Any,
+    policy: PolicyLike,
+    data: Log,
     delta: float = 0.05,
     *,
-    estimator: Estimator = "auto",
+    estimator: EstimatorLike = "auto",
     bound: str = "gaffke",
     seed: int | None = 0,
     max_ratio: float | None = None,
@@ -128,108 +101,138 @@ def hcope(
         policy: A policy, an SB3 model, or the name of a column of its probabilities. It must have
             been chosen without looking at `data`.
         data: `Episodes`, or `Shards` for logs larger than memory.
+        delta: The chance that the bound exceeds the true value.
         estimator: "auto", is, pdis, npdis, wis, cwpdis, or an `estimators.Stopped`.
         bound: A method of `bounds.lower_bound`, or "bea".
+        seed: For the bounds that draw: cut, cut+am and bca.
         max_ratio: The largest possible ratio of action probabilities, for ch, mpeb, bm and PDIS.
             It is worked out when both policies are tabular.
         n_jobs: Worker processes for `Shards`.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> data = srl.collect(env, srl.baseline_policy(env), 500, seed=0)
+        >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
+        >>> srl.hcope(candidate, data).lower < srl.envs.exact_value(env, candidate)
+        True
     """
-    candidate, delta = as_candidate(policy), _checks.fraction("delta", delta)
-    evidence = gather(candidate, data, Method(estimator, bound, seed, max_ratio), delta, n_jobs)
-    return describe(evidence, delta, _dependence(candidate, evidence))
+    options = BoundOptions(estimator=estimator, bound=bound, seed=seed, max_ratio=max_ratio)
+    evidence, caveats = _gather(policy, data, delta, **options | {"n_jobs": n_jobs})
+    return evidence.describe(float(delta), caveats)
 
 
-def hcope_upper(policy: Any, data: Episodes, delta: float = 0.05, **options: Any) -> UpperBound:
-    """A 1−δ upper bound, from `hcope` on the negated rewards (§4.9.2), with its options."""
-    mirrored = hcope(policy, as_episodes(data).negated(), delta, **options)
+def hcope_upper(
+    policy: PolicyLike, data: Log, delta: float = 0.05, **options: Unpack[BoundOptions]
+) -> UpperBound:
+    """A 1−δ upper bound on the policy's expected return, from the negated rewards (§4.9.2).
+
+    Args:
+        policy: As in `hcope`.
+        data: `Episodes` or `Shards`.
+        delta: The chance that the bound falls below the true value.
+        **options: Those of `hcope`.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> policy = srl.baseline_policy(env)
+        >>> srl.hcope_upper(policy, srl.collect(env, policy, 500, seed=0)).upper < -8.8
+        True
+    """
+    evidence, caveats = _gather(policy, data, delta, lambda s: Negated.of(Return(s)), **options)
+    mirrored = evidence.describe(float(delta), caveats)
     return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta)
 
 
 def predicted_bound(
-    policy: Any, data: Episodes, delta: float = 0.05, *, episodes: int, **options: Any
+    policy: PolicyLike,
+    data: Log,
+    delta: float = 0.05,
+    *,
+    episodes: int,
+    **options: Unpack[BoundOptions],
 ) -> float:
-    """What `hcope` is predicted to give on that many episodes (Algorithms 5.1 and 5.2)."""
-    method, delta = Method(**options), _checks.fraction("delta", delta)
-    _checks.choice("bound for a prediction", method.bound, PREDICTABLE)
-    evidence = gather(as_candidate(policy), data, method, delta)
-    return evidence.in_user_units(
-        evidence.lower(delta, _checks.count("episodes", episodes, least=2))
-    )
+    """What `hcope` is predicted to give on more or fewer episodes (Algorithms 5.1 and 5.2).
+
+    Args:
+        policy: As in `hcope`.
+        data: The episodes at hand.
+        delta: That of the bound to predict.
+        episodes: How many the bound would get.
+        **options: Those of `hcope`. The bound is gaffke, betting, cut, cut+am, ttest or bca.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
+        >>> srl.predicted_bound(policy, data, episodes=10_000) > srl.hcope(policy, data).lower
+        True
+    """
+    methods.named(options.get("bound", "gaffke"), "bound for a prediction", lambda b: b.predict)
+    size = _checks.count("episodes", episodes, least=2)
+    return _gather(policy, data, delta, **options)[0].predict(delta, size)
 
 
-def confidence(policy: Any, data: Any, value: float, **options: Any) -> float:
-    """The largest 1−δ at which `hcope`, with the same options, reaches `value` (Corollary 7)."""
-    evidence = gather(as_candidate(policy), data, Method(**options), 0.05)
-    target = evidence.spec.normalise(_checks.finite("value", value))
+def confidence(
+    policy: PolicyLike, data: Log, value: float, **options: Unpack[BoundOptions]
+) -> float:
+    """The largest 1−δ at which `hcope` reaches `value` (Corollary 7).
 
-    def excess(log_odds: float) -> float:
-        return evidence.lower(expit(log_odds)) - target
+    Args:
+        policy: As in `hcope`.
+        data: `Episodes` or `Shards`.
+        value: The lower bound to be confident in, in the env's units.
+        **options: Those of `hcope`; "auto" tunes for δ = 0.05.
 
-    if excess(-25) >= 0:
-        return float(expit(25))
-    return 0.0 if excess(12) < 0 else float(expit(-brentq(excess, -25, 12, xtol=1e-6)))
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
+        >>> round(srl.confidence(policy, data, srl.hcope(policy, data).lower), 2)
+        0.95
+    """
+    value, (evidence, _) = _checks.finite("value", value), _gather(policy, data, 0.05, **options)
+    return methods.invert(lambda delta: evidence.lower(delta) - value, -25, 12)
 
 
-def risk_curve(policy: Any, data: Any, *, deltas: Any = None, **options: Any) -> RiskCurve:
-    """The lower bound over a range of δ, with the options of `hcope`; "auto" tunes for 0.05."""
-    candidate, n_jobs = as_candidate(policy), options.pop("n_jobs", None)
-    evidence = gather(candidate, data, Method(**options), 0.05, n_jobs)
-    return curve(evidence, deltas, _dependence(candidate, evidence))
+def risk_curve(
+    policy: PolicyLike,
+    data: Log,
+    *,
+    deltas: ArrayLike | None = None,
+    **options: Unpack[BoundOptions],
+) -> RiskCurve:
+    """The lower bound over a range of δ (§4.10.4).
+
+    Args:
+        policy: As in `hcope`.
+        data: `Episodes` or `Shards`.
+        deltas: The values of δ; by default 31 of them, from 0.001 to 0.95.
+        **options: Those of `hcope`; "auto" tunes for δ = 0.05.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
+        >>> cautious, bold = srl.risk_curve(policy, data, deltas=[0.01, 0.2]).lower.tolist()
+        >>> cautious < bold
+        True
+    """
+    evidence, caveats = _gather(policy, data, 0.05, **options)
+    return curve(evidence, deltas, caveats)
 
 
-def curve(evidence: Evidence, deltas: Any = None, caveats: tuple[str, ...] = ()) -> RiskCurve:
+def curve(
+    evidence: Evidence, deltas: ArrayLike | None = None, caveats: tuple[str, ...] = ()
+) -> RiskCurve:
     """`risk_curve` from gathered evidence."""
-    deltas = expit(np.linspace(-7, 3, 31)) if deltas is None else np.ravel(deltas)
-    deltas = np.array([_checks.fraction("delta", delta) for delta in deltas])
-    own = 0.0 if evidence.method.relative else evidence.returns.mean()
+    given = expit(np.linspace(-7, 3, 31)) if deltas is None else np.ravel(deltas)
+    checked = np.array([_checks.fraction("delta", delta) for delta in given])
     return RiskCurve(
-        deltas,
-        np.array([evidence.in_user_units(evidence.lower(delta)) for delta in deltas]),
-        evidence.in_user_units(evidence.weighted_estimate),
-        evidence.in_user_units(own),
-        BOUNDS[evidence.method.bound].exact and not caveats,
-    )
-
-
-def _dependence(candidate: Candidate, evidence: Evidence) -> tuple[str, ...]:
-    if identity.overlap(evidence.identities, getattr(candidate, "fitted_on", ())):
-        return ("The policy was fitted on some of these episodes, so the bound is optimistic.",)
-    return ()
-
-
-@_parallel.one_thread()
-def describe(evidence: Evidence, delta: float, caveats: tuple[str, ...] = ()) -> Bound:
-    """The bound with its diagnostics. Any caveat makes it approximate."""
-    method, spec = evidence.method, evidence.spec
-    notes = [
-        f"The return sums the first {spec.horizon:,} rewards, discounted by {spec.gamma:g}.",
-        *evidence.assumptions,
-    ]
-    if evidence.uncovered and method.estimator in _NEED_SUPPORT:
-        if method.estimator in WEIGHTED or spec.reward_range[0] < 0:
-            caveats = (*caveats, f"{_UNCOVERED}{method.estimator} is not valid.")
-    elif evidence.uncovered:
-        notes.append(f"{_UNCOVERED}the bound is valid but loose.")
-    elif method.estimator in _NEED_SUPPORT:
-        notes.append("The logging policy can take every action that the candidate can.")
-    if method.bound == "betting" and not evidence.in_start_order:
-        notes.append(
-            "This is the only look at the log, and its policies did not adapt to it: without "
-            "in_start_order=True, the betting bound reads the episodes shuffled."
-        )
-    if BOUNDS[method.bound].needs_identical and not evidence.behaviors[0]:
-        notes.append("One policy wrote the whole log.")
-    return Bound(
-        lower=evidence.in_user_units(evidence.lower(delta)),
-        estimate=evidence.in_user_units(evidence.estimate),
-        weighted_estimate=evidence.in_user_units(evidence.weighted_estimate),
-        exact=BOUNDS[method.bound].exact and not caveats,
-        delta=delta,
-        estimator=str(method.estimator),
-        method=method.bound,
-        episodes=len(evidence.values),
-        effective_sample_size=weighted.effective_sample_size(evidence.log_weights),
-        mean_weight=float(capped(evidence.log_weights).mean()),
-        relative=method.relative,
-        notes=(*caveats, *notes),
+        checked,
+        np.array([evidence.lower(delta) for delta in checked]),
+        evidence.quantity.in_user_units(evidence.samples.steady),
+        evidence.quantity.in_user_units(evidence.samples.logged),
+        evidence.is_exact(caveats),
     )

@@ -1,33 +1,39 @@
 """Safe policy improvement from one batch of episodes (thesis Algorithm 5.3)."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+
+import numpy as np
 
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
 from safe_rl.data.behavior import declare
 from safe_rl.data.episodes import Episodes, as_episodes
-from safe_rl.estimators.samples import Estimator
+from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
-from safe_rl.policies.base import Policy
+from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.base import Search
+from safe_rl.search.goal import Goal
 
-_DEFAULTS = (0.05, "auto", "gaffke", 0.0, None)
+_MAY_HAVE_LEARNT = (
+    "The logging policy may have learnt from test episodes and passed that on to the search, so "
+    "the error rate may exceed δ. Declare in_start_order=True to search on the earliest episodes, "
+    "or behavior= if one policy wrote the log."
+)
 
 
 def improve(
-    policy: Any,
+    policy: PolicyLike,
     data: Episodes,
     rho_minus: float | str | None = None,
     delta: float = 0.05,
     *,
     seed: int | None = 0,
     search: str = "gradient",
-    estimator: Estimator = "auto",
+    estimator: EstimatorLike = "auto",
     bound: str = "gaffke",
     margin: float = 0.0,
     max_ratio: float | None = None,
@@ -43,79 +49,104 @@ def improve(
     Args:
         policy: Where to start: usually the logging policy. Without it, "TabularPolicy",
             "LinearPolicy" or "MlpPolicy" is fitted to the training episodes' actions.
-        rho_minus, delta, estimator, bound, margin, max_ratio: As in `SafetyGate`.
+        data: The logged episodes.
+        rho_minus: A return in the env's units, or "incumbent".
+        delta: The chance of passing a policy that falls short.
+        seed: For the search.
         search: "gradient", "cma" or "cma-kfold".
+        estimator: As in `hcope`.
+        bound: As in `hcope`. With "betting" and a log in starting order, the search gets the
+            earliest episodes, so that the logging policy may have been learning.
+        margin: With "incumbent", the loss that is tolerated.
+        max_ratio: As in `hcope`.
         train_fraction: The share to search on; 0.35 for "gradient" and 0.2 for the others.
         gate: Use this gate, with its settings and memory, in place of `rho_minus` and the rest.
         n_jobs: Worker processes for the folds of "cma-kfold".
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> start = srl.baseline_policy(env)
+        >>> decision = srl.improve(start, srl.collect(env, start, 500, seed=0), "incumbent")
+        >>> srl.envs.exact_value(env, decision.policy) > srl.envs.exact_value(env, start)
+        True
     """
     seed = _random.resolve(seed)
-    if gate is None and rho_minus is not None:
-        options: dict[str, Any] = {"estimator": estimator, "bound": bound, "max_ratio": max_ratio}
-        gate = SafetyGate(rho_minus, delta, seed=seed, margin=margin, **options)
-    elif gate is not None and (delta, estimator, bound, margin, max_ratio) != _DEFAULTS:
-        raise ValueError("gate= brings its own settings; set delta and the rest on the gate")
-    elif gate is None or rho_minus is not None:
+    if (gate is None) == (rho_minus is None):
         raise ValueError("pass either rho_minus, a number or 'incumbent', or gate=")
+    asked = SafetyGate(
+        "incumbent" if rho_minus is None else rho_minus,
+        delta,
+        estimator=estimator,
+        bound=bound,
+        seed=seed,
+        margin=margin,
+        max_ratio=max_ratio,
+    )
+    if gate is not None and asked.terms != SafetyGate("incumbent").terms:
+        raise ValueError("gate= brings its own settings; set delta and the rest on the gate")
     start = policy if isinstance(policy, str) and policy in imitation.NAMED else as_policy(policy)
-    return search_and_test(start, data, gate, search, seed, train_fraction, n_jobs)[0]
+    gate = asked if gate is None else gate
+    found = find(searches.named(search), start, data, gate, seed, train_fraction, n_jobs)
+    return found.test(gate)[0]
 
 
-def search_and_test(
-    policy: Policy | str,
+@dataclass(frozen=True)
+class Found:
+    """What a search proposed, and the episodes that it has not seen."""
+
+    rungs: list[Rung]
+    held_out: Episodes
+    caveats: tuple[str, ...]
+
+    def test(self, gate: SafetyGate, *, reuse: bool = False) -> tuple[Decision, Evidence]:
+        """The gate's verdict."""
+        return gate.examine(self.rungs, self.held_out, reuse=reuse, caveats=self.caveats, mark=True)
+
+
+def find(
+    search: Search,
+    start: Policy | str,
     data: Episodes,
     gate: SafetyGate,
-    search: str,
     seed: int,
     train_fraction: float | None = None,
     n_jobs: int | None = None,
-) -> tuple[Decision, Evidence]:
-    """`improve`, with the evidence of its test."""
-    _checks.choice("search", search, searches.SEARCHES)
-    fraction = searches.train_fraction(search) if train_fraction is None else train_fraction
-
-    def find(train: Episodes, goal: Goal) -> Proposal:
-        start = policy
-        if isinstance(start, str):
-            start = imitation.imitate(start, train)
-        return searches.propose(search, start, train, goal, _random.derive(seed, "search"), n_jobs)
-
-    incumbent = None if isinstance(policy, str) else policy
-    return split_and_test(find, incumbent, data, gate, _checks.fraction("train_fraction", fraction))
-
-
-def split_and_test(
-    find: Callable[[Episodes, Goal], Proposal],
-    incumbent: Policy | None,
-    data: Episodes,
-    gate: SafetyGate,
-    fraction: float,
-    *,
-    reuse: bool = False,
-) -> tuple[Decision, Evidence]:
-    """Give `find` the training side of the permanent split, and the gate the other."""
+) -> Found:
+    """Split the log, and search its training side from a policy or a class's name."""
+    fraction = search.train_fraction if train_fraction is None else train_fraction
     data = as_episodes(data)
-    if gate.method.relative and data and incumbent is not None:
-        data = declare(data, incumbent)
-    train, test = data.split(fraction)
+    if gate.relative and data and isinstance(start, Policy):
+        data = declare(data, start)
+    train, test, caveats = _split(data, _checks.fraction("train_fraction", fraction), gate)
     if min(len(train), len(test)) < 2:
         raise ValueError(
             f"too few episodes: {len(train)} to search on and {len(test)} to test on; "
             "collect more, usually hundreds"
         )
-    proposal = find(train, Goal.of(gate, data.spec, test.behaviors))
-    rungs = fitted(proposal.rungs, (train.identities,))
-    decision, evidence = gate.examine(rungs, test, reuse=reuse)
-    return informed_by(decision, test), evidence
+    policy = imitation.imitate(start, train) if isinstance(start, str) else start
+    goal = Goal.of(gate, data.spec, test.behaviors)
+    proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
+    return Found(fitted(proposal.rungs, (train.identities,)), test, caveats)
+
+
+def _split(
+    data: Episodes, fraction: float, gate: SafetyGate
+) -> tuple[Episodes, Episodes, tuple[str, ...]]:
+    """Training episodes, test episodes and caveats.
+
+    A bound that holds at every moment allows for a logger that learns. Its later episodes then
+    depend on its earlier ones, so only a beginning of the log is safe to search on.
+    """
+    one_policy = len(np.unique(data.behaviors)) == 1 and data.behaviors[0] != 0
+    if one_policy or not gate.method.bound.anytime:
+        return *data.split(fraction), ()
+    if not data.in_start_order:
+        return *data.split(fraction), (_MAY_HAVE_LEARNT,)
+    cut = round(fraction * len(data))
+    return data[:cut], data[cut:], ()
 
 
 def fitted(rungs: list[Rung], ledger: identity.Ledger) -> list[Rung]:
     """The rungs, marked with the episodes that their search saw."""
     return [dataclasses.replace(rung, policy=rung.policy.fitted(ledger)) for rung in rungs]
-
-
-def informed_by(decision: Decision, test: Episodes) -> Decision:
-    """Mark a passed policy with its test episodes, which picked it from among the rungs."""
-    if not decision:
-        return decision
-    return dataclasses.replace(decision, policy=decision.policy.fitted((test.identities,)))

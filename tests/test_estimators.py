@@ -7,9 +7,11 @@ from scipy import stats
 import safe_rl as srl
 from helpers import SIMPLE, baseline_log
 from safe_rl.envs.gridworld import towards_goal
-from safe_rl.estimators import Stopped, samples
+from safe_rl.estimators import Stopped, table
+from safe_rl.estimators.stopped import stop
 from safe_rl.estimators.trace import trace
 from safe_rl.estimators.weighted import Weighted
+from safe_rl.outcomes import Return
 
 
 def random_log(seed, n=12):
@@ -126,14 +128,15 @@ def test_exact_means_never_exceed_the_value_and_samples_keep_their_limits(behavi
     value = own_chances @ own.spec.normalise(own.returns)
     data, chances = every_episode(behavior)
     scored = trace(srl.TabularPolicy.from_probs([probs]), data)
-    x = samples.samples(scored, estimator)
+    samples = table.named(estimator).samples(scored, Return(data.spec), 3.5)
+    x = samples.values
     assert chances @ x <= value + 1e-12
-    assert x.min() >= samples.floor(estimator, data.spec) - 1e-12
-    assert x.max() <= samples.ceiling(estimator, data.spec, 3.5) + 1e-12
+    assert x.min() >= samples.low - 1e-12
+    assert x.max() <= samples.high + 1e-12
     if all(behavior) and getattr(estimator, "cap", np.inf) > 100:
         assert chances @ x == pytest.approx(value)
     if isinstance(estimator, Stopped):  # stopping on the action taken would break this
-        assert chances @ samples.stop(scored, estimator.cap)[0] == pytest.approx(1)
+        assert chances @ stop(scored, Return(data.spec), estimator.cap).weights == pytest.approx(1)
 
 
 def test_weights_that_would_overflow_or_vanish():

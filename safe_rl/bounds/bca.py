@@ -1,11 +1,12 @@
 """The bias-corrected and accelerated bootstrap (thesis Algorithms 4.6, 4.9, 5.2). Approximate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy.special import ndtri
 
-RESAMPLES = 2000
+from safe_rl.bounds.base import RESAMPLES, BoundMethod, Shifted, Statistic
+
 _CACHED = 1 << 15
 _BLOCK = 1 << 17  # indices drawn at once: bounds memory and stays in cache
 
@@ -37,17 +38,17 @@ def bca_quantile(
     return float(np.interp(level, scores, np.sort(resampled)))
 
 
-def bca(
-    x: np.ndarray,
-    delta: float,
-    rng: np.random.Generator,
-    size: int | None = None,
-    resamples: int = RESAMPLES,
-) -> float:
+def bca(x: Shifted, delta: float, size: int | None = None) -> float:
     """BCa for a mean; with `size`, the prediction of Algorithm 5.2."""
-    n = len(x)
-    means = _resampled_means(x, size or n, rng, resamples)
-    return bca_quantile(x.mean(), means, (x.sum() - x) / (n - 1), delta)
+    values, n = x.values, len(x.values)
+    means = _resampled_means(values, size or n, x.rng, x.resamples)
+    return bca_quantile(values.mean(), means, (values.sum() - values) / (n - 1), delta)
+
+
+def bca_of(statistic: Statistic, delta: float, recounts: Iterable[np.ndarray]) -> float:
+    """Algorithms 4.9 and 5.2, on the blocks of counts that `recounts` yields."""
+    resampled = np.concatenate([statistic.recounted(counts) for counts in recounts])
+    return bca_quantile(statistic.estimate(), resampled, statistic.jackknife(), delta)
 
 
 def _resampled_means(
@@ -63,3 +64,15 @@ def _resampled_means(
     for piece, draws in zip(pieces, shares.T, strict=True):
         totals += [piece.take(rng.integers(len(piece), size=count)).sum() for count in draws]
     return totals / size
+
+
+BOUNDS = [
+    BoundMethod(
+        name="bca",
+        lower=bca,
+        predict=bca,
+        of_statistic=bca_of,
+        needs_floor=False,
+        easily_flattered=False,
+    )
+]

@@ -1,36 +1,94 @@
 """A lower bound that holds at every moment (Waudby-Smith and Ramdas, arXiv:2010.09686)."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
+from safe_rl.bounds.base import BoundMethod, Shifted
+from safe_rl.bounds.gaffke import summarise
+
 # Stakes evenly spaced in log-odds: small ones suit heavy tails, large ones near-constant samples.
 _STAKES = expit(np.linspace(-8, 4, 16))[:, None]
 _BLOCK = 8192
+# Where a running tally of samples in [0, 1] keeps them. It is its own mirror image.
+GRID = np.concatenate([[0], expit(np.linspace(-14, 14, 511)), [1]])
+
+
+def _log_factors(x: np.ndarray, m: float) -> np.ndarray:
+    return np.log1p(_STAKES * (np.minimum(x, m * 1e100) / m - 1))
+
+
+def _log_mean(log_wealth: np.ndarray) -> np.ndarray:
+    best = log_wealth.max(axis=0)
+    return best + np.log(np.exp(log_wealth - best).mean(axis=0))
 
 
 def peak_log_wealth(x: np.ndarray, m: float) -> float:
     """max over t of log mean_λ Π_{i≤t} (1 + λ(xᵢ/m − 1)), for samples ≥ 0 in their order."""
     peak, carried = 0.0, np.zeros_like(_STAKES)
     for start in range(0, len(x), _BLOCK):
-        gains = np.minimum(x[start : start + _BLOCK], m * 1e100) / m - 1
-        wealth = carried + np.cumsum(np.log1p(_STAKES * gains), axis=1)
-        best = wealth.max(axis=0)
-        peak = max(peak, (best + np.log(np.exp(wealth - best).mean(axis=0))).max())
-        carried = wealth[:, -1:]
+        wealth = carried + np.cumsum(_log_factors(x[start : start + _BLOCK], m), axis=1)
+        peak, carried = max(peak, _log_mean(wealth).max()), wealth[:, -1:]
     return peak
 
 
-def betting(x: np.ndarray, delta: float) -> float:
-    """The largest m against which the wealth has ever reached 1/δ (Ville's inequality)."""
-    if x.max() == 0:
+def final_log_wealth(x: np.ndarray, counts: np.ndarray, m: float) -> float:
+    """log mean_λ Π (1 + λ(xᵢ/m − 1))^countᵢ, which is the same in every order."""
+    blocks = (slice(start, start + _BLOCK) for start in range(0, len(x), _BLOCK))
+    return float(_log_mean(np.sum([_log_factors(x[b], m) @ counts[b] for b in blocks], axis=0)))
+
+
+def _largest_refuted(log_wealth: Callable[[float], float], largest: float, delta: float) -> float:
+    """The largest m against which the wealth reaches 1/δ (Ville's inequality)."""
+    if largest == 0:
         return 0.0
 
     def excess(log_m: float) -> float:
-        return peak_log_wealth(x, np.exp(log_m)) + np.log(delta)
+        return log_wealth(np.exp(log_m)) + np.log(delta)
 
-    top = np.log(x.max())
+    top = np.log(largest)
     bottom = max(top - 300, -690)
     if bottom >= top or excess(bottom) <= 0:
         return 0.0
     return float(np.exp(brentq(excess, bottom, top, xtol=1e-10) - 1e-10))
+
+
+def betting(x: np.ndarray, delta: float) -> float:
+    """The bound from the peak of the wealth, for samples in the order in which they began."""
+    return _largest_refuted(lambda m: peak_log_wealth(x, m), x.max(), delta)
+
+
+def from_counts(x: np.ndarray, counts: np.ndarray, delta: float) -> float:
+    """The bound from the final wealth. It never exceeds `betting`'s in the samples' true order."""
+    x, counts = x[counts > 0], counts[counts > 0]
+    return _largest_refuted(lambda m: final_log_wealth(x, counts, m), x.max(initial=0), delta)
+
+
+def tally(x: np.ndarray) -> np.ndarray:
+    """Counts on `GRID` for samples in [0, 1], each shared between its neighbours to keep its mean.
+
+    A log-factor is concave in the sample, so this only lowers the wealth and the bound stays valid.
+    """
+    left = np.minimum(np.searchsorted(GRID, x, "right"), len(GRID) - 1) - 1
+    share = (x - GRID[left]) / (GRID[left + 1] - GRID[left])
+    return np.bincount(left, 1 - share, len(GRID)) + np.bincount(left + 1, share, len(GRID))
+
+
+def _lower(x: Shifted, delta: float) -> float:
+    if x.in_order:
+        return betting(x.values, delta)
+    return from_counts(*np.unique(x.values, return_counts=True), delta)
+
+
+def _predict(x: Shifted, delta: float, size: int) -> float:
+    values, counts = summarise(x.values)
+    return from_counts(values, counts * (size / len(x.values)), delta)
+
+
+BOUNDS = [
+    BoundMethod(
+        name="betting", lower=_lower, exact=True, predict=_predict, least_samples=1, anytime=True
+    )
+]

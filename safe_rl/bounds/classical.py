@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.special import stdtrit
 
+from safe_rl.bounds.base import BoundMethod
+
 
 def chernoff_hoeffding(x: np.ndarray, delta: float, width: float | np.ndarray) -> float:
     """Theorem 17: mean − √(ln(1/δ)·Σ widthᵢ² / 2n²)."""
@@ -48,11 +50,57 @@ def student(x: np.ndarray, delta: float, size: int | None = None) -> float:
     return float(x.mean() + x.std(ddof=1) / np.sqrt(n) * stdtrit(n - 1, delta))
 
 
-def bottou(weights: np.ndarray, returns: np.ndarray, delta: float) -> float:
+def bottou(x: np.ndarray, weights: np.ndarray, delta: float) -> float:
     """Algorithm 4.10 (BEA): drop weights from the fifth largest up, then MPeB. Approximate.
 
     Only weights above the threshold are dropped, as in the text of §4.7. The pseudocode drops ties
     too, which would discard every episode of an on-policy log.
     """
     threshold = np.partition(weights, -5)[-5]
-    return maurer_pontil(np.where(weights > threshold, 0, weights) * returns, delta, threshold)
+    return maurer_pontil(np.where(weights > threshold, 0, x), delta, threshold)
+
+
+STUDENT = BoundMethod(
+    name="ttest",
+    lower=lambda x, delta: student(x.values, delta),
+    predict=lambda x, delta, size: student(x.values, delta, size),
+    needs_floor=False,
+)
+BOUNDS = [
+    STUDENT,
+    BoundMethod(
+        name="ch",
+        lower=lambda x, delta: chernoff_hoeffding(x.values, delta, x.width),
+        exact=True,
+        least_samples=1,
+        needs_ceiling=True,
+    ),
+    BoundMethod(
+        name="mpeb",
+        lower=lambda x, delta: maurer_pontil(x.values, delta, x.width.max()),
+        exact=True,
+        needs_ceiling=True,
+    ),
+    BoundMethod(
+        name="am",
+        lower=lambda x, delta: anderson_massart(x.values, delta),
+        exact=True,
+        least_samples=1,
+        needs_identical=True,
+    ),
+    BoundMethod(
+        name="bm",
+        lower=lambda x, delta: bubeck_maurer(x.values, delta, x.width.max()),
+        exact=True,
+        needs_ceiling=True,
+        needs_identical=True,
+        needs_mixing=True,
+    ),
+    BoundMethod(
+        name="bea",
+        lower=lambda x, delta: bottou(x.values, x.weights, delta),
+        least_samples=5,
+        needs_identical=True,
+        needs_weights=True,
+    ),
+]

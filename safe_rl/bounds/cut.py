@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from safe_rl.bounds.classical import bernstein
+from safe_rl.bounds.base import BoundMethod, Shifted
+from safe_rl.bounds.classical import anderson_massart, bernstein
 
 _LEAST_THRESHOLD = 1.0  # c_min, in the samples' units
 
@@ -47,16 +48,54 @@ def split_threshold(
     return post, best_threshold(pre, delta, len(post))
 
 
-def cut(x: np.ndarray, delta: float, rng: np.random.Generator) -> float:
+def cut(x: Shifted, delta: float) -> float:
     """Algorithm 4.11."""
-    post, c = split_threshold(x, delta, rng)
+    if x.thresholds is not None:
+        return cut_at(x.values, delta, x.thresholds)
+    post, c = split_threshold(x.values, delta, x.rng)
     return cut_at(post, delta, c)
 
 
-def predict_cut(x: np.ndarray, delta: float, size: int, rng: np.random.Generator) -> float:
+def cut_or_am(x: Shifted, delta: float) -> float:
+    """§4.11: the better of CUT and AM, each at half of δ."""
+    return max(cut(x, delta / 2), anderson_massart(x.values, delta / 2))
+
+
+def confidence(x: Shifted, value: float) -> float:
+    """Corollary 7, by default with the threshold that δ = 0.05 would choose."""
+    if x.thresholds is not None:
+        return confidence_at(x.values, value, x.thresholds)
+    post, c = split_threshold(x.values, 0.05, x.rng)
+    return confidence_at(post, value, c)
+
+
+def predict_cut(x: Shifted, delta: float, size: int) -> float:
     """Algorithm 5.1: the bound that `size` such samples are predicted to give."""
-    if len(x) == 2:  # none can be spared to choose c
-        return cut_at(x, delta, best_threshold(x, delta, size), size)
-    spared = 1 if len(x) < 200 else len(x) // 20
-    x = rng.permutation(x)
-    return cut_at(x[spared:], delta, best_threshold(x[:spared], delta, size), size)
+    values = x.values
+    if len(values) == 2:  # none can be spared to choose c
+        return cut_at(values, delta, best_threshold(values, delta, size), size)
+    spared = 1 if len(values) < 200 else len(values) // 20
+    values = x.rng.permutation(values)
+    return cut_at(values[spared:], delta, best_threshold(values[:spared], delta, size), size)
+
+
+CUT = BoundMethod(
+    name="cut",
+    lower=cut,
+    exact=True,
+    predict=predict_cut,
+    confidence=confidence,
+    collapses=True,
+    easily_flattered=False,
+)
+BOUNDS = [
+    CUT,
+    BoundMethod(
+        name="cut+am",
+        lower=cut_or_am,
+        exact=True,
+        predict=predict_cut,
+        needs_identical=True,
+        collapses=True,
+    ),
+]

@@ -14,6 +14,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, ndtri
 
+from safe_rl.bounds.base import BoundMethod, Shifted
+
 _LARGEST_RATIO = 1e100  # lowering a sample keeps the bound valid, and this keeps squares finite
 _SERIES_RADIUS = 0.5
 _SERIES_TERMS = 16
@@ -190,3 +192,20 @@ def saddlepoint_bound(x: np.ndarray, counts: np.ndarray, delta: float) -> np.nda
         slope = np.clip((new_miss - miss) / np.where(moved, step, 1), 0.05, 20)
         slope, miss = np.where(moved, slope, 1), new_miss
     return np.where(empty, 0.0, m * scale)
+
+
+def _predict(x: Shifted, delta: float, size: int) -> float:
+    values, counts = summarise(x.values)
+    return float(saddlepoint_bound(values, counts * (size / len(x.values)), delta))
+
+
+GAFFKE = BoundMethod(
+    name="gaffke",
+    lower=lambda x, delta: gaffke(x.values, delta),
+    exact=True,
+    predict=_predict,
+    predict_rows=saddlepoint_bound,
+    confidence=lambda x, value: 1.0 if value <= 0 else 1 - tail_probability(x.values, value),
+    least_samples=1,
+)
+BOUNDS = [GAFFKE]

@@ -1,41 +1,31 @@
 """One validated entrance to every bound (thesis Algorithm 4.7)."""
 
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from safe_rl import _checks
-from safe_rl.bounds import bca, betting, classical, cut, gaffke
+from safe_rl import _checks, _plugins
+from safe_rl._types import RngLike
+from safe_rl.bounds.base import BoundMethod, Shifted
+from safe_rl.bounds.cut import CUT
+
+_ALL: dict[str, BoundMethod] = _plugins.gather("safe_rl.bounds", "BOUNDS")
+METHODS = {name: method for name, method in _ALL.items() if not method.needs_weights}  # for arrays
 
 
-@dataclass(frozen=True)
-class Method:
-    """What a bound promises and what it needs."""
-
-    exact: bool = True
-    needs_floor: bool = True
-    needs_ceiling: bool = False
-    needs_identical: bool = False
-    least_samples: int = 2
+def named(
+    name: str, argument: str = "bound", able: Callable[[BoundMethod], object] = bool
+) -> BoundMethod:
+    """The bound of that name, among those that `able` accepts."""
+    return _ALL[_checks.choice(argument, name, [n for n, m in _ALL.items() if able(m)])]
 
 
-METHODS = {
-    "gaffke": Method(least_samples=1),
-    "betting": Method(least_samples=1),
-    "cut": Method(),
-    "cut+am": Method(needs_identical=True),
-    "ch": Method(needs_ceiling=True, least_samples=1),
-    "mpeb": Method(needs_ceiling=True),
-    "am": Method(needs_identical=True, least_samples=1),
-    "bm": Method(needs_ceiling=True, needs_identical=True),
-    "ttest": Method(exact=False, needs_floor=False),
-    "bca": Method(exact=False, needs_floor=False),
-}
-PREDICTABLE = ("gaffke", "cut", "ttest", "bca")
+def _for_arrays(name: str) -> BoundMethod:
+    return METHODS[_checks.choice("method", name, METHODS)]
 
 
 def lower_bound(
@@ -45,7 +35,7 @@ def lower_bound(
     *,
     low: float = 0.0,
     high: ArrayLike | None = None,
-    seed: Any = None,
+    seed: RngLike = None,
     thresholds: ArrayLike | None = None,
 ) -> float:
     """A 1−δ lower confidence bound on the mean of independent samples.
@@ -53,17 +43,20 @@ def lower_bound(
     Args:
         x: The samples, shape (n,). `betting` reads them in this order.
         delta: The chance that the bound exceeds the mean.
-        method: One of `METHODS`. `ttest` and `bca` are approximate; the others are exact.
+        method: gaffke, betting, cut, cut+am, ch, mpeb, am or bm, which are exact; or ttest or bca.
         low: The least value that a sample could have taken, known before seeing any.
         high: The greatest, for `ch`, `mpeb` and `bm`; one number or one a sample.
         seed: For the methods that draw: `cut`, `cut+am` and `bca`.
         thresholds: For `cut`, where to collapse each sample. They must not depend on `x`.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> round(srl.bounds.lower_bound([1] * 30 + [0] * 70, 0.05), 3)
+        0.225
     """
-    delta = _checks.fraction("delta", delta)
-    y, low, width = _shifted(x, method, low, high)
-    if thresholds is not None:
-        return low + cut.cut_at(y, delta, _thresholds(thresholds, method, y, low))
-    return low + _bound(y, delta, method, width, np.random.default_rng(seed))
+    bound, delta = _for_arrays(method), _checks.fraction("delta", delta)
+    shifted, low = shift(x, bound, low, high, seed, thresholds)
+    return low + bound.lower(shifted, delta)
 
 
 def upper_bound(
@@ -73,10 +66,25 @@ def upper_bound(
     *,
     high: float,
     low: float | None = None,
-    seed: Any = None,
+    seed: RngLike = None,
 ) -> float:
-    """A 1−δ upper confidence bound for samples at most `high`, by reflection (§4.9.2)."""
-    x, _, _ = _shifted(x, "ttest", 0, high)
+    """A 1−δ upper confidence bound on the mean, by reflection (§4.9.2).
+
+    Args:
+        x: The samples, shape (n,).
+        delta: The chance that the bound falls below the mean.
+        method: As in `lower_bound`.
+        high: The greatest value that a sample could have taken, known before seeing any.
+        low: The least, for `ch`, `mpeb` and `bm`.
+        seed: For the methods that draw.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> round(srl.bounds.upper_bound([0] * 100, 0.05, high=1), 3)
+        0.03
+    """
+    x = _flat(x, _for_arrays(method))
+    _ceiling(x, high)
     ceiling = None if low is None else -low
     return -lower_bound(-x, delta, method, low=-high, high=ceiling, seed=seed)
 
@@ -88,30 +96,40 @@ def confidence(
     *,
     low: float = 0.0,
     high: ArrayLike | None = None,
-    seed: Any = None,
+    seed: RngLike = None,
     thresholds: ArrayLike | None = None,
 ) -> float:
     """The largest 1−δ at which `lower_bound` reaches `value` (Corollary 7, for any method).
 
-    Without `thresholds`, CUT uses the threshold that it would choose at δ = 0.05.
+    Args:
+        x: The samples, shape (n,).
+        value: The lower bound to be confident in.
+        method: As in `lower_bound`.
+        low: The least value that a sample could have taken.
+        high: The greatest, for `ch`, `mpeb` and `bm`.
+        seed: For the methods that draw.
+        thresholds: For `cut`. Without them it uses the one that it would choose at δ = 0.05.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> round(srl.bounds.confidence([1] * 30 + [0] * 70, 0.225), 2)
+        0.95
     """
-    y, low, width = _shifted(x, method, low, high)
+    bound, fixed = _for_arrays(method), int(np.random.default_rng(seed).integers(2**63))
+    shifted, low = shift(x, bound, low, high, fixed, thresholds)
     value = _checks.finite("value", value) - low
-    seed = np.random.default_rng(seed).integers(2**63)
-    if thresholds is not None:
-        return cut.confidence_at(y, value, _thresholds(thresholds, method, y, low))
-    if method == "gaffke":
-        return 1.0 if value <= 0 else 1 - gaffke.tail_probability(y, value)
-    if method == "cut":
-        post, c = cut.split_threshold(y, 0.05, np.random.default_rng(seed))
-        return cut.confidence_at(post, value, c)
+    if bound.confidence is not None:
+        return bound.confidence(shifted, value)
+    return invert(lambda delta: bound.lower(shifted, delta) - value, -30, 30)
 
-    def excess(log_odds: float) -> float:
-        return _bound(y, expit(log_odds), method, width, np.random.default_rng(seed)) - value
 
-    if excess(-30) >= 0:
-        return float(expit(30))
-    return 0.0 if excess(30) < 0 else float(expit(-brentq(excess, -30, 30)))
+def invert(excess: Callable[[float], float], least: float, most: float) -> float:
+    """1−δ for the δ at which `excess` rises through 0, between two log-odds of δ."""
+    if excess(expit(least)) >= 0:
+        return float(expit(-least))
+    if excess(expit(most)) < 0:
+        return 0.0
+    return float(expit(-brentq(lambda log_odds: excess(expit(log_odds)), least, most, xtol=1e-9)))
 
 
 def predicted_bound(
@@ -121,91 +139,77 @@ def predicted_bound(
     *,
     size: int,
     low: float = 0.0,
-    seed: Any = None,
+    seed: RngLike = None,
 ) -> float:
     """The bound that `size` samples like `x` are predicted to give (Algorithms 5.1 and 5.2).
 
     A prediction carries no guarantee.
+
+    Args:
+        x: The samples at hand, shape (n,).
+        delta: That of the bound to predict.
+        method: gaffke, betting, cut, cut+am, ttest or bca.
+        size: How many samples the bound would get.
+        low: The least value that a sample could have taken.
+        seed: For the methods that draw.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> round(srl.bounds.predicted_bound([1] * 30 + [0] * 70, 0.05, size=10_000), 2)
+        0.29
     """
-    _checks.choice("method for a prediction", method, PREDICTABLE)
+    bound = named(method, "method for a prediction", lambda method: method.predict)
     delta, size = _checks.fraction("delta", delta), _checks.count("size", size, least=2)
-    y, low, _ = _shifted(x, method, low, None)
-    return low + predict(y, delta, method, size, seed)
+    shifted, low = shift(x, bound, low, None, seed)
+    return low + bound.predict(shifted, delta, size)  # type: ignore[misc]
 
 
-def predict(
-    y: np.ndarray, delta: float, method: str, size: int, seed: Any, resamples: int = bca.RESAMPLES
-) -> float:
-    """`predicted_bound` for valid samples with the floor 0. Gaffke's stands in for the rest."""
-    if method in ("cut", "cut+am"):
-        return cut.predict_cut(y, delta, size, np.random.default_rng(seed))
-    if method == "bca":
-        return bca.bca(y, delta, np.random.default_rng(seed), size, resamples)
-    if method == "ttest":
-        return classical.student(y, delta, size)
-    values, counts = gaffke.summarise(y)
-    return float(gaffke.saddlepoint_bound(values, counts * (size / len(y)), delta))
-
-
-def _bound(y: np.ndarray, delta: float, method: str, width: Any, rng: np.random.Generator) -> float:
-    match method:
-        case "gaffke":
-            return gaffke.gaffke(y, delta)
-        case "betting":
-            return betting.betting(y, delta)
-        case "cut":
-            return cut.cut(y, delta, rng)
-        case "cut+am":  # §4.11: each gets half of δ
-            return max(cut.cut(y, delta / 2, rng), classical.anderson_massart(y, delta / 2))
-        case "ch":
-            return classical.chernoff_hoeffding(y, delta, width)
-        case "mpeb":
-            return classical.maurer_pontil(y, delta, width.max())
-        case "am":
-            return classical.anderson_massart(y, delta)
-        case "bm":
-            return classical.bubeck_maurer(y, delta, width.max())
-        case "ttest":
-            return classical.student(y, delta)
-    return bca.bca(y, delta, rng)
-
-
-def _shifted(
-    x: ArrayLike, method: str, low: float, high: ArrayLike | None
-) -> tuple[np.ndarray, float, np.ndarray | None]:
-    """Check the samples and move their floor to 0. Returns them, the shift and their range."""
-    needs = METHODS[_checks.choice("method", method, METHODS)]
-    x = np.asarray(x, dtype=float)
-    if x.ndim != 1 or len(x) < needs.least_samples:
-        raise ValueError(
-            f"too few samples, or the wrong shape: got {x.shape}; "
-            f"pass {method} a flat array of at least {needs.least_samples}"
-        )
-    if not np.isfinite(x).all():
-        raise ValueError(f"sample {np.argmin(np.isfinite(x))} is NaN or infinite; fix its source")
-    low = _checks.finite("low", low) if needs.needs_floor else 0.0
-    if needs.needs_floor and x.min() < low:
+def shift(
+    x: ArrayLike,
+    bound: BoundMethod,
+    low: float,
+    high: ArrayLike | None,
+    seed: RngLike,
+    thresholds: ArrayLike | None = None,
+) -> tuple[Shifted, float]:
+    """Check the samples and move their floor to 0. Returns them and the shift."""
+    x = _flat(x, bound)
+    low = _checks.finite("low", low) if bound.needs_floor else 0.0
+    if bound.needs_floor and x.min() < low:
         raise ValueError(
             f"a sample is {x.min():g}, below low={low:g}; pass the least value possible as low"
         )
-    if high is None:
-        if needs.needs_ceiling:
-            raise ValueError(
-                f"{method} needs high, the greatest value that a sample could have taken "
-                "(the largest one seen would void the guarantee); pass it, or use gaffke"
-            )
-        return x - low, low, None
+    if high is None and bound.needs_ceiling:
+        raise ValueError(
+            f"{bound.name} needs high, the greatest value that a sample could have taken "
+            "(the largest one seen would void the guarantee); pass it, or use gaffke"
+        )
+    shifted = Shifted(x - low, None if high is None else _ceiling(x, high) - low, seed)
+    if thresholds is None:
+        return shifted, low
+    c = np.asarray(thresholds, dtype=float) - low
+    if bound is not CUT or c.shape not in ((), x.shape) or not (np.isfinite(c) & (c > 0)).all():
+        raise ValueError("thresholds go with method='cut': pass one, or one a sample, above low")
+    return dataclasses.replace(shifted, thresholds=c), low
+
+
+def _flat(x: ArrayLike, bound: BoundMethod) -> np.ndarray:
+    x = np.asarray(x, dtype=float)
+    if x.ndim != 1 or len(x) < bound.least_samples:
+        raise ValueError(
+            f"too few samples, or the wrong shape: got {x.shape}; "
+            f"pass {bound.name} a flat array of at least {bound.least_samples}"
+        )
+    if not np.isfinite(x).all():
+        raise ValueError(f"sample {np.argmin(np.isfinite(x))} is NaN or infinite; fix its source")
+    return x
+
+
+def _ceiling(x: np.ndarray, high: ArrayLike) -> np.ndarray:
     high = np.asarray(high, dtype=float)
     if not (np.isfinite(high) & (x <= high)).all():
         raise ValueError(
             f"high must be finite and at least every sample (the largest is {x.max():g}); "
             "pass the greatest value possible"
         )
-    return x - low, low, high - low
-
-
-def _thresholds(thresholds: ArrayLike, method: str, y: np.ndarray, low: float) -> np.ndarray:
-    c = np.asarray(thresholds, dtype=float) - low
-    if method != "cut" or c.shape not in ((), y.shape) or not (np.isfinite(c) & (c > 0)).all():
-        raise ValueError("thresholds go with method='cut': pass one, or one a sample, above low")
-    return c
+    return high

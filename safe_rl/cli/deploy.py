@@ -1,10 +1,11 @@
 """`safe-rl deploy`."""
 
 import argparse
+import functools
 from pathlib import Path
 
 from safe_rl import _parallel
-from safe_rl.agents.deployment import SafeDeployment
+from safe_rl.agents.deployment import SafeDeployment, resume_or_start
 from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes
 
@@ -34,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Test the candidate against the incumbent."""
-    verdict.check_outputs([args.output, args.record], [args.incumbent, args.candidate, args.data])
+    inputs = [args.incumbent, args.candidate, args.data]
+    is_its_own = args.record and Path(args.incumbent).resolve() == args.record.resolve()
+    verdict.check_outputs([args.output], args.record, inputs[1:] if is_its_own else inputs)
     arguments.import_packages(args.gym_packages)
     incumbent = models.load(args.incumbent, args, args.incumbent_vec_normalize)
     candidate = models.load(args.candidate, args, args.candidate_vec_normalize)
@@ -48,17 +51,19 @@ def run(args: argparse.Namespace) -> int:
     spec = arguments.spec_from(args) or (None if data is None else data.spec)
     options = verdict.gate_options(args)
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
-    if args.record and args.record.exists():
-        live = SafeDeployment.load(args.record, env, n_jobs=args.n_jobs)
-        asked = SafeDeployment(incumbent, env, **options)
-        if not live.has_terms_of(asked) or live.policy.fingerprint != incumbent.fingerprint:
-            raise ValueError(
-                f"{args.record} has another running policy or other settings; "
-                "pass its last certified policy and its settings, or start a new record"
-            )
+    if args.record is None:
+        live = SafeDeployment(incumbent, env, **options)
     else:
-        live = SafeDeployment(incumbent, env, path=args.record, **options)
+        live = resume_or_start(args.record, incumbent, env, **options)
+    running = live.policy
+    if running.fingerprint != incumbent.fingerprint:
+        raise ValueError(
+            f"{args.record} has another running policy; pass the record itself as --incumbent, "
+            "or start a new record"
+        )
     episodes = args.episodes if data is None else None
-    with _parallel.cluster(args.scheduler):
-        decision = live.propose(candidate, episodes, data=data, blend=args.blend)
+    with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
+        draft = functools.partial(drafts.add_policy, path=args.output)
+        proposal = (candidate, episodes, data, args.blend)
+        decision = live._propose(*proposal, expected=running, prepare=draft)
     return verdict.announce(decision, args, args.output)

@@ -3,8 +3,9 @@
 import argparse
 
 from safe_rl.cli import judge, logs, models
-from safe_rl.evidence import Evidence
-from safe_rl.gate import Decision, Rung, SafetyGate
+from safe_rl.gate import Rung, SafetyGate
+
+_MIX = "A candidate that stays closer to that one, such as a mixture of the two, needs less."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Test a candidate on a log."""
 
-    def test(gate: SafetyGate) -> tuple[Decision, Evidence]:
+    def prepare(gate: SafetyGate) -> judge.Test:
         candidate = args.column if args.policy is None else models.load(args.policy, args)
-        return gate.examine([Rung(candidate)], logs.read(args, may_stream=True), n_jobs=args.n_jobs)
+        rung, data = Rung(candidate, if_uncovered=_MIX), logs.read(args, may_stream=True)
+        return lambda: gate.examine([rung], data, n_jobs=args.n_jobs)
 
-    return judge.decide(args, test, {"Candidate": args.policy or f"the column {args.column}"})
+    return judge.decide(args, prepare, {"Candidate": args.policy or f"the column {args.column}"})

@@ -4,9 +4,8 @@ import argparse
 from pathlib import Path
 
 from safe_rl.cli import judge, logs, models
-from safe_rl.evidence import Evidence
-from safe_rl.gate import Decision, SafetyGate
-from safe_rl.improvement import search_and_test
+from safe_rl.gate import SafetyGate
+from safe_rl.improvement import find
 from safe_rl.search import SEARCHES, imitation
 
 
@@ -27,16 +26,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Search part of a log for a better policy, and test it on the rest."""
 
-    def test(gate: SafetyGate) -> tuple[Decision, Evidence]:
+    def prepare(gate: SafetyGate) -> judge.Test:
         start = args.policy if args.policy in imitation.NAMED else models.load(args.policy, args)
-        data = logs.read(args, may_stream=False)
-        return search_and_test(
-            start, data, gate, args.search, args.seed, args.train_fraction, args.n_jobs
-        )
+        data, search = logs.read(args, may_stream=False), SEARCHES[args.search]
+        found = find(search, start, data, gate, args.seed, args.train_fraction, args.n_jobs)
+        return lambda: found.test(gate)
 
     return judge.decide(
         args,
-        test,
+        prepare,
         {"Candidate": f"found by a {args.search} search from {args.policy}"},
         args.output,
     )

@@ -2,15 +2,14 @@
 
 import argparse
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import FileLock
-
-from safe_rl import _archive, _parallel
+from safe_rl import _parallel
 from safe_rl.cli import arguments, logs, models, verdict
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, SafetyGate
+
+Test = Callable[[], tuple[Decision, Evidence]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,25 +27,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def decide(
     args: argparse.Namespace,
-    test: Callable[[SafetyGate], tuple[Decision, Evidence]],
+    prepare: Callable[[SafetyGate], Test],
     inputs: dict[str, str],
     output: Path | None = None,
 ) -> int:
-    """Run `test` on the gate that the flags describe, and report on it."""
-    verdict.check_outputs([output, args.report, args.record], [args.log, args.policy])
-    gate = SafetyGate(**verdict.gate_options(args), seed=args.seed)
-    with ExitStack() as stack:
-        stack.enter_context(_parallel.cluster(args.scheduler))
-        if args.record:
-            stack.enter_context(FileLock(f"{args.record}.lock"))
-        if args.record and args.record.exists():
-            past = _archive.load(args.record, {"gate": SafetyGate.from_state})
-            gate.tests, gate.delta_spent, gate.tested = past.tests, past.delta_spent, past.tested
-        decision, evidence = test(gate)
-        if args.record:
-            _archive.save(args.record, "gate", gate.to_state())
-    if args.report:
-        from safe_rl.report.page import write_report
+    """Report on a test at the gate that the flags describe.
 
-        write_report(args.report, decision, evidence, {"Log": str(args.log)} | inputs)
+    Args:
+        prepare: Reads the log and does any search, and returns the test itself. Only that keeps
+            other processes out of the record.
+    """
+    verdict.check_outputs([output, args.report], args.record, [args.log, args.policy])
+    gate = SafetyGate(**verdict.gate_options(args), seed=args.seed, record=args.record)
+    with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
+        test = prepare(gate)
+        with gate._budget.transaction():
+            decision, evidence = test()
+            drafts.add_policy(decision, output)
+            if args.report:
+                from safe_rl.report.page import write_report
+
+                described = {"Log": str(args.log)} | inputs
+                write_report(drafts.path_for(args.report), decision, evidence, described)
     return verdict.announce(decision, args, output)

@@ -1,12 +1,15 @@
 """The flags and the output of the commands that end in a decision."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
+from safe_rl import _archive
 from safe_rl.cli import arguments
 from safe_rl.gate import Decision
+from safe_rl.policies import Policy
 
 
 def add_gate(parser: argparse.ArgumentParser, *, default: str | None) -> None:
@@ -27,20 +30,36 @@ def gate_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-def check_outputs(outputs: list[Any], inputs: list[Any]) -> None:
-    """Refuse to write over an input, before any work is done."""
+def check_outputs(outputs: list[Any], record: Path | None, inputs: list[Any]) -> None:
+    """Refuse an output that is an input or cannot be written, before any δ is spent."""
     taken = {Path(f"{path}{end}").resolve() for path in inputs if path for end in ("", ".zip")}
-    for path in filter(None, outputs):
+    for path in filter(None, [*outputs, record]):
         if Path(path).resolve() in taken or Path(path).is_dir():
             raise ValueError(f"{path} is an input or a folder; write to a file of another name")
         taken.add(Path(path).resolve())
+        if path is not record:
+            _archive.check_writable(path)
+
+
+class Drafts(contextlib.ExitStack):
+    """Outputs are drafted before a decision is committed, and take their names after it.
+
+    So a full disk costs no δ, and no policy appears whose test is not on record.
+    """
+
+    def path_for(self, path: Path) -> Path:
+        """Where to write what becomes `path` when the block ends well."""
+        return self.enter_context(_archive.atomic(path))
+
+    def add_policy(self, decision: Decision, path: Path | None) -> None:
+        """The certified policy, if there is one and it is wanted."""
+        if path is not None and isinstance(decision.policy, Policy):
+            decision.policy.save(self.path_for(path))
 
 
 def announce(decision: Decision, args: argparse.Namespace, output: Path | None = None) -> int:
-    """Write the policy if it passed, print the verdict, and return the exit code."""
+    """Print the verdict, and return the exit code."""
     written = output if decision else None
-    if written:
-        decision.policy.save(written)
     if args.json:
         extra = {
             "exact": decision.exact,

@@ -1,5 +1,5 @@
-"""Importance sampling: a candidate's weights and the rewards in, samples or estimates out."""
+"""Importance sampling: a candidate's weights and an outcome in, samples out."""
 
-from safe_rl.estimators.samples import Stopped
+from safe_rl.estimators.stopped import Stopped
 
 __all__ = ["Stopped"]

@@ -7,67 +7,127 @@ from collections.abc import Callable
 
 import numpy as np
 
-from safe_rl.bounds import gaffke
-from safe_rl.estimators import samples
-from safe_rl.estimators.samples import Estimator, Stopped
-from safe_rl.estimators.trace import Trace
+from safe_rl.bounds.base import BoundMethod
+from safe_rl.bounds.gaffke import summarise
+from safe_rl.data.behavior import tag
+from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.log import Log
+from safe_rl.estimators.base import Estimator, Pilot, Plan
+from safe_rl.estimators.importance import IS
+from safe_rl.estimators.per_decision import NPDIS
+from safe_rl.estimators.samples import Samples
+from safe_rl.estimators.self_normalised import CWPDIS
+from safe_rl.estimators.stopped import Stopped, stop
+from safe_rl.estimators.trace import Candidate, Trace, trace
 from safe_rl.estimators.weighted import weighted_mean
+from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
 
-PILOT_SHARE, LARGEST_PILOT, LEAST_FOR_PILOT = 0.1, 5000, 100
+_PILOT_SHARE, _LARGEST_PILOT, _LEAST_FOR_PILOT = 0.1, 5000, 100
 _CLEAR_GAIN = 0.75  # another estimator must cut the predicted loss to this share of the default's
 _NEAR_BEST = 1.1
+_MANY = 10**6  # stands for the size of a log that is too large to hold
 
 
-def from_size(bound: str, spec: ReturnSpec, size: int) -> str:
+class Auto(Estimator):
+    """Stands for another estimator, which `chosen_on` or `chosen_for` picks."""
+
+    name = "auto"
+
+    def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
+        raise ValueError("'auto' chooses for a bound; name the estimator, such as cwpdis")
+
+    def objection(self, bound: BoundMethod) -> None:
+        return None
+
+    def chosen_on(self, train: Trace, plan: Plan, size: int) -> Estimator:
+        spec = plan.quantity.outcome.spec
+        if plan.bound.predict_rows is None or not _has_rivals(train, spec):
+            return _from_size(plan.bound, spec, size)
+        return _choose(train, plan, plan.bound.predict_rows, size)
+
+    def chosen_for(
+        self, candidate: Candidate, data: Log, plan: Plan, n_jobs: int | None
+    ) -> tuple[Estimator, Pilot]:
+        whole, spec = data.in_memory(), plan.quantity.outcome.spec
+        by_size = _from_size(plan.bound, spec, _MANY if whole is None else len(whole))
+        if plan.bound.predict_rows is None:
+            return by_size, Pilot()
+        if whole and not isinstance(candidate, str) and (whole.behaviors == tag(candidate)).all():
+            return IS, Pilot()  # on-policy: the samples are the outcomes themselves
+        first = data.first()
+        if not _has_rivals(trace(candidate, first[:1]), spec):
+            return by_size, Pilot()
+        total, pilot = 0, first[:0]
+        for size, part in data.map(_earliest, n_jobs):
+            total, pilot = total + size, _earliest(concatenate([pilot, part]))[1]
+        if total < _LEAST_FOR_PILOT:
+            return _from_size(plan.bound, spec, total), Pilot()
+        places = Pilot.places(pilot.identities)
+        cutoff = np.sort(places)[min(int(_PILOT_SHARE * total), len(pilot)) - 1]
+        pilot = pilot[np.argsort(places)[: np.sum(places <= cutoff)]]
+        return self.chosen_on(trace(candidate, pilot), plan, total - len(pilot)), Pilot(cutoff)
+
+
+ESTIMATORS = [Auto()]
+
+
+def _earliest(data: Episodes) -> tuple[int, Episodes]:
+    """The number of episodes, and those first in line for the pilot."""
+    if len(data) <= _LARGEST_PILOT:
+        return len(data), data
+    places = Pilot.places(data.identities)
+    return len(data), data[places <= np.partition(places, _LARGEST_PILOT - 1)[_LARGEST_PILOT - 1]]
+
+
+def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
     """The choice without data: the thesis's for its bounds, else NPDIS if its floor is cheap."""
-    if bound in ("bca", "bea"):
-        return "cwpdis" if bound == "bca" else "is"
-    size = 1000 if bound == "betting" else size  # a watched bound must not change as data arrives
+    if bound.of_statistic is not None:
+        return CWPDIS
+    size = 1000 if bound.anytime else size  # a watched bound must not change as data arrives
     # A floor of −f costs an exact bound about 3f/n.
-    return "is" if bound != "ttest" and -3 * samples.floor("npdis", spec) / size > 0.1 else "npdis"
+    costly = bound.needs_floor and -3 * NPDIS.floor(spec) / size > 0.1
+    return IS if costly or bound.needs_weights else NPDIS
 
 
-def has_rivals(trace: Trace) -> bool:
+def _has_rivals(trace: Trace, spec: ReturnSpec) -> bool:
     """Whether anything could beat NPDIS. It depends on what was logged, not on what happened."""
-    return trace.log_max_ratios is not None or samples.floor("npdis", trace.data.spec) < -1e-9
+    return trace.log_max_ratios is not None or NPDIS.floor(spec) < -1e-9
 
 
-def choose(trace: Trace, delta: float, size: int, relative: bool) -> Estimator:
-    """The estimator whose Gaffke bound on `size` other episodes is predicted to lose least.
+def _choose(trace: Trace, plan: Plan, predict: Callable[..., np.ndarray], size: int) -> Estimator:
+    """The estimator whose bound on `size` other episodes is predicted to lose least.
 
     The loss is the bound's distance below the samples' mean, plus the value that stopping gives up.
     The mean itself is left out: every estimator aims at the same one, and it is mostly noise.
     """
-    spec, returns = trace.data.spec, samples.normalised_returns(trace)
-    default = from_size("gaffke", spec, size)
-    if not has_rivals(trace):
-        return default
-    names = [default, "is" if default == "npdis" else "npdis"]
-    options: list[Estimator] = list(names)
-    rows, given_up = [samples.samples(trace, name) for name in names], [0.0, 0.0]
+    outcome, n = plan.quantity.outcome, len(trace.data)
+    default = _from_size(plan.bound, outcome.spec, size)
+    options: list[Estimator] = [default, IS if default is NPDIS else NPDIS]
+    rows = [option.samples(trace, outcome) for option in options]
+    caps, given_up = [np.inf] * 2, [0.0] * 2
     if trace.log_max_ratios is not None:
-        value = weighted_mean(trace.final_log_weights, returns)
+        value = weighted_mean(trace.final_log_weights, rows[0].outcomes)
         stop_chance = _stop_chance(trace)
         # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
         given_up = [value * stop_chance(size) / 2] * 2
+        at_stake = max(value, 1 / n)  # rewards too rare to show up here are still worth something
         for cap in 1 + np.geomspace(0.25, max(size / 3, 1), 9):
-            m, least = samples.stop(trace, cap)
-            seen = m @ ((least < returns) * np.maximum(value - least, 0)) / len(m)
+            at = stop(trace, outcome, cap)
+            seen = at.weights @ (at.stopped * np.maximum(at_stake - at.least, 0)) / n
             for centre in (value, value / 2):
-                options.append(Stopped(float(cap), min(centre, 1.0)))
-                rows.append(samples.centred(m, least, centre))
+                options.append(option := Stopped(float(cap), min(centre, 1.0)))
+                rows.append(option.centred(at))
+                caps.append(cap)
                 given_up.append(max(seen, value * stop_chance(cap)))
-    x = np.array(rows) - np.array([samples.floor(option, spec) for option in options])[:, None]
-    x = np.maximum(x + relative * (1 - returns), 0)
-    values, counts = gaffke.summarise(x)
-    bounds = gaffke.saddlepoint_bound(values, counts * size / len(returns), delta)
-    losses = x.mean(axis=1) - bounds + given_up
-    if losses.min() > _CLEAR_GAIN * losses[0]:
+    x = np.maximum([row.values - row.low for row in map(plan.quantity.of, rows)], 0)
+    values, counts = summarise(x)
+    losses = x.mean(axis=1) - predict(values, counts * size / n, plan.delta) + given_up
+    if losses.min() >= _CLEAR_GAIN * losses[0]:
         return default
     # Of the near-best, the largest cap: stops too rare to show up here would still cost value.
     near = np.flatnonzero(losses <= max(_NEAR_BEST * losses.min(), losses.min()))
-    return options[max(near, key=lambda i: (getattr(options[i], "cap", np.inf), -losses[i]))]
+    return options[max(near, key=lambda i: (caps[i], -losses[i]))]
 
 
 def _stop_chance(trace: Trace) -> Callable[[float], float]:

@@ -1,124 +1,168 @@
-"""Estimators that give one sample an episode, normalised so that returns lie in [0, 1].
+"""What an estimator hands to a bound. The gain over the incumbent is formed here, and only here."""
 
-Each sample's mean is at most the candidate's value. Each estimator comes with its floor: the least
-value that a sample could have taken, known before any outcome is seen.
-"""
-
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from safe_rl import _checks
-from safe_rl.estimators.trace import Trace, capped, running_sum
-from safe_rl.returns import ReturnSpec
+from safe_rl.bounds import methods
+from safe_rl.bounds.base import RESAMPLES, BoundMethod, Shifted
+from safe_rl.bounds.classical import STUDENT
+from safe_rl.bounds.gaffke import GAFFKE
+from safe_rl.estimators import weighted
+from safe_rl.estimators.trace import capped
+
+_COLUMNS = ("values", "log_weights", "outcomes")
+_FAR = 1e150  # a limit beyond this says nothing, and would overflow
+_MOST_TO_RESAMPLE = 500  # episodes; beyond this the bootstrap's normal limit is forecast enough
+_QUICK_RESAMPLES = 200
 
 
 @dataclass(frozen=True)
-class Stopped:
-    """The stopped estimator, X = M·G − centre·(M − 1). Choose it without the tested episodes.
+class Samples:
+    """One number an episode, whose mean is at most the candidate's normalised value or gain.
 
-    M is the episode's weight, stopped before the first step at which some action could take it past
-    `cap`. It is a martingale, so E[M] = 1 and the second term removes noise but no value.
+    Attributes:
+        low, high: The least and the greatest sample possible, known before any outcome is seen.
+        log_weights: Each episode's final log-weight.
+        outcomes: Each episode's own outcome, in [0, 1].
+        is_gain: Whether they concern the gain over the policy that logged the episodes.
     """
 
-    cap: float
-    centre: float
+    values: np.ndarray
+    low: float
+    high: float
+    log_weights: np.ndarray
+    outcomes: np.ndarray
+    is_gain: bool = False
 
-    def __post_init__(self) -> None:
-        _checks.fraction("centre", self.centre, closed=True)
-        if _checks.finite("cap", self.cap) <= 1:
-            raise ValueError(f"cap is {self.cap}; pass a number above 1")
+    def gain(self) -> Self:
+        """The samples less each episode's own outcome, which can be as large as 1."""
+        gain = dataclasses.replace(self, low=self.low - 1, is_gain=True)
+        return dataclasses.replace(gain, values=self.values - gain._own)
 
-    def __str__(self) -> str:
-        return f"stopped(cap={self.cap:.3g}, centre={self.centre:.3g})"
+    @property
+    def _own(self) -> np.ndarray | float:
+        return self.outcomes if self.is_gain else 0.0
 
+    def __len__(self) -> int:
+        return len(self.values)
 
-Estimator = str | Stopped
+    def __getitem__(self, index: Any) -> Self:
+        return self._with({name: getattr(self, name)[index] for name in _COLUMNS})
 
+    def joined(self, others: Sequence[Self]) -> Self:
+        """These samples, followed by those of other parts of the log."""
+        parts = (self, *others)
+        columns = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _COLUMNS}
+        limits = {"low": min(p.low for p in parts), "high": max(p.high for p in parts)}
+        return self._with(columns | limits)
 
-def normalised_returns(trace: Trace) -> np.ndarray:
-    """G of (2.5)."""
-    return np.clip(trace.data.spec.normalise(trace.data.returns), 0, 1)
+    def _with(self, changes: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **changes)
 
+    @property
+    def estimate(self) -> float:
+        """The estimator's own estimate."""
+        return float(self.values.mean())
 
-def importance(trace: Trace) -> np.ndarray:
-    """IS (§3.5): the whole weight times the normalised return."""
-    return capped(trace.final_log_weights) * normalised_returns(trace)
+    @property
+    def steady(self) -> float:
+        """WIS, which is biased but steadier than the samples' mean, and always a possible value."""
+        return weighted.weighted_mean(self.log_weights, self.outcomes) - float(np.mean(self._own))
 
+    @property
+    def steady_terms(self) -> np.ndarray:
+        """Terms whose mean is `steady`, and whose spread gives its standard error."""
+        return weighted.linearised(self.log_weights, self.outcomes) - self._own
 
-def per_decision(trace: Trace) -> np.ndarray:
-    """PDIS (§3.6): each reward times the weight so far."""
-    data = trace.data
-    terms = capped(trace.log_weights) * data.discounted_rewards
-    return data.spec.normalise(np.add.reduceat(terms, data.offsets[:-1]))
+    @property
+    def logged(self) -> float:
+        """The same quantity for the logging policy, as observed."""
+        return float(np.mean(self.outcomes - self._own))
 
+    @property
+    def effective_size(self) -> float:
+        """How many episodes the weights are worth."""
+        return weighted.effective_sample_size(self.log_weights)
 
-def normalised_per_decision(trace: Trace) -> np.ndarray:
-    """NPDIS (3.17). The steps after an episode's end, at reward 0, enter in closed form."""
-    data, spec = trace.data, trace.data.spec
-    least = spec.reward_range[0]
-    terms = np.maximum(data.rewards - least, 0)
-    terms *= capped(trace.log_weights)
-    if spec.gamma < 1:
-        terms *= spec.discounts[data.steps]
-    padding = -least * spec.remaining[data.lengths] * capped(trace.final_log_weights)
-    return (np.add.reduceat(terms, data.offsets[:-1]) + padding) / spec.span + floor("npdis", spec)
+    def recentring(self, better_estimate: float) -> float:
+        """How far to move their mean towards a steadier estimate: no further than its noise."""
+        noise = 2 * self.values.std() / np.sqrt(len(self))
+        return float(np.clip(better_estimate - self.values.mean(), -noise, noise))
 
+    def lower(self, bound: BoundMethod, delta: float, seed: int | None, in_order: bool) -> float:
+        """The 1−δ lower bound on their mean."""
+        if (bound.needs_floor and self.low < -_FAR) or (bound.needs_ceiling and self.high > _FAR):
+            return -np.inf
+        high, values = self.high if bound.needs_ceiling else None, self.values
+        if bound.needs_floor:  # rounding aside, the samples are within their limits already
+            values = np.clip(values, self.low, high)
+        shifted, low = methods.shift(values, bound, self.low, high, seed)
+        weights = capped(self.log_weights) if bound.needs_weights else None
+        shifted = dataclasses.replace(shifted, in_order=in_order, weights=weights)
+        return low + bound.lower(shifted, delta)
 
-def stop(trace: Trace, cap: float) -> tuple[np.ndarray, np.ndarray]:
-    """M, and the least normalised return that each episode could still have had when M stopped."""
-    data, spec = trace.data, trace.data.spec
-    log_m, least = trace.final_log_weights.copy(), normalised_returns(trace)
-    rows = np.flatnonzero(trace.log_reach > np.log(cap))
-    if len(rows):
-        first = np.searchsorted(rows, data.offsets)
-        stopped = np.flatnonzero(np.diff(first))
-        rows, starts = rows[first[stopped]], data.offsets[stopped]
-        earned = running_sum(data.discounted_rewards.copy(), data.offsets)
-        worst = spec.reward_range[0] * spec.remaining[rows - starts]
-        worst += np.where(rows > starts, earned[rows - 1], 0)
-        log_m[stopped] = trace.log_weights_before[rows]
-        least[stopped] = np.clip(spec.normalise(worst), 0, least[stopped])
-    return np.minimum(capped(log_m), cap), least
+    def predict(
+        self, bound: BoundMethod, delta: float, size: int, seed: int | None, *, quick: bool = False
+    ) -> float:
+        """The bound that `size` such samples would give; Gaffke's stands in for one with no rule.
 
-
-def centred(m: np.ndarray, least: np.ndarray, centre: float) -> np.ndarray:
-    """The samples of `Stopped`, from the results of `stop`."""
-    return m * least - centre * (m - 1)
-
-
-def samples(trace: Trace, estimator: Estimator) -> np.ndarray:
-    """One sample an episode."""
-    if isinstance(estimator, Stopped):
-        return centred(*stop(trace, estimator.cap), estimator.centre)
-    by_name = {"is": importance, "pdis": per_decision, "npdis": normalised_per_decision}
-    return by_name[estimator](trace)
-
-
-def floor(estimator: Estimator, spec: ReturnSpec, max_ratio: float = np.inf) -> float:
-    """The least sample possible: (3.16) for PDIS, §3.7.1 for NPDIS with any return range."""
-    if isinstance(estimator, Stopped):
-        return -estimator.centre * (estimator.cap - 1)
-    if estimator == "is":
-        return 0.0
-    steps = _weighted_steps(spec, max_ratio) if estimator == "pdis" else spec.remaining[0]
-    return float(spec.normalise(spec.reward_range[0] and spec.reward_range[0] * steps))
-
-
-def ceiling(estimator: Estimator, spec: ReturnSpec, max_ratio: float) -> float:
-    """The greatest sample possible: (3.8), (3.15) and (3.19). Infinite if it overflows."""
-    low, high = spec.reward_range
-    if isinstance(estimator, Stopped):
-        return estimator.cap * (1 - estimator.centre) + estimator.centre
-    if estimator == "is":
-        with np.errstate(over="ignore"):
-            return float(np.float64(max_ratio) ** spec.horizon)
-    if estimator == "pdis":
-        return float(spec.normalise(high and high * _weighted_steps(spec, max_ratio)))
-    return (high - low) * _weighted_steps(spec, max_ratio) / spec.span + floor("npdis", spec)
+        Args:
+            quick: For a search, which compares thousands of forecasts and needs less precision.
+        """
+        low = self.low if bound.needs_floor else float(self.values.min())
+        if low < -_FAR:
+            return -np.inf
+        resamples = _QUICK_RESAMPLES if quick else RESAMPLES
+        shifted = Shifted(np.maximum(self.values - low, 0), seed=seed, resamples=resamples)
+        return low + (bound.predict or GAFFKE.predict)(shifted, delta, size)  # type: ignore[misc]
 
 
-def _weighted_steps(spec: ReturnSpec, max_ratio: float) -> float:
-    """Σ γᵗ⁻¹·ςᵗ."""
-    with np.errstate(over="ignore"):
-        return float(max_ratio * np.sum((spec.gamma * max_ratio) ** np.arange(spec.horizon)))
+@dataclass(frozen=True)
+class Ratio(Samples):
+    """A self-normalised estimate. Its `values` are only its linearisation, so it is resampled.
+
+    Attributes:
+        per_decision: CWPDIS, which needs every step. Without it the estimate is WIS.
+    """
+
+    per_decision: weighted.Weighted | None = None
+
+    def _with(self, changes: dict[str, Any]) -> Self:
+        part = super()._with(changes | {"per_decision": None})
+        return dataclasses.replace(part, values=part.steady_terms)
+
+    @cached_property
+    def _statistic(self) -> weighted.Weighted:
+        statistic = self.per_decision or weighted.Weighted.whole(self.log_weights, self.outcomes)
+        return statistic.less(self._own)
+
+    @property
+    def estimate(self) -> float:
+        return self._statistic.estimate()
+
+    def recentring(self, better_estimate: float) -> float:
+        return 0.0  # it is steady itself
+
+    def _resampled(self, bound: BoundMethod, delta: float, recounts: Any) -> float:
+        if bound.of_statistic is None:
+            raise ValueError(f"{bound.name} cannot bound a weighted estimator; use bound='bca'")
+        return bound.of_statistic(self._statistic, delta, recounts)
+
+    def lower(self, bound: BoundMethod, delta: float, seed: int | None, in_order: bool) -> float:
+        return self.predict(bound, delta, len(self), seed)
+
+    def predict(
+        self, bound: BoundMethod, delta: float, size: int, seed: int | None, *, quick: bool = False
+    ) -> float:
+        n = len(self)
+        if not quick:
+            recounts = weighted.recounts(n, size, np.random.default_rng(seed))
+            return self._resampled(bound, delta, recounts)
+        if n > _MOST_TO_RESAMPLE:
+            return super().predict(STUDENT, delta, size, seed)
+        return self._resampled(bound, delta, weighted.fixed_recounts(n, size, _QUICK_RESAMPLES))

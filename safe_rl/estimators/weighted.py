@@ -1,16 +1,21 @@
-"""The self-normalising estimators: WIS, WPDIS and CWPDIS. They are biased, so never exact."""
+"""Self-normalised means, and their resamples."""
 
+import copy
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
 from safe_rl.bounds import bca
+from safe_rl.bounds.base import RESAMPLES
 from safe_rl.data.episodes import step_indices
 from safe_rl.estimators.trace import Trace
+from safe_rl.outcomes import Outcome
 
 _LOG_ZERO = -1e300
 _BLOCK = 1 << 18
+_LARGEST_RESAMPLE = 2000
 
 
 def relative_weights(log_weights: np.ndarray) -> np.ndarray:
@@ -30,13 +35,10 @@ def effective_sample_size(log_weights: np.ndarray) -> float:
     return float(weights.sum() ** 2 / max(weights @ weights, 1))
 
 
-def weighted_per_decision(trace: Trace) -> float:
-    """WPDIS (3.25), in the env's units. It tends to the return over Σγᵗ, not to the return."""
-    data, spec = trace.data, trace.data.spec
-    weights = relative_weights(trace.log_weights)
-    total = weights @ spec.discounts[data.steps]
-    total += weights[data.offsets[1:] - 1] @ spec.remaining[data.lengths]
-    return float(weights @ data.discounted_rewards / total) if total else 0.0
+def linearised(log_weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Per-episode terms whose mean is WIS, and whose spread gives its standard error."""
+    weights, centre = relative_weights(log_weights), weighted_mean(log_weights, values)
+    return centre + weights * (values - centre) * len(weights) / max(weights.sum(), 1)
 
 
 class Weighted:
@@ -75,19 +77,23 @@ class Weighted:
         self._ends = sparse.csr_array((ends, self._lengths, np.arange(self.n + 1)))
 
     @classmethod
-    def per_decision(cls, trace: Trace, less: np.ndarray | float = 0.0) -> "Weighted":
+    def per_decision(cls, trace: Trace, outcome: Outcome) -> "Weighted":
         """CWPDIS, normalised."""
-        data, spec = trace.data, trace.data.spec
+        data, spec = trace.data, outcome.spec
         worst = spec.reward_range[0] * spec.discounts / spec.span
-        rewards = data.discounted_rewards / spec.span
-        return cls(trace.log_weights, rewards, data.offsets, worst, less + spec.low / spec.span)
+        rewards = outcome.discounted(data) / spec.span
+        return cls(trace.log_weights, rewards, data.offsets, worst, spec.low / spec.span)
 
     @classmethod
-    def whole(
-        cls, log_weights: np.ndarray, returns: np.ndarray, less: np.ndarray | float
-    ) -> "Weighted":
-        """WIS of normalised returns."""
-        return cls(log_weights, returns, np.arange(len(returns) + 1), np.zeros(1), less)
+    def whole(cls, log_weights: np.ndarray, outcomes: np.ndarray) -> "Weighted":
+        """WIS of normalised outcomes."""
+        return cls(log_weights, outcomes, np.arange(len(outcomes) + 1), np.zeros(1))
+
+    def less(self, more: np.ndarray | float) -> "Weighted":
+        """The same estimate, less the plain mean of one more number an episode."""
+        other = copy.copy(self)
+        other._less = self._less + more
+        return other
 
     def _sums(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(divide="ignore"):
@@ -129,16 +135,20 @@ class Weighted:
         log_weights[offsets[episode] : offsets[episode + 1]] = -np.inf
         return Weighted(log_weights, rewards, offsets, self._worst).estimate()
 
-    def bca(self, delta: float, recounts: Iterable[np.ndarray]) -> float:
-        """Algorithms 4.9 and 5.2, on the blocks of counts that `recounts` yields."""
-        resampled = np.concatenate([self.recounted(counts) for counts in recounts])
-        return bca.bca_quantile(self.estimate(), resampled, self.jackknife(), delta)
-
 
 def recounts(
-    n: int, size: int, rng: np.random.Generator, resamples: int = bca.RESAMPLES
+    n: int, size: int, rng: np.random.Generator, resamples: int = RESAMPLES
 ) -> Iterable[np.ndarray]:
     """Blocks (rows, n) of how often each episode comes up in a resample of `size`."""
     for picks in bca.resample(n, size, rng, resamples):
         cells = picks + n * np.arange(len(picks))[:, None]
         yield np.bincount(cells.ravel(), minlength=n * len(picks)).reshape(-1, n).astype(float)
+
+
+@functools.lru_cache(maxsize=2)
+def fixed_recounts(n: int, size: int, resamples: int) -> list[np.ndarray]:
+    """`recounts` that are the same at every call, so that a search sees a fixed function."""
+    rng = np.random.default_rng(0)
+    if size > _LARGEST_RESAMPLE:  # drawing the counts directly is then the cheaper way
+        return [rng.multinomial(size, np.full(n, 1 / n), resamples).astype(float)]
+    return [np.concatenate(list(recounts(n, size, rng, resamples)))]

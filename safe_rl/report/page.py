@@ -22,6 +22,7 @@ def write_report(
     """Write the page. `inputs` names the user's files and columns, and is shown as text."""
     label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
     threshold, delta = decision.threshold, decision.bound.delta
+    spec = evidence.quantity.outcome.spec
     figures = {
         "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
         "growth": plots.bound_by_episodes(evidence, delta, threshold, label),
@@ -36,10 +37,11 @@ def write_report(
     page = templates.get_template("page.html").render(
         decision=decision,
         bound=decision.bound,
-        spec=evidence.spec,
-        observed=evidence.spec.low + evidence.spec.span * evidence.returns.mean(),
+        spec=spec,
+        observed=spec.low + spec.span * evidence.samples.outcomes.mean(),
+        may_look_again=evidence.method.bound.anytime,
         confidence=f"{100 * (1 - delta):.6g}%",
-        behaviors=[f"{tag:016x}" if tag else "not declared" for tag in evidence.behaviors],
+        behaviors=[f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
         images={name: _png(figure) for name, figure in figures.items()},
         inputs=inputs,
         version=__version__,

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
-from safe_rl.evaluation import RiskCurve
 from safe_rl.evidence import Evidence
+from safe_rl.results import RiskCurve
 
 BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
 
@@ -65,13 +65,13 @@ def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = 
 def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label: str) -> Figure:
     """The bound on nested random subsets of the tested episodes."""
     figure, axes = _axes("Episodes", label)
-    n = len(evidence.values)
+    n = len(evidence.samples)
     order = np.random.default_rng(0).permutation(n)
     sizes = np.unique(np.geomspace(min(max(n // 50, 5), n), n, 14).round().astype(int))
     parts = (evidence if size == n else evidence.subset(np.sort(order[:size])) for size in sizes)
     axes.plot(
         sizes,
-        [evidence.in_user_units(p.lower(delta)) for p in parts],
+        [part.lower(delta) for part in parts],
         ".-",
         color=BLUE,
         label="lower bound",
@@ -86,7 +86,7 @@ def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label:
 def weights(evidence: Evidence) -> Figure:
     """A histogram of the episodes' importance weights, by their power of ten."""
     figure, axes = _axes("Importance weight (the first bar holds all smaller ones)", "Episodes")
-    powers = np.clip(evidence.log_weights / np.log(10), -4, 80)
+    powers = np.clip(evidence.samples.log_weights / np.log(10), -4, 80)
     edges = np.logspace(min(powers.min(), -1), max(powers.max(), 1) + 1e-6, 41)
     axes.stairs(
         np.histogram(np.clip(10**powers, edges[0], None), edges)[0], edges, fill=True, color=BLUE

@@ -1,32 +1,21 @@
 """Candidate selection. A search is handed training episodes only."""
 
-import numpy as np
-
-from safe_rl import _parallel
-from safe_rl.data.behavior import readable
-from safe_rl.data.episodes import Episodes
-from safe_rl.policies.base import Policy
-from safe_rl.policies.parametric import searchable
+from safe_rl import _checks
 from safe_rl.search import evolution, gradient
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.base import Nearby, Search
 
-SEARCHES = ("gradient", "cma", "cma-kfold")
-
-
-@_parallel.one_thread()
-def propose(
-    search: str, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
-) -> Proposal:
-    """Candidates near `policy`, by the named search."""
-    start, rng = searchable(policy), np.random.default_rng(seed)
-    train = readable(start, train)
-    if search == "gradient":
-        return gradient.search(start, train, goal, rng)
-    if search == "cma":
-        return evolution.search(start, train, goal, rng)
-    return evolution.search_kfold(start, train, goal, rng, n_jobs)
+_CMA = Nearby(lambda start, train, goal, rng, _: evolution.search(start, train, goal, rng), 0.2)
+SEARCHES: dict[str, Search] = {
+    "gradient": Nearby(
+        lambda start, train, goal, rng, _: gradient.search(start, train, goal, rng),
+        0.35,
+        climbs=True,
+    ),
+    "cma": _CMA,
+    "cma-kfold": Nearby(evolution.search_kfold, 0.2, after_a_pass=_CMA),
+}
 
 
-def train_fraction(search: str) -> float:
-    """The default share of training episodes: the thesis's fifth for its searches."""
-    return 0.35 if search == "gradient" else 0.2
+def named(search: str) -> Search:
+    """The search of that name."""
+    return SEARCHES[_checks.choice("search", search, SEARCHES)]

@@ -8,15 +8,13 @@ import numpy as np
 
 from safe_rl import _parallel
 from safe_rl.data.episodes import Episodes
-from safe_rl.estimators import samples, weighted
-from safe_rl.estimators.samples import Estimator
+from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace, ratios
-from safe_rl.evidence import WEIGHTED
 from safe_rl.gate import Rung
-from safe_rl.policies import Mixture
 from safe_rl.policies.distributions import blend
+from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import EXPLORE, Goal, Proposal
 
 GENERATIONS = 40
 _SIGMA = 0.3
@@ -43,19 +41,14 @@ class Objective:
 
     def __call__(self, step: np.ndarray, mixing: float, estimator: Estimator) -> float:
         """The estimated value if the test is predicted to pass, and else the predicted bound."""
-        scored = self.trace(step, mixing, full=isinstance(estimator, samples.Stopped))
-        returns, goal = samples.normalised_returns(scored), self.goal
-        value = weighted.weighted_mean(scored.final_log_weights, returns)
-        value -= returns.mean() * goal.method.relative
-        bound = goal.bound(scored, estimator)
-        if goal.method.bound not in ("cut", "bca") and estimator not in WEIGHTED:
-            # A tight bound is easy to flatter, by heaping weight on a few training episodes.
-            # Beyond the thesis's two, the forecast is therefore widened as the weights thin out.
-            ess = weighted.effective_sample_size(scored.final_log_weights)
-            mean = np.mean(samples.samples(scored, estimator) - returns * goal.method.relative)
-            bound = min(mean, value) - (mean - bound) * np.sqrt(
-                max(goal.size, len(returns)) / max(ess, 1)
-            )
+        scored, goal = self.trace(step, mixing, full=estimator.needs_every_action), self.goal
+        samples = goal.samples(scored, estimator)
+        value, bound = samples.steady, goal.bound(samples)
+        if goal.plan.bound.easily_flattered:
+            # The forecast is widened as the weights thin out.
+            mean = samples.estimate
+            thinning = max(goal.size, len(samples)) / max(samples.effective_size, 1)
+            bound = min(mean, value) - (mean - bound) * np.sqrt(thinning)
         if not bound >= goal.threshold:
             return bound if np.isfinite(bound) else -1e300
         return max(value, goal.threshold)
@@ -101,8 +94,9 @@ def search(
     objective = Objective(policy, train, goal)
     step, estimator = maximise(objective, mixing, np.zeros(objective.size), GENERATIONS, rng)
     found: Any = policy.moved(step)
-    found = found if mixing == 1 else Mixture(policy, found, mixing)
-    return Proposal([Rung(found, estimator)], objective(step, mixing, estimator) >= goal.threshold)
+    found = found if mixing == 1 else towards(policy, found, mixing)
+    rung = Rung(found, estimator, if_uncovered=EXPLORE)
+    return Proposal([rung], objective(step, mixing, estimator) >= goal.threshold)
 
 
 def search_kfold(

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from safe_rl.data.episodes import Episodes
-from safe_rl.estimators.samples import Estimator
-from safe_rl.estimators.trace import Trace, trace
-from safe_rl.estimators.weighted import effective_sample_size
+from safe_rl.estimators.base import Estimator
+from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung
-from safe_rl.policies import Mixture, Policy
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.policies import Policy
+from safe_rl.search.goal import EXPLORE, Goal, Proposal
 
-_WEIGHTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _LEAST_ESS = 3  # beyond this the training episodes say nothing about a longer step
 
 
@@ -53,33 +50,12 @@ def lay(
         if climbing and found and value <= max(standing, found[-1].value):
             break
         estimator = goal.estimator(scored)
-        bound = min(goal.bound(scored, estimator, value), value - 1e-9)
+        samples = goal.samples(scored, estimator)
+        bound = min(goal.bound(samples) + samples.recentring(value), value - 1e-9)
         found.append(_Forecast(step, value, bound, estimator))
-        if climbing and effective_sample_size(scored.final_log_weights) < _LEAST_ESS:
+        if climbing and samples.effective_size < _LEAST_ESS:
             break
     first = max(found, key=lambda rung: rung.assurance(goal.threshold))
-    rungs = [Rung(build(rung.step), rung.estimator) for rung in found if rung.step >= first.step]
+    kept = [rung for rung in found if rung.step >= first.step]
+    rungs = [Rung(build(rung.step), rung.estimator, if_uncovered=EXPLORE) for rung in kept]
     return Proposal(rungs, first.bound >= goal.threshold and first.value > standing)
-
-
-def blend_ladder(incumbent: Policy, candidate: Policy, train: Episodes, goal: Goal) -> Proposal:
-    """Mixtures that move from the incumbent towards the candidate, ending at the candidate."""
-    ends = [trace(policy, train) for policy in (incumbent, candidate)]
-
-    def forecast(weight: float) -> Trace:
-        def mix(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-            return np.logaddexp(first + np.log1p(-weight), second + np.log(weight))
-
-        if weight == 1:
-            return ends[1]
-        first, second = (end.log_max_ratios for end in ends)
-        largest = None if first is None or second is None else mix(first, second)
-        return Trace(train, mix(*(end.log_ratios for end in ends)), largest)
-
-    def build(weight: float) -> Policy:
-        return candidate if weight == 1 else Mixture(incumbent, candidate, weight)
-
-    rungs = lay(_WEIGHTS, forecast, build, goal, climbing=False)
-    weights = _WEIGHTS[-len(rungs.rungs) :]
-    labelled = [Rung(r.policy, r.estimator, w) for r, w in zip(rungs.rungs, weights, strict=True)]
-    return Proposal(labelled, rungs.promising)

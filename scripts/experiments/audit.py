@@ -105,8 +105,8 @@ def gates(study: Study) -> bool:
 def _leaky_improve(policy: srl.Policy, data: srl.Episodes, rho_minus: float, seed: int) -> bool:
     """What must never be done: search and test on the same episodes, hiding that from the gate."""
     gate = srl.SafetyGate(rho_minus)
-    proposal = search.propose(
-        "gradient", policy, data, Goal.of(gate, data.spec, data.behaviors), seed, 1
+    proposal = search.named("gradient").propose(
+        policy, data, Goal.of(gate, data.spec, data.behaviors), seed, 1
     )
     return gate.examine(proposal.rungs, data)[0].passed
 

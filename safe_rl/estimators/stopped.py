@@ -1,0 +1,97 @@
+"""The stopped estimator, which subtracts the weights' own noise and stays exact."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from safe_rl import _checks
+from safe_rl.bounds.base import BoundMethod
+from safe_rl.estimators.base import Estimator
+from safe_rl.estimators.samples import Samples
+from safe_rl.estimators.trace import Trace, capped, running_sum
+from safe_rl.outcomes import Outcome
+from safe_rl.returns import ReturnSpec
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Where a cap leaves each episode.
+
+    Attributes:
+        weights: M, the weight at the stop or else at the end.
+        least: The least normalised outcome that the episode could still have had by then.
+        stopped: Whether it was stopped.
+    """
+
+    weights: np.ndarray
+    least: np.ndarray
+    stopped: np.ndarray
+    log_weights: np.ndarray
+    outcomes: np.ndarray
+
+
+def stop(trace: Trace, outcome: Outcome, cap: float) -> Stop:
+    """Stop each weight before the first step at which some action could take it past `cap`."""
+    data, spec, outcomes = trace.data, outcome.spec, outcome.normalised(trace.data)
+    log_m, least = trace.final_log_weights.copy(), outcomes.copy()
+    rows = np.flatnonzero(trace.log_reach > np.log(cap))
+    first = np.searchsorted(rows, data.offsets)
+    stopped = np.diff(first) > 0
+    if len(rows):
+        rows, starts = rows[first[:-1][stopped]], data.offsets[:-1][stopped]
+        earned = running_sum(outcome.discounted(data).copy(), data.offsets)
+        worst = spec.reward_range[0] * spec.remaining[rows - starts]
+        worst += np.where(rows > starts, earned[rows - 1], 0)
+        log_m[stopped] = trace.log_weights_before[rows]
+        least[stopped] = np.clip(spec.normalise(worst), 0, least[stopped])
+    weights = np.minimum(capped(log_m), cap)
+    return Stop(weights, least, stopped, trace.final_log_weights, outcomes)
+
+
+@dataclass(frozen=True)
+class Stopped(Estimator):
+    """The stopped estimator, X = M·G − centre·(M − 1). Choose it without the tested episodes.
+
+    M is the episode's weight, stopped before the first step at which some action could take it past
+    `cap`. It is a martingale, so E[M] = 1 and the second term removes noise but no value.
+
+    Args:
+        cap: The largest weight, above 1.
+        centre: A guess at the candidate's return, as a share of the return range.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.envs.gridworld_policy(2)
+        >>> data = srl.collect("SafeRL/Gridworld-v0", policy, 200, seed=0)
+        >>> srl.hcope(policy, data, estimator=srl.estimators.Stopped(5, 0.9)).estimator
+        'stopped(cap=5, centre=0.9)'
+    """
+
+    cap: float
+    centre: float
+
+    name, exact, needs_support, needs_every_action = "stopped", True, False, True
+
+    def __post_init__(self) -> None:
+        _checks.fraction("centre", self.centre, closed=True)
+        if _checks.finite("cap", self.cap) <= 1:
+            raise ValueError(f"cap is {self.cap}; pass a number above 1")
+
+    def __str__(self) -> str:
+        return f"stopped(cap={self.cap:.3g}, centre={self.centre:.3g})"
+
+    def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
+        return self.centred(stop(trace, outcome, self.cap))
+
+    def centred(self, at: Stop) -> Samples:
+        """The samples, from a stop at this cap."""
+        cap, centre = self.cap, self.centre
+        values = at.weights * at.least - centre * (at.weights - 1)
+        limits = (-centre * (cap - 1), cap * (1 - centre) + centre)
+        return Samples(values, *limits, at.log_weights, at.outcomes)
+
+    def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
+        return False
+
+    def to_state(self) -> dict[str, float]:
+        return {"cap": self.cap, "centre": self.centre}

@@ -1,0 +1,21 @@
+"""Where an estimator's name becomes an estimator."""
+
+from typing import Any, TypeAlias
+
+from safe_rl import _checks, _plugins
+from safe_rl.estimators.base import Estimator
+from safe_rl.estimators.stopped import Stopped
+
+EstimatorLike: TypeAlias = str | Estimator
+"""One of "auto", "is", "pdis", "npdis", "wis" and "cwpdis", or an `estimators.Stopped`."""
+
+_ALL: dict[str, Estimator] = _plugins.gather("safe_rl.estimators", "ESTIMATORS")
+
+
+def named(estimator: EstimatorLike | dict[str, Any]) -> Estimator:
+    """The estimator that a name, or a stored form, stands for."""
+    if isinstance(estimator, Estimator):
+        return estimator
+    if isinstance(estimator, dict) and estimator.keys() == {"cap", "centre"}:
+        return Stopped(**estimator)
+    return _ALL[_checks.choice("estimator", estimator, _ALL)]

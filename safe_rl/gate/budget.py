@@ -1,0 +1,138 @@
+"""The δ that a gate has spent, and the episodes that it has tested."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from safe_rl import identity
+from safe_rl.gate.record import Entry, Record
+
+
+@dataclass(frozen=True)
+class Look:
+    """The last look at a bound that holds at every moment, which a longer log may go on from.
+
+    Attributes:
+        block: Its episodes' place in the ledger.
+        samples: A hash of its samples.
+    """
+
+    block: int
+    samples: int
+    delta: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a gate remembers.
+
+    Attributes:
+        unsettled: The δ that was spent on tests which have no verdict yet.
+        looks: By a hash of what was tested, and how.
+    """
+
+    tests: int = 0
+    spent: float = 0.0
+    tested: identity.Ledger = ()
+    unsettled: tuple[float, ...] = ()
+    looks: dict[str, Look] = field(default_factory=dict)
+
+    def after(self, entry: Entry) -> "Memory":
+        """The memory once an entry has taken effect. Entries of other types leave it as it is."""
+        match entry["type"]:
+            case "memory":
+                return self.from_state(entry)
+            case "spend":
+                return self._charged(entry["delta"], unsettled=(*self.unsettled, entry["delta"]))
+            case "settle":
+                left = list(self.unsettled)
+                left.remove(entry["delta"])
+                return dataclasses.replace(self, unsettled=tuple(left))
+            case "test":
+                return self._after_test(entry)
+        return self
+
+    def _charged(self, delta: float, **changes: Any) -> "Memory":
+        return dataclasses.replace(self, tests=self.tests + 1, spent=self.spent + delta, **changes)
+
+    def _after_test(self, entry: Entry) -> "Memory":
+        at = self.looks[entry["key"]].block if entry["further"] else len(self.tested)
+        changes: dict[str, Any] = {
+            "tested": (*self.tested[:at], entry["identities"], *self.tested[at + 1 :])
+        }
+        if entry["key"] is not None:
+            changes["looks"] = self.looks | {
+                entry["key"]: Look(at, entry["samples"], entry["delta"])
+            }
+        if entry["further"]:
+            return dataclasses.replace(self, **changes)
+        return self._charged(entry["delta"], **changes)
+
+    def to_state(self) -> dict[str, Any]:
+        """The stored form."""
+        return {
+            "memory": [self.tests, self.spent, self.tested],
+            "unsettled": self.unsettled,
+            "looks": {
+                key: [look.block, look.samples, look.delta] for key, look in self.looks.items()
+            },
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Memory":
+        """The inverse of `to_state`."""
+        tests, spent, tested = state["memory"]
+        looks = {key: Look(*look) for key, look in state.get("looks", {}).items()}
+        return cls(tests, spent, tuple(tested), tuple(state.get("unsettled", ())), looks)
+
+
+class Budget:
+    """A gate's memory, which changes only by entries; through a record, if it has one."""
+
+    def __init__(self, memory: Memory | None = None, record: Record | None = None) -> None:
+        self._memory, self.record = memory or Memory(), record
+        if record is not None:
+            record.follow(self._follow)
+
+    @staticmethod
+    def fill(record: Record, state: dict[str, Any]) -> None:
+        """Start a record with the memory of a stored gate."""
+        record.append({"type": "memory"} | Memory.from_state(state).to_state())
+
+    def _follow(self, entry: Entry) -> None:
+        self._memory = self._memory.after(entry)
+
+    @property
+    def memory(self) -> Memory:
+        """As of the last commit, by any process."""
+        if self.record is not None:
+            self.record.refresh()
+        return self._memory
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the block fails, nothing that it entered counts. Its verdicts must not get out."""
+        if self.record is not None:
+            with self.record.transaction():
+                yield
+            return
+        before = self._memory
+        try:
+            yield
+        except BaseException:
+            self._memory = before
+            raise
+
+    def enter(self, entry: Entry) -> None:
+        """Make an entry, inside a transaction."""
+        if self.record is None:
+            self._follow(entry)
+        else:
+            self.record.append(entry)
+
+    def forget_episodes(self) -> None:
+        """For the thesis's rule of testing the same episodes again. The δ spent stays."""
+        kept = dataclasses.replace(self.memory, tested=(), looks={})
+        self.enter({"type": "memory"} | kept.to_state())

@@ -1,0 +1,163 @@
+"""The gate's verdict, in fields, in words and as JSON."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from safe_rl.constraints import Constraint
+from safe_rl.policies import Policy
+from safe_rl.results import Bound
+
+PASSED, NOT_TESTED = "passed", "not_tested"
+LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
+_CAUSES = {
+    LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely to help.",
+    NOT_COVERED: "The logs do not cover this policy: it acts too unlike the one that ran.",
+}
+# The keys of the stored form, which outlive any renaming of a field.
+_KEYS = (
+    *("passed", "rho_minus", "threshold", "reason", "delta_spent", "candidate", "data"),
+    *("episodes_needed", "weight", "own_lower", "remedy"),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One constraint's part in a `Decision`.
+
+    Attributes:
+        constraint: What was asked. Its `threshold` is what `bound.lower` had to reach.
+        bound: What the episodes showed.
+        passed: Whether that was enough.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
+        >>> (check,) = srl.SafetyGate(15).test(policy, data).checks
+        >>> check.constraint.outcome, check.constraint.threshold, check.passed
+        ('return', 15.0, True)
+    """
+
+    constraint: Constraint
+    bound: Bound
+    passed: bool
+
+    @classmethod
+    def of(cls, constraint: Constraint, bound: Bound) -> "Check":
+        """The one comparison on which every pass rests."""
+        return cls(constraint, bound, bool(bound.episodes and bound.lower >= constraint.threshold))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The gate's verdict; true if it is a pass.
+
+    Attributes:
+        passed: Whether every check passed.
+        policy: What to ship: a policy, or the name of the tested column. None on a refusal.
+        bound: The bound on the return. After a ladder, its `lower` is the threshold itself.
+        rho_minus: The gate's setting.
+        threshold: What `bound.lower` had to reach: `rho_minus`, or −margin for "incumbent".
+        reason: "passed", "looks_worse", "too_little_evidence", "not_covered" or "not_tested".
+        delta_spent: The sum of δ over the gate's tests so far, this one included.
+        candidate: The fingerprint of the policy that the verdict concerns.
+        data: The fingerprint of the tested episodes.
+        episodes_needed: With too little evidence, a rough number of fresh episodes that would pass.
+        weight: For a blend, the candidate's share of the mixture.
+        own_lower: After a ladder, a 1−δ lower bound for the policy that was picked. It and the
+            threshold each hold with that confidence singly; their maximum does not.
+        remedy: What else might help after a refusal.
+        checks: One for each constraint, the return's first.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
+        >>> decision = srl.SafetyGate(100).test(policy, data)
+        >>> bool(decision), decision.reason, decision.policy
+        (False, 'looks_worse', None)
+    """
+
+    passed: bool
+    policy: Policy | str | None
+    bound: Bound
+    rho_minus: float | str
+    threshold: float
+    reason: str
+    delta_spent: float
+    candidate: str | None = None
+    data: str | None = None
+    episodes_needed: int | None = None
+    weight: float | None = None
+    own_lower: float | None = None
+    remedy: str = ""
+    checks: tuple[Check, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def exact(self) -> bool:
+        """Whether the chance of a false pass is at most `bound.delta`."""
+        return self.bound.exact and all(check.bound.exact for check in self.checks)
+
+    @property
+    def tested(self) -> bool:
+        """False if no candidate came before the gate."""
+        return self.reason != NOT_TESTED
+
+    @property
+    def advice(self) -> str:
+        """Why the candidate was refused, and what would help."""
+        cause = _CAUSES.get(self.reason, "")
+        if self.reason == TOO_LITTLE_EVIDENCE and self.episodes_needed is None:
+            cause = "There is too little evidence, and no telling how many episodes would do."
+        elif self.reason == TOO_LITTLE_EVIDENCE:
+            needed = f"about {self.episodes_needed:,} new episodes may settle it"
+            cause = f"There is too little evidence: {needed}."
+        return f"{cause} {self.remedy}".strip()
+
+    def __str__(self) -> str:
+        if not self.tested:
+            return f"NOT TESTED: {self.bound.notes[0]}"
+        goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
+        share = "" if self.weight is None else f" The candidate's weight is {self.weight:g}."
+        if not self.passed:
+            return f"REFUSED: {self.bound}, short of {goal}.{share} {self.advice}"
+        if self.own_lower is None:
+            return f"PASSED: {self.bound}, against {goal}.{share}"
+        own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
+        return f"PASSED: {self.bound}. {own}{share}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field but the policy, as plain values for JSON."""
+        return {key: getattr(self, key) for key in _KEYS} | {
+            "bound": dataclasses.asdict(self.bound),
+            "checks": [dataclasses.asdict(check) for check in self.checks],
+        }
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any], policy: Policy | str | None) -> "Decision":
+        """The inverse of `to_dict`, for a decision that a gate made earlier.
+
+        Args:
+            plain: What `to_dict` gave.
+            policy: The policy that it concerned.
+        """
+        bound, rho_minus = _bound(plain["bound"]), plain["rho_minus"]
+        if "checks" in plain:
+            checks = [
+                Check(Constraint(**c["constraint"]), _bound(c["bound"]), c["passed"])
+                for c in plain["checks"]
+            ]
+        else:
+            margin = 0.0 - plain["threshold"] if bound.relative else 0.0
+            checks = [Check.of(Constraint("return", at_least=rho_minus, margin=margin), bound)]
+        fields = {key: plain[key] for key in _KEYS if key in plain}
+        shipped = policy if plain["passed"] else None
+        return cls(**fields, policy=shipped, bound=bound, checks=tuple(checks))
+
+
+def _bound(plain: dict[str, Any]) -> Bound:
+    return dataclasses.replace(Bound(**plain), notes=tuple(plain["notes"]))

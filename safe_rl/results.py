@@ -1,0 +1,108 @@
+"""What the evaluation functions return, in the env's own units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A lower confidence bound on a policy's expected return, from `hcope` or a `Decision`.
+
+    Attributes:
+        lower: Below the true value with probability 1−δ, if `exact`.
+        estimate: The estimator's own estimate. It can be noisy enough to leave the return range.
+        weighted_estimate: The WIS estimate, which is steadier but biased.
+        exact: False if the error rate may exceed δ.
+        delta: The chance that `lower` is too high.
+        estimator: The estimator's name; for "auto", that of the one it chose.
+        method: The bound's name.
+        episodes: How many entered the bound. "auto" may set some aside to choose the estimator.
+        effective_sample_size: How many episodes the weights are worth.
+        mean_weight: Near 1 when the log covers the policy.
+        relative: Whether the three figures are gains over the logging policy, not returns.
+        notes: What the bound concerns and assumes.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> bound = srl.hcope(policy, srl.collect("CartPole-v1", policy, 100, seed=0))
+        >>> bound.exact, bound.episodes, bound.lower < bound.steady_estimate
+        (True, 100, True)
+    """
+
+    lower: float
+    estimate: float
+    weighted_estimate: float
+    exact: bool
+    delta: float
+    estimator: str
+    method: str
+    episodes: int
+    effective_sample_size: float
+    mean_weight: float
+    relative: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def steady_estimate(self) -> float:
+        """The estimate that is printed: `weighted_estimate`, raised to `lower` if it is below."""
+        return max(self.weighted_estimate, self.lower)
+
+    def __str__(self) -> str:
+        return (
+            f"{'gain' if self.relative else 'return'} >= {self.lower:.5g} with confidence "
+            f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
+            f"estimate {self.steady_estimate:.5g}, {self.episodes:,} episodes, "
+            f"effective {self.effective_sample_size:,.0f})"
+        )
+
+
+@dataclass(frozen=True)
+class UpperBound:
+    """An upper confidence bound on a policy's expected return, from `hcope_upper`.
+
+    Attributes:
+        upper: Above the true value with probability 1−δ, if `exact`.
+        estimate: The estimator's own estimate.
+        exact: False if the error rate may exceed δ.
+        delta: The chance that `upper` is too low.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> bound = srl.hcope_upper(policy, srl.collect("CartPole-v1", policy, 100, seed=0))
+        >>> bound.estimate < bound.upper
+        True
+    """
+
+    upper: float
+    estimate: float
+    exact: bool
+    delta: float
+
+
+@dataclass(frozen=True)
+class RiskCurve:
+    """The bound at each δ (§4.10.4), from `risk_curve`. Each point holds alone, not all at once.
+
+    Attributes:
+        deltas: The values of δ.
+        lower: The lower bound at each.
+        estimate: The candidate's WIS estimate.
+        behavior_estimate: The mean return in the log.
+        exact: False if a point's error rate may exceed its δ.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> curve = srl.risk_curve(policy, srl.collect("CartPole-v1", policy, 100, seed=0))
+        >>> curve.deltas.shape == curve.lower.shape
+        True
+    """
+
+    deltas: np.ndarray
+    lower: np.ndarray
+    estimate: float
+    behavior_estimate: float
+    exact: bool

@@ -1,0 +1,55 @@
+"""What a search must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from safe_rl import _parallel
+from safe_rl.data.behavior import readable
+from safe_rl.data.episodes import Episodes
+from safe_rl.policies.base import Policy
+from safe_rl.policies.parametric import Parametric, searchable
+from safe_rl.search.goal import Goal, Proposal
+
+
+class Search(ABC):
+    """Proposes rungs from training episodes. It may keep state between calls.
+
+    Attributes:
+        train_fraction: The share of a log that it takes by default.
+        climbs: Whether it offers only rungs that are predicted to beat the policy it starts from.
+        after_a_pass: The search that an agent turns to once its policy has changed, if another.
+    """
+
+    train_fraction: float
+    climbs: bool = False
+    after_a_pass: "Search | None" = None
+
+    @abstractmethod
+    def propose(
+        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+    ) -> Proposal:
+        """Candidates to replace `policy`, in the order in which to test them."""
+
+
+class Nearby(Search):
+    """A search over the parameters of the policy, or of a correction to it."""
+
+    def __init__(
+        self,
+        find: Callable[[Parametric, Episodes, Goal, np.random.Generator, int | None], Proposal],
+        train_fraction: float,
+        *,
+        climbs: bool = False,
+        after_a_pass: Search | None = None,
+    ) -> None:
+        self._find, self.train_fraction = find, train_fraction
+        self.climbs, self.after_a_pass = climbs, after_a_pass
+
+    @_parallel.one_thread()
+    def propose(
+        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+    ) -> Proposal:
+        start = searchable(policy)
+        return self._find(start, readable(start, train), goal, np.random.default_rng(seed), n_jobs)
