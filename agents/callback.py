@@ -9,10 +9,11 @@ from safe_rl import _archive, _checks
 from safe_rl._types import CustomObjects, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
 from safe_rl.constraints import Constraint
+from safe_rl.environment.wrappers import layers
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import from_sb3
-from safe_rl.returns import ReturnSpec, layers
+from safe_rl.returns import ReturnSpec
 
 
 class DeploymentOptions(GateOptions, total=False):

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,7 +16,7 @@ from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw
-from safe_rl.data.source import Source, is_vec_env
+from safe_rl.data.source import Source
 from safe_rl.estimators.self_normalised import CWPDIS
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import trace
@@ -110,7 +111,7 @@ class Daedalus:
             _checks.count("episodes_per_iteration", episodes_per_iteration, least=5),
             search,
             _checks.fraction("train_fraction", usual if train_fraction is None else train_fraction),
-            bool(keep_test_set),
+            _checks.flag("keep_test_set", keep_test_set),
             _checks.count("max_train_steps", max_train_steps),
             n_envs,
             max_test_episodes,
@@ -129,7 +130,7 @@ class Daedalus:
         self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
     ) -> None:
         self._source = source
-        self._vec_env: EnvLike | None = None
+        self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
         self.monitor = Monitor(self)
         self.observation_space = self.policy.observation_space
@@ -321,8 +322,7 @@ class Daedalus:
             from stable_baselines3.common.vec_env import DummyVecEnv
 
             env: Any = self._source.env
-            plain = not is_vec_env(env) and not hasattr(env, "num_envs")
-            self._vec_env = DummyVecEnv([lambda: env]) if plain else env
+            self._vec_env = DummyVecEnv([lambda: env]) if isinstance(env, gym.Env) else env
         return self._vec_env
 
     def get_vec_normalize_env(self) -> None:

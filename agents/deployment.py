@@ -1,6 +1,7 @@
 """A running policy that is replaced only by one that the gate has passed."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import threading
@@ -246,6 +247,8 @@ class SafeDeployment:
         prepare: Callable[[Decision], object] = bool,
     ) -> Decision:
         """`propose`, against the incumbent `expected`. If `prepare` fails, nothing is committed."""
+        for name, value in (("blend", blend), ("run_candidate", run_candidate)):
+            _checks.flag(name, value)
         if (episodes is None) == (data is None):
             raise ValueError("pass either episodes=, to run the incumbent, or data=")
         if run_candidate and (self.gate.relative or blend or data is not None):
@@ -326,6 +329,14 @@ class SafeDeployment:
                 "the two runs differ in their env, its arguments or its wrappers; "
                 "compare policies that were trained on the same one"
             )
+        if self._source is not None and (lacking := self._source.lacks(candidate.env_recipe)):
+            raise ValueError(
+                f"the candidate runs under {', '.join(lacking)}, and the deployment's env does "
+                "not, so a test here would not be of what runs; give the env those wrappers"
+            )
+        if incumbent.env_recipe and not candidate.env_recipe:  # it is tested in that env
+            candidate = copy.copy(candidate)
+            vars(candidate)["env_recipe"] = incumbent.env_recipe
         return candidate
 
     def _env(self) -> tuple[Source, ReturnSpec]:
@@ -431,12 +442,12 @@ def _open(path: Path, custom_objects: Any, *, always_durable: bool) -> records.R
     if not (always_durable or _database.is_record(path)):
         content = _archive.load(path, {snapshot.KIND: dict})
         if not (content["autosave"] and os.access(path.parent, os.W_OK)):
-            copy = records.Record.create(
+            held = records.Record.create(
                 None, snapshot.KIND, snapshot.fill, content, custom_objects
             )
             if content["autosave"]:  # it can be served, but no change could be committed
-                copy.database.execute("PRAGMA query_only = ON")
-            return copy
+                held.database.execute("PRAGMA query_only = ON")
+            return held
     return records.Record.open(path, snapshot.KIND, snapshot.fill, custom_objects=custom_objects)
 
 

@@ -223,7 +223,7 @@ class SafetyGate:
             look = looks.earlier(key, found, memory)
             delta = delta if look is None else look.delta
             others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
-            caveats += _admit(rungs, found[0], others, reuse)
+            caveats += _admit(rungs, found[0], others, _checks.flag("reuse", reuse))
 
             kept = self._judge(rungs[0], found, delta, caveats)
             for rung in rungs[1:] if kept.passed else ():
