@@ -1,28 +1,36 @@
-"""Logged episodes as ragged columns, and their file format."""
+"""Logged episodes: building, picking, joining and storing them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._trees import Tree
+from safe_rl._types import Observation, PathLike
 from safe_rl.data.log import Log
-from safe_rl.policies.view import View
+from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
+from safe_rl.data.ragged import outside as outside
+from safe_rl.data.ragged import step_indices as step_indices
+from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec
 
-_BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
-_BY_EPISODE = ("identities", "behaviors", "terminated", "truncated")
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
 _SPACES = ("observation_space", "action_space")
-_TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Episodes(Log):
-    """Whole episodes, with one row a step. Build them with `collect`, `from_steps` or `load`.
+class Episodes(Ragged, Log["Episodes"]):
+    """Whole episodes, with one row a step.
+
+    Build them with `collect`, `read_episodes`, `from_steps` or `load`. Index them to pick some,
+    and join two sets with `+`, which refuses an episode that both hold.
 
     Attributes:
         offsets: Episode i has the rows `offsets[i]:offsets[i + 1]`.
@@ -30,76 +38,85 @@ class Episodes(Log):
         all_log_probs: Of every action at each step, shape (steps, actions), where known.
         columns: Other per-step columns of an imported log, by name.
         rows: With `columns`, each step's row in that log, for error messages.
-        identities: See `safe_rl.identity`.
+        identities: A row for each episode, by which it is recognised and split.
         behaviors: The fingerprint of the policy that ran each episode, as uint64; 0 if unknown.
         behavior_tables: The probability tables of the tabular ones, by fingerprint.
         prob_decimals: If probabilities were logged rounded; `log_probs` then holds upper limits.
         column_decimals: The same for a candidate's column, which is then taken at its lower limit.
         in_start_order: Whether the episodes are known to be in the order in which they started.
         assumptions: What could not be checked about these episodes.
+        clipped: How actions on an edge of their Box were scored; None if the log does not say.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/SimpleGridworld-v0"
+        >>> data = srl.collect(env, srl.baseline_policy(env), 30, seed=0)
+        >>> len(data[:10] + data[20:])
+        20
     """
-
-    spec: ReturnSpec
-    offsets: np.ndarray
-    observations: Tree
-    actions: Any
-    rewards: np.ndarray
-    log_probs: np.ndarray
-    identities: np.ndarray
-    behaviors: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    all_log_probs: Any = None
-    masks: Any = None
-    rows: Any = None
-    columns: dict[str, np.ndarray] = field(default_factory=dict)
-    behavior_tables: dict[str, np.ndarray] = field(default_factory=dict)
-    observation_space: Any = None
-    action_space: Any = None
-    prob_decimals: int | None = None
-    column_decimals: int | None = None
-    in_start_order: bool = True
-    assumptions: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name in (*_BY_STEP, *_BY_EPISODE, "offsets", "columns"):
-            _trees.map(_trees.frozen, getattr(self, name))
 
     @classmethod
     def from_steps(
         cls,
         *,
-        reward: Any,
+        reward: ArrayLike,
         spec: ReturnSpec,
-        episode: Any = None,
-        obs: Any = None,
-        action: Any = None,
-        action_prob: Any = None,
-        action_log_prob: Any = None,
-        step: Any = None,
-        done: Any = None,
-        action_probs: Any = None,
-        action_masks: Any = None,
-        columns: dict[str, Any] | None = None,
-        behavior: Any = None,
+        episode: ArrayLike | None = None,
+        obs: Observation | None = None,
+        action: ArrayLike | None = None,
+        action_prob: ArrayLike | None = None,
+        action_log_prob: ArrayLike | None = None,
+        step: ArrayLike | None = None,
+        time: ArrayLike | None = None,
+        done: ArrayLike | None = None,
+        action_probs: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
+        columns: Mapping[str, ArrayLike] | None = None,
+        behavior: Policy | str | None = None,
         prob_decimals: int | None = None,
+        clipped: Clipped | None = None,
         in_start_order: bool = False,
     ) -> "Episodes":
         """Build episodes from arrays with one row a step. Episodes may interleave.
 
         Args:
+            reward: Each step's reward.
+            spec: The horizon and the limits of the rewards.
             episode: Each row's episode id. Without it, every row is a one-step episode.
-            step: Each row's index in its episode, from 0 or 1. Without it, rows are in order.
+            obs: What the policy saw.
+            action: What the env received.
+            action_prob: The logging policy's probability of that action, or its density.
+            action_log_prob: The logarithm of that. If both are given, they must agree.
+            step: Each row's index in its episode, from 0 or 1.
+            time: Date-times or numbers that order an episode's rows. With neither this nor
+                `step` nor date-times in `columns`, the rows are taken to be in order.
             done: Whether the episode ended with this row. It lets cut-off episodes be caught.
             action_probs: Every action's probability (steps, actions), which tightens bounds.
+            action_masks: Which actions were allowed (steps, actions).
             columns: Other columns to keep, such as a candidate's probabilities.
             behavior: The one policy that wrote the log: a `Policy`, which is checked against the
                 probabilities, or a name for it, which is taken on trust.
             prob_decimals: The number of decimals that the probabilities were rounded to.
+            clipped: For real-valued actions, how those on an edge were scored. "mass" is the
+                chance of all the draws that are clipped to it, as `Policy.act` gives. "draw" is
+                the raw draw's density, as SB3 gives, and needs a candidate's column scored alike.
             in_start_order: Declares that episodes first appear in the order in which they started,
                 which lets the betting bound be watched.
+
+        Examples:
+            >>> import safe_rl as srl
+            >>> data = srl.Episodes.from_steps(
+            ...     episode=["ann", "bob", "ann"],
+            ...     time=[17, 12, 11],
+            ...     reward=[1, 0, 0],
+            ...     action_prob=[0.5, 0.5, 0.25],
+            ...     spec=srl.ReturnSpec(2, (0, 1), gamma=0.5),
+            ... )
+            >>> data.returns.tolist()
+            [0.5, 0.0]
         """
-        from safe_rl.data.steps import Steps, assemble
+        from safe_rl.data.steps.assemble import Declared, assemble
+        from safe_rl.data.steps.cells import Steps
 
         roles = {
             "episode": episode,
@@ -109,52 +126,18 @@ class Episodes(Log):
             "action_prob": action_prob,
             "action_log_prob": action_log_prob,
             "step": step,
+            "time": time,
             "done": done,
             "action_probs": action_probs,
             "action_masks": action_masks,
         }
-        steps = Steps(roles, columns or {}, in_start_order=in_start_order)
-        return assemble(steps, spec, behavior, prob_decimals)
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
+        declared = Declared(spec, behavior, prob_decimals, clipped, in_start_order)
+        return assemble(cls, Steps(roles, columns or {}), declared)
 
     def __repr__(self) -> str:
         return f"<Episodes: {len(self):,} episodes, {len(self.rewards):,} steps>"
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        """The number of steps in each episode."""
-        return _trees.frozen(np.diff(self.offsets))
-
-    @cached_property
-    def steps(self) -> np.ndarray:
-        """Each row's index in its episode."""
-        return _trees.frozen(step_indices(self.offsets))
-
-    @cached_property
-    def discounted_rewards(self) -> np.ndarray:
-        """γᵗ·rₜ for each row."""
-        if self.spec.gamma == 1:
-            return self.rewards
-        return _trees.frozen(self.rewards * self.spec.discounts[self.steps])
-
-    @cached_property
-    def returns(self) -> np.ndarray:
-        """Each episode's discounted return, in the env's units."""
-        return _trees.frozen(np.add.reduceat(self.discounted_rewards, self.offsets[:-1]))
-
-    @property
-    def fingerprint(self) -> str:
-        """16 hex digits for this set of episodes, whatever their order."""
-        return f"{identity.digest(self.identities):016x}"
-
-    def view(self, rows: slice, memory: int) -> View:
-        """What a policy that reads `memory` observations saw at these rows."""
-        steps = self.steps if memory > 1 else None
-        return View.of_rows(self.observations, self.masks, steps, rows, memory)
-
-    def __getitem__(self, index: Any) -> "Episodes":
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> "Episodes":
         """The episodes picked by a slice, a number, numbers or a mask."""
         picked = np.atleast_1d(np.arange(len(self))[index])
         if identity.has_repeated_labels(picked):
@@ -162,21 +145,35 @@ class Episodes(Log):
         lengths = self.lengths[picked]
         offsets = np.append(0, np.cumsum(lengths))
         rows = np.arange(offsets[-1]) + np.repeat(self.offsets[picked] - offsets[:-1], lengths)
-        changes = {name: _trees.take(getattr(self, name), rows) for name in (*_BY_STEP, "columns")}
-        changes |= {name: getattr(self, name)[picked] for name in _BY_EPISODE}
+        changes = {name: _trees.take(getattr(self, name), rows) for name in (*BY_STEP, "columns")}
+        changes |= {name: getattr(self, name)[picked] for name in BY_EPISODE}
         changes["in_start_order"] = self.in_start_order and bool((np.diff(picked) > 0).all())
         return dataclasses.replace(self, offsets=offsets, **changes)
 
     def __add__(self, other: "Episodes") -> "Episodes":
-        return concatenate([self, other]) if isinstance(other, Episodes) else NotImplemented
+        """Both sets. Nothing says which started first, so the sum is not in start order."""
+        if not isinstance(other, Episodes):
+            return NotImplemented
+        joined = concatenate([self, other])
+        identity.check_apart(self.identities, other.identities)
+        return dataclasses.replace(joined, in_start_order=False)
 
     def split(self, fraction: float) -> tuple["Episodes", "Episodes"]:
-        """About `fraction` of the episodes, and the rest. An episode's side is permanent."""
+        """Two parts of the episodes. An episode's side is permanent.
+
+        Args:
+            fraction: About the share that goes to the first part.
+        """
         first = identity.position(self.identities) < fraction
         return self[first], self[~first]
 
-    def map(self, function: Callable[["Episodes"], Any], n_jobs: int | None = None) -> list[Any]:
-        """`function` of each shard, as `Shards.map` gives it. Episodes in memory are one shard."""
+    def map(self, function: Callable[["Episodes"], T], n_jobs: int | None = None) -> list[T]:
+        """A function of each shard, as `Shards.map` gives it. Episodes in memory are one shard.
+
+        Args:
+            function: Is given these episodes.
+            n_jobs: Has no effect on one shard.
+        """
         return [function(self)]
 
     def first(self) -> "Episodes":
@@ -188,30 +185,19 @@ class Episodes(Log):
         return self
 
     def check_identities(self, identities: np.ndarray) -> None:
-        """Nothing to do: repeats were refused when these episodes were joined."""
+        """Nothing to do: repeats were refused when these episodes were joined.
+
+        Args:
+            identities: Those of all the episodes.
+        """
 
     def negated(self) -> "Episodes":
         """The same episodes with every reward negated, for upper bounds (§4.9.2)."""
         return dataclasses.replace(self, spec=self.spec.negated(), rewards=-self.rewards)
 
-    def check(self) -> "Episodes":
-        """Refuse rewards, returns and probabilities that break the declared limits."""
-        for name, values, (low, high) in (
-            ("reward", self.rewards, self.spec.reward_range),
-            ("return", self.returns, (self.spec.low, self.spec.high)),
-        ):
-            if (wrong := outside(values, low, high)).any():
-                raise ValueError(
-                    f"a {name} of {values[wrong][0]:g} is outside the declared range "
-                    f"[{low:g}, {high:g}]; fix the env or the log, or widen the spec's {name}_range"
-                )
-        if not np.isfinite(self.log_probs).all():
-            raise ValueError("a logged action has probability 0 or NaN; fix the logging policy")
-        return self
-
-    def to_frame(self) -> Any:
+    def to_frame(self) -> "pd.DataFrame":
         """A pandas DataFrame in the layout that `read_episodes` reads."""
-        from safe_rl.data.tables import to_frame
+        from safe_rl.data.files import to_frame
 
         return to_frame(self)
 
@@ -224,38 +210,40 @@ class Episodes(Log):
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Episodes":
-        """The inverse of `to_state`."""
+        """Rebuild episodes.
+
+        Args:
+            state: What `to_state` gave.
+        """
         state = state | {name: _spaces.from_state(state[name]) for name in _SPACES}
         state |= {name: _trees.from_state(state[name]) for name in ("observations", "columns")}
         state |= {"spec": ReturnSpec(**state["spec"]), "assumptions": tuple(state["assumptions"])}
+        state.setdefault("clipped", None if state["action_space"] is None else "mass")
         return cls(**state).check()
 
-    def save(self, path: _archive.PathLike) -> None:
-        """Write the episodes atomically, without pickles."""
+    def save(self, path: PathLike) -> None:
+        """Write the episodes atomically, without pickles.
+
+        Args:
+            path: The file to write.
+        """
         _archive.save(path, "set of episodes", self.to_state())
 
     @classmethod
-    def load(cls, path: _archive.PathLike) -> "Episodes":
-        """Read what `save` wrote."""
+    def load(cls, path: PathLike) -> "Episodes":
+        """Read saved episodes.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         return _archive.load(path, {"set of episodes": cls.from_state})
 
 
-def as_episodes(data: Any) -> Episodes:
+def as_episodes(data: object) -> Episodes:
     """`data`, if it is `Episodes`."""
     if not isinstance(data, Episodes):
         raise ValueError(f"data is a {type(data).__name__}; build it with collect or read_episodes")
     return data
-
-
-def step_indices(offsets: np.ndarray) -> np.ndarray:
-    """Each row's index in its episode."""
-    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-
-
-def outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Which values are NaN or beyond the limits."""
-    slack = _TOLERANCE * (high - low)
-    return ~((values >= low - slack) & (values <= high + slack))
 
 
 def _join(name: str, columns: list[Tree]) -> Tree:
@@ -269,11 +257,20 @@ def _join(name: str, columns: list[Tree]) -> Tree:
             )
         return np.concatenate([leaf.reshape(-1, *shape) for leaf in leaves])
 
-    return _trees.map(join, *columns)
+    return identity.join(columns) if name == "identities" else _trees.map(join, *columns)
+
+
+def _join_kept(columns: list[np.ndarray]) -> np.ndarray:
+    """One file may hold as text what another holds as date-times."""
+    as_text = len({column.dtype.kind in "mM" for column in columns}) > 1
+    return np.concatenate([column.astype(str) if as_text else column for column in columns])
 
 
 def concatenate(parts: Sequence[Episodes]) -> Episodes:
-    """Join sets of episodes. A column that one of them lacks is left out."""
+    """Join sets of episodes that were run one after another, which keeps their start order.
+
+    A column that one of them lacks is left out.
+    """
     if any(part.spec != parts[0].spec for part in parts):
         raise ValueError("these episodes have different ReturnSpecs; log them under the same one")
     parts = [part for part in parts if len(part)] or parts[:1]
@@ -286,7 +283,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         if any(space != known[0] for space in known):
             raise ValueError(f"these episodes differ in their {name}; join those of one env only")
         fields[name] = known[0] if known else None
-    for name in (*_BY_STEP, *_BY_EPISODE):
+    for name in (*BY_STEP, *BY_EPISODE):
         values = [getattr(part, name) for part in parts]
         fields[name] = None if any(v is None for v in values) else _join(name, values)
     identity.check_distinct(fields["identities"])
@@ -297,11 +294,12 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     return Episodes(
         spec=first.spec,
         offsets=np.append(0, np.cumsum(np.concatenate([part.lengths for part in parts]))),
-        columns={name: np.concatenate([part.columns[name] for part in parts]) for name in shared},
+        columns={name: _join_kept([part.columns[name] for part in parts]) for name in shared},
         behavior_tables={
             key: table for p in parts for key, table in p.behavior_tables.items() if key in running
         },
         in_start_order=all(part.in_start_order for part in parts),
         assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
+        clipped=first.clipped if all(part.clipped == first.clipped for part in parts) else None,
         **fields,
     )

@@ -2,33 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from safe_rl.returns import ReturnSpec
 
-if TYPE_CHECKING:
-    from safe_rl.data.episodes import Episodes
-
 T = TypeVar("T")
+Part = TypeVar("Part")  # `Episodes`, which is itself a log
 
 
-class Log(ABC):
+class Log(ABC, Generic[Part]):
     """Logged episodes that can be read a part at a time: `Episodes` or `Shards`."""
 
     spec: ReturnSpec
 
     @abstractmethod
-    def first(self) -> "Episodes":
+    def first(self) -> Part:
         """The first part, which shows what the log holds."""
 
     @abstractmethod
-    def map(self, function: Callable[["Episodes"], T], n_jobs: int | None = None) -> Iterable[T]:
+    def map(self, function: Callable[[Part], T], n_jobs: int | None = None) -> Iterable[T]:
         """`function` of each part, in order, on `n_jobs` workers."""
 
     @abstractmethod
-    def in_memory(self) -> "Episodes | None":
+    def in_memory(self) -> Part | None:
         """All the episodes, if they are held at once."""
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -120,27 +119,9 @@ def trace(candidate: Candidate, data: Episodes) -> Trace:
     return result
 
 
-def find_column(name: str, data: Episodes) -> Any:
-    """A kept column by name, in any letter case; None if there is none."""
-    folded = {key.strip().lower(): values for key, values in data.columns.items()}
-    return data.columns.get(name, folded.get(name.strip().lower()))
-
-
 def _from_columns(name: str, data: Episodes) -> Trace:
-    """From the column `name`, and from `name_0`, `name_1`, … for every action if they exist."""
-    from safe_rl.data.steps import candidate_log_probs
+    from safe_rl.data.steps import candidate  # loads pandas
 
-    if (column := find_column(name, data)) is None:
-        raise ValueError(
-            f"the log has no column {name!r}; name one of {list(data.columns)}, or pass a policy"
-        )
-    taken = candidate_log_probs(name, column, data)
-    width = 0 if data.all_log_probs is None else data.all_log_probs.shape[1]
-    columns = [find_column(f"{name}_{action}", data) for action in range(width)]
-    if not columns or any(column is None for column in columns):
-        return Trace(data, taken - data.log_probs)
-    table = np.array([candidate_log_probs(f"{name}_{a}", c, data) for a, c in enumerate(columns)]).T
-    listed = table[np.arange(len(table)), data.actions.astype(int).ravel()]
-    if not (np.allclose(listed, taken, rtol=0, atol=1e-6) and np.allclose(np.exp(table).sum(1), 1)):
-        raise ValueError(f"the columns {name}_0, … must sum to 1 and agree with {name}; fix them")
-    return Trace(data, listed - data.log_probs, _largest(table, data.all_log_probs))
+    taken, table = candidate.log_probs(name, data)
+    largest = None if table is None else _largest(table, data.all_log_probs)
+    return Trace(data, taken - data.log_probs, largest)

@@ -1,0 +1,152 @@
+"""Checking a log's columns, sorting them into episodes and cutting those at the horizon."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+from safe_rl import _checks, _trees
+from safe_rl.data.behavior import Data, declare
+from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
+from safe_rl.data.steps import actions, order, probabilities, times
+from safe_rl.data.steps.cells import Steps, as_arrays
+from safe_rl.data.steps.identities import identify
+from safe_rl.policies.base import Policy
+from safe_rl.returns import ReturnSpec
+
+_UNCHECKED_REUSE = (
+    "These rows were not used before. Without an episode column, a row is recognised only by its "
+    "position and its cells."
+)
+_UNCHECKED_ENDINGS = "Every episode is complete: the log has no done column to check that with."
+_UNCHECKED_ORDER = (
+    "The rows of each episode are in the order of its steps: no step or time column settles that."
+)
+_CLIPPED = {
+    "mass": "A clipped action has the probability of all the draws that give it, as declared.",
+    "draw": "The log and the candidate both give the density of the raw draw, as declared.",
+}
+_FLAT = ("episode", "step", "time", "done", "action_prob", "action_log_prob")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the user says of a log. See `Episodes.from_steps` and `read_episodes`."""
+
+    spec: ReturnSpec
+    behavior: Policy | str | None = None
+    prob_decimals: int | None = None
+    clipped: Clipped | None = None
+    in_start_order: bool = False
+    time_format: str | None = None
+    finds_time: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.spec, ReturnSpec):
+            raise ValueError("pass spec=ReturnSpec(horizon=..., reward_range=(low, high))")
+        if self.clipped is not None:
+            _checks.choice("clipped", self.clipped, get_args(Clipped))
+
+
+def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
+    """The episodes of a log, as an instance of `kind`."""
+    spec, roles = declared.spec, steps.roles
+    arrays = {role: as_arrays(roles[role]) for role in ("obs", "action") if role in roles}
+    others = {str(name): as_arrays(values) for name, values in steps.others.items()}
+    _check_lengths(roles | arrays | others)
+    rewards, taken = steps.numbers("reward"), arrays.get("action")
+    for role, tree in arrays.items():
+        for leaf in _trees.leaves(tree):
+            if leaf.dtype.kind == "f":
+                steps.refuse(role, ~np.isfinite(leaf), "is missing or not finite; fix the log")
+    chances = _probabilities(steps, taken, declared)
+    masks = actions.masks(steps, taken)
+    rows = _arrange(steps, others, declared, len(rewards))
+    terminated = order.endings(steps, rows, spec.horizon)
+    raw = others | {"obs": arrays.get("obs")}
+    identities = identify(steps, rows, rewards, chances.logged, raw)
+
+    kept, lengths = rows.order, np.diff(rows.offsets)
+    if lengths.max() > spec.horizon:
+        kept = kept[step_indices(rows.offsets) < spec.horizon]
+        lengths = np.minimum(lengths, spec.horizon)
+    rewards, (low, high) = rewards[kept], spec.reward_range
+    steps.refuse(
+        "reward",
+        outside(rewards, low, high),
+        f"is outside the declared range [{low:g}, {high:g}]; fix it, or widen reward_range",
+        kept,
+    )
+    numbers = kept if steps.row_numbers is None else np.asarray(steps.row_numbers)[kept]
+    unchecked = {
+        _UNCHECKED_ENDINGS: "done" not in roles and lengths.min() < spec.horizon,
+        _UNCHECKED_REUSE: "episode" not in roles,
+        _UNCHECKED_ORDER: rows.assumed,
+    } | {text: declared.clipped == name for name, text in _CLIPPED.items()}
+    data = kind(
+        spec=spec,
+        offsets=np.append(0, np.cumsum(lengths)),
+        observations=_trees.take(arrays.get("obs"), kept),
+        actions=_trees.take(taken, kept),
+        rewards=rewards,
+        log_probs=chances.log_probs[kept],
+        all_log_probs=_trees.take(chances.all_log_probs, kept),
+        masks=_trees.take(masks, kept),
+        columns=_trees.take(others, kept),
+        rows=numbers if others else None,
+        identities=identities,
+        behaviors=np.zeros(len(lengths), dtype=np.uint64),
+        terminated=terminated,
+        truncated=~terminated & (lengths == spec.horizon),
+        prob_decimals=declared.prob_decimals,
+        column_decimals=declared.prob_decimals,
+        in_start_order=declared.in_start_order,
+        assumptions=tuple(text for text, applies in unchecked.items() if applies),
+        clipped=declared.clipped,
+    ).check()
+    return data if declared.behavior is None else declare(data, declared.behavior)
+
+
+def _check_lengths(columns: dict[str, Any]) -> None:
+    n = np.shape(columns["reward"])
+    if len(n) != 1 or not n[0]:
+        raise ValueError("the log has no rows, or reward is not one number a row; check the input")
+    for name, column in columns.items():
+        flat = name in _FLAT or name == "action_masks"
+        shapes = [np.shape(x) for x in ([column] if flat else _trees.leaves(column))]
+        if any((shape if name in _FLAT else shape[:1]) != n for shape in shapes):
+            raise ValueError(
+                f"{name} has shape {shapes[0]}, but there are {n[0]} rewards; align them"
+            )
+
+
+def _probabilities(
+    steps: Steps, taken: np.ndarray | None, declared: Declared
+) -> probabilities.Probabilities:
+    """Actions are real numbers if some has a fraction, or if the user says so."""
+    in_box = isinstance(getattr(declared.behavior, "action_space", None), spaces.Box)
+    stated, fractions = in_box or declared.clipped is not None, has_fractions(taken)
+    if taken is not None and fractions and not stated:
+        actions.refuse_clipped(steps, taken)
+    return probabilities.read(steps, taken, declared.prob_decimals, stated or fractions)
+
+
+def _arrange(steps: Steps, others: dict[str, Any], declared: Declared, n: int) -> order.Grouping:
+    """The rows in episodes, by step and by time."""
+    rows = order.group(steps, declared.spec.horizon, n)
+    several = len(rows.labels) < n
+    if not (several or declared.in_start_order):
+        return rows
+    if "time" in steps.roles:
+        clocks = times.named("time", as_arrays(steps.roles["time"]), declared.time_format)
+        problem = "is not a time or a number; fix it, or set time_format (--time-format)"
+        steps.refuse("time", pd.isna(clocks[0].times), problem)
+    else:
+        clocks = times.of_steps(others, declared.time_format) if declared.finds_time else []
+    if several:
+        order.follow_times(steps, rows, clocks)
+    if declared.in_start_order:
+        order.check_start_order(steps, rows, clocks)
+    return rows

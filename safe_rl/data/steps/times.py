@@ -1,0 +1,93 @@
+"""The columns that say when a step happened."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+_YEAR_FIRST = r"\d{4}([-/.])\d{1,2}\1\d{1,2}(?![\d.])|\d{8}T\d"
+_YEAR_LAST = r"\d{1,2}([-/])\d{1,2}\2(\d\d){1,2}\b|\d{1,2}\.\d{1,2}\.(\d{4}(?![\d.])|\d\d,? \d)"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_WORDED = rf"([a-z]+,? )?(\d{{1,2}}\.?[ /-]?{_MONTH}[ ,/-]*\d\d|{_MONTH} +\d{{1,2}}\w*,? \d\d)"
+_DATE = re.compile(f"{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED}", re.IGNORECASE)
+_BLANK = ("", "nan", "none", "nat", "<na>", "null")
+
+
+class Clock(NamedTuple):
+    """One way to read a column as times, with NaT where a cell has none."""
+
+    column: str
+    times: np.ndarray
+
+
+def of_steps(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
+    """The readings of a date-time column called time, or without one, of all date-time columns."""
+    found = _clocks(columns, time_format)
+    return [clock for clock in found if clock.column.lower() == "time"] or found
+
+
+def _clocks(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
+    """Every reading of the columns that hold date-times. 01/02/2026 has two."""
+    return [
+        Clock(name, times)
+        for name, values in columns.items()
+        if isinstance(values, np.ndarray) and values.ndim == 1
+        for times in _date_times(values, time_format)
+    ]
+
+
+def named(name: str, values: np.ndarray, time_format: str | None) -> list[Clock]:
+    """The readings of a column that was named as the time: date-times, numbers or durations."""
+    if values.dtype.kind in "iufm" and time_format is None:
+        return [Clock(name, values)]
+    cells = values if values.dtype.kind == "M" else values.astype(str)
+    if found := _clocks({name: cells}, time_format):
+        return found
+    numbers = pd.to_numeric(values, errors="coerce")
+    if pd.isna(numbers).all():  # such as 12:30:05
+        return [Clock(name, pd.to_timedelta(values.astype(str), errors="coerce").to_numpy())]
+    return [Clock(name, numbers)]
+
+
+def _date_times(values: np.ndarray, time_format: str | None) -> list[np.ndarray]:
+    if values.dtype.kind != "U":
+        return [values] if values.dtype.kind == "M" else []
+    spread = np.strings.strip(values[:: max(1, len(values) // 100)]).tolist()
+    sample = [cell for cell in spread if cell.lower() not in _BLANK]
+    dates = [cell for cell in sample if _DATE.match(cell)]
+    if time_format is not None:
+        fits = _parse(pd.Series(sample, dtype=object), format=time_format).notna()
+        dates = sample if fits.any() else dates
+    if 2 * len(dates) <= len(sample):
+        return []
+    codes, cells = pd.factorize(values.astype(object))
+    text = pd.Series(cells, dtype=object).str.strip()
+    if time_format is not None and fits.any():
+        readings = [_parse(text, format=time_format)]
+    elif re.match(r"\d{4}", dates[0]):
+        readings = [_like(text, dates[0], False, "ISO8601")]
+    elif not re.match(r"\d+[-/.]\d", dates[0]):
+        readings = [_like(text, dates[0], False)]
+    else:
+        fields = text.str.extract(r"^(\d+)[-/.](\d+)").astype(float).max()
+        possible = [dayfirst for dayfirst in (False, True) if fields[int(dayfirst)] <= 12]
+        readings = [_like(text, dates[0], dayfirst) for dayfirst in possible or (False, True)]
+    return [times.to_numpy()[codes] for times in readings if times.notna().any()]
+
+
+def _like(text: pd.Series, example: str, dayfirst: bool, form: str | None = None) -> pd.Series:
+    """Parse by the form of one cell, which is fast, and the cells of other forms one by one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        form = form or guess_datetime_format(example, dayfirst=dayfirst) or "mixed"
+        times = _parse(text, format=form, dayfirst=dayfirst)
+        rest = text[times.isna()]
+        return times.fillna(_parse(rest, format="mixed", dayfirst=dayfirst)) if len(rest) else times
+
+
+def _parse(text: pd.Series, **options: object) -> pd.Series:
+    return pd.to_datetime(text, errors="coerce", utc=True, **options).dt.tz_localize(None)

@@ -1,0 +1,53 @@
+"""How a text file writes its cells."""
+
+import re
+from dataclasses import dataclass
+
+import pandas as pd
+
+HINT = (
+    "If the file has another separator or a title above the header, "
+    "set sep or skip_rows (--sep, --skip-rows)"
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The options of `read_episodes` for text files, and the columns that must stay text."""
+
+    sep: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    skip_rows: int = 0
+    encoding: str = "utf-8-sig"
+    as_text: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.decimal) != 1 or len(self.thousands or " ") != 1:
+            raise ValueError("decimal and thousands are one character each, such as ',' and '.'")
+        if self.thousands == self.decimal:
+            raise ValueError(f"thousands and decimal are both {self.decimal!r}; set both, apart")
+
+    def numbers(self, column: pd.Series) -> pd.Series:
+        """A column of text as numbers, if every cell is one; otherwise as it is.
+
+        Only groups of three digits count as thousands. pandas would read 0.5 as 5 beside 1.250.
+        """
+        if len(column) > 100 and not pd.api.types.is_numeric_dtype(self.numbers(column[:100])):
+            return column
+        text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
+        if self.thousands:
+            mark = "[ \xa0\u202f]" if self.thousands.isspace() else f"[{re.escape(self.thousands)}]"
+            grouped = rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{re.escape(self.decimal)}]\d*)?"
+            text = text.mask(text.str.fullmatch(grouped), text.str.replace(mark, "", regex=True))
+        if self.decimal != ".":
+            if text.str.contains(".", regex=False).any():
+                return column
+            text = text.str.replace(self.decimal, ".", regex=False)
+        numbers = pd.to_numeric(text.astype(object), errors="coerce")
+        return column if (numbers.isna() & (text != "")).any() else numbers
+
+
+def fold(name: object) -> str:
+    """A column's name without its letter case and surrounding spaces."""
+    return str(name).strip().lower()

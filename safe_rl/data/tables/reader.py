@@ -1,0 +1,243 @@
+"""`read_episodes`, and its options applied to one table or to many."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+import pandas as pd
+
+from safe_rl import _archive, _checks
+from safe_rl._types import PathLike
+from safe_rl.data import files
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.ragged import Clipped
+from safe_rl.data.steps.assemble import Declared, assemble
+from safe_rl.data.steps.cells import Steps
+from safe_rl.data.tables import folders, formats, labels, roles
+from safe_rl.data.tables.dialect import Dialect, fold
+from safe_rl.data.tables.folders import LogFile
+from safe_rl.identity.layout import FILE_BITS
+from safe_rl.policies.base import Policy
+from safe_rl.returns import ReturnSpec
+
+
+class ReadOptions(TypedDict, total=False):
+    """The options that `read_episodes` and `Shards` share."""
+
+    columns: roles.Columns | None
+    action_labels: Sequence[labels.Label] | None
+    behavior: Policy | str | None
+    prob_decimals: int | None
+    clipped: Clipped | None
+    in_start_order: bool
+    time_format: str | None
+    sep: str | None
+    decimal: str
+    thousands: str | None
+    skip_rows: int
+    encoding: str
+    max_rows: int
+
+
+def read_episodes(
+    source: PathLike | pd.DataFrame,
+    *,
+    spec: ReturnSpec | None = None,
+    **options: Unpack[ReadOptions],
+) -> Episodes:
+    """Read a log from a CSV, JSON Lines or Parquet file, a folder of them, or a DataFrame.
+
+    The columns are `episode`, `obs` (or `obs_0`, `obs_1`, …), `action`, `reward`, `action_prob` or
+    `action_log_prob`, and optionally `step` and `done`, in any letter case. Others are kept. A
+    column of date-times orders the rows of each episode.
+
+    Args:
+        source: The log. Text files may be compressed as `.gz` or `.zip`.
+        spec: The horizon and the limits of the rewards. A file from `Episodes.save` has its own.
+        **options: How to read it.
+
+    Keyword Args:
+        columns (dict): Your names by role, such as `{"reward": "click", "obs": ["age", "visits"]}`.
+            A numeric time must be named here, and `{"time": None}` says that there is no time.
+        action_labels (list): The labels in the action column, in the order of the policy's actions.
+        behavior (Policy | str): The one policy that wrote the log, or a name for it.
+        prob_decimals (int): The number of decimals that the probabilities were rounded to.
+        clipped (str): "mass" or "draw", as in `Episodes.from_steps`.
+        in_start_order (bool): Declares that episodes first appear in the order in which they
+            started, going through a folder's files by name.
+        time_format (str): How date-times are written, such as "%d/%m/%Y %H:%M".
+        sep (str): What separates a CSV file's cells; a comma by default, and a tab in a `.tsv`.
+        decimal (str): A CSV file's decimal mark.
+        thousands (str): A CSV file's separator of thousands.
+        skip_rows (int): The lines above a CSV file's header.
+        encoding (str): A text file's encoding; UTF-8 by default.
+        max_rows (int): Larger logs are refused; 50 million by default. See `Shards`.
+
+    Examples:
+        >>> import pandas as pd
+        >>> import safe_rl as srl
+        >>> log = pd.DataFrame({"user": ["a", "b", "a"], "click": [0, 1, 1], "action_prob": 0.5})
+        >>> names = {"episode": "user", "reward": "click"}
+        >>> srl.read_episodes(log, spec=srl.ReturnSpec(2, (0, 1)), columns=names)
+        <Episodes: 2 episodes, 3 steps>
+    """
+    if isinstance(source, str | os.PathLike) and _archive.kind(path := _archive.existing(source)):
+        saved = Episodes.load(path)
+        usual = Reader(spec=saved.spec)
+        if spec not in (None, saved.spec) or Reader(spec=saved.spec, **options) != usual:
+            raise ValueError(
+                f"{source} holds its own spec and columns; leave a table's options out"
+            )
+        return saved
+    if not isinstance(source, str | os.PathLike | pd.DataFrame):
+        raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")
+    found = [] if isinstance(source, pd.DataFrame) else folders.find(source)
+    if spec is None:
+        raise ValueError(
+            "a table does not say how its returns are limited; pass spec=ReturnSpec(horizon=..., "
+            "reward_range=(low, high)), or --horizon and --reward-range on the command line"
+        )
+    reader = Reader(spec=spec, **options)
+    if isinstance(source, pd.DataFrame):
+        return reader.from_frame(source)
+    if (data := reader.read(reader.arrange(found))) is None:
+        raise ValueError(f"{source} has no rows; check the export")
+    return data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reader:
+    """The options of `read_episodes`, to apply to one table or to many."""
+
+    spec: ReturnSpec
+    columns: roles.Columns | None = None
+    action_labels: Sequence[labels.Label] | None = None
+    behavior: Policy | str | None = None
+    prob_decimals: int | None = None
+    clipped: Clipped | None = None
+    in_start_order: bool = False
+    time_format: str | None = None
+    sep: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    skip_rows: int = 0
+    encoding: str = "utf-8-sig"
+    max_rows: int = formats.MAX_ROWS
+
+    @cached_property
+    def named(self) -> dict[str, list[str]]:
+        """The user's columns by role."""
+        return roles.mapping(self.columns)
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        named = [self.named.get(role, [role]) for role in ("episode", "action")]
+        named += [self.named.get("time", [])] if self.time_format else []
+        as_text = tuple(names[0] for names in named if len(names) == 1)
+        skipped = _checks.count("skip_rows", self.skip_rows, least=0)
+        return Dialect(self.sep, self.decimal, self.thousands, skipped, self.encoding, as_text)
+
+    def arrange(self, found: list[LogFile]) -> list[LogFile]:
+        """A folder's files in the order to read them, none of them a plain copy."""
+        folders.refuse_copies(found, self._dialect)
+        return folders.in_natural_order(found) if self.in_start_order else found
+
+    def read(self, found: list[LogFile]) -> Episodes | None:
+        """Files as one log; None without rows. An episode may span them if it has a step column."""
+        left = _checks.count("max_rows", self.max_rows)
+        for file in found:
+            left -= formats.unpacked_rows(file.path, file.format, left)
+            formats.check_size(self.max_rows - left, self.max_rows)
+        filled, frames, rows = [], {}, 0
+        for file in found:
+            if len(frame := file.read(self._dialect, self.max_rows)):
+                filled.append(file)
+                frames[str(file.path)], rows = frame, rows + len(frame)
+                formats.check_size(rows, self.max_rows)
+        if not filled:
+            return None
+        starts = [file.number << FILE_BITS for file in filled]
+        steps = self._steps(frames)
+        if "episode" not in steps.roles:
+            numbers = zip(starts, frames.values(), strict=True)
+            steps.row_labels = np.concatenate([np.arange(len(f)) + start for start, f in numbers])
+        return self._assemble(steps, next(iter(frames.values())))
+
+    def from_frame(self, source: pd.DataFrame) -> Episodes:
+        """A DataFrame as a log."""
+        formats.check_size(len(source), self.max_rows)
+        frame, index = formats.without_index(source).dropna(how="all"), source.index
+        steps = self._steps({"the DataFrame": frame})
+        # An index of distinct numbers still names its rows after the frame has been sliced.
+        if index.dtype.kind in "iu" and index.is_unique:
+            steps.row_labels = index.to_numpy(np.int64)[frame.index]
+        return self._assemble(steps, frame)
+
+    def _steps(self, frames: dict[str, pd.DataFrame]) -> Steps:
+        """Frames, by the name of their source, as columns by role."""
+        frame, sources = _join(frames, self.named.get("episode", ["episode"])[0]), list(frames)
+        ends = np.cumsum([len(part) for part in frames.values()]).tolist()
+        found = roles.find(list(frame.columns), self.named, sources[0])
+
+        def place(row: int) -> str:
+            return f"{sources[np.searchsorted(ends, row, 'right')]}, row {frame.index[row]}"
+
+        used = {name for role, names in found.items() if role != "time" for name in names}
+        steps = Steps(
+            {r: roles.values(frame, r, names, place, self.decimal) for r, names in found.items()},
+            roles.kept(frame, [name for name in frame if name not in used]),
+            {role: ", ".join(map(str, names[:8])) for role, names in found.items()},
+            place,
+            frame.index,
+            files=dict(zip(sources, ends, strict=True)),
+            decimal=self.decimal,
+        )
+        if "action" in found:
+            labels.resolve(steps, self.action_labels, self._dialect)
+        if self.action_labels is None:
+            roles.check_numbering(found, self.named)
+        return steps
+
+    def _assemble(self, steps: Steps, first: pd.DataFrame) -> Episodes:
+        """A table that `to_frame` wrote says itself how its clipped actions were scored."""
+        written: set[Any] = set(dict(steps.others).get(files.CLIPPED_COLUMN, ()))
+        steps.others = {k: v for k, v in steps.others.items() if k != files.CLIPPED_COLUMN}
+        if not written and files.is_collected(first):
+            written = {"mass"}
+        declared = Declared(
+            self.spec,
+            self.behavior,
+            self.prob_decimals,
+            self.clipped,
+            self.in_start_order,
+            self.time_format,
+            finds_time="time" not in self.named,
+        )
+        if self.clipped is None and written in ({"mass"}, {"draw"}):
+            declared = dataclasses.replace(declared, clipped=written.pop())
+        return assemble(Episodes, steps, declared)
+
+
+def _join(frames: dict[str, pd.DataFrame], episode: str) -> pd.DataFrame:
+    names, renamed = {fold(name): name for name in next(iter(frames.values())).columns}, []
+    for source, frame in frames.items():
+        folded = pd.Index([fold(name) for name in frame.columns])
+        if folded.has_duplicates:
+            raise ValueError(
+                f"{source} has two columns named {folded[folded.duplicated()][0]!r}; rename one"
+            )
+        if odd := set(folded) ^ set(names):
+            raise ValueError(
+                f"{source} differs from the first shard in the column {min(odd)!r}; align them"
+            )
+        renamed.append(frame.set_axis([names[name] for name in folded], axis=1))
+    if len(renamed) == 1:
+        return renamed[0]
+    if (ids := names.get(episode)) is not None and len({f[ids].dtype for f in renamed}) > 1:
+        for frame in renamed:  # joined as they are, whole numbers could turn into floats
+            frame[ids] = frame[ids].convert_dtypes().astype("string").astype(object)
+    return pd.concat(renamed)
