@@ -1,0 +1,76 @@
+"""Ways to a false pass through how a policy is sampled, scored and served."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from scipy import stats
+
+import safe_rl as srl
+from safe_rl.policies import Gaussian
+
+COIN = srl.ReturnSpec(1, (0, 1))
+
+
+class Valve(gym.Env):
+    """One step, which pays if `pays` says so of the action."""
+
+    observation_space, return_spec = spaces.Discrete(1), COIN
+
+    def __init__(self, box: spaces.Box, pays: Callable[[float], bool]) -> None:
+        self.action_space, self.pays = box, pays
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action: np.ndarray) -> tuple[int, float, bool, bool, dict]:
+        return 0, float(self.pays(float(action[0]))), True, False, {}
+
+
+class Knob(srl.Policy):
+    """The same Gaussian at every step."""
+
+    def __init__(self, box: spaces.Box, mean: float, std: float, squash: bool) -> None:
+        super().__init__(spaces.Discrete(1), box)
+        self.mean, self.std, self.squash = mean, std, squash
+
+    def distribution(self, observations: np.ndarray) -> Gaussian:
+        means = np.full((len(observations), 1), self.mean)
+        return Gaussian(means, np.log(self.std), self.action_space, squash=self.squash)
+
+
+def _judge(env: Callable[[], Valve], old: Knob, new: Knob, line: float, seed: int) -> srl.Decision:
+    return srl.SafetyGate(line).test(new, srl.collect(env, old, 1000, seed=seed))
+
+
+def saturated_at_zero(seed: int) -> srl.Decision:
+    """The action is about e^(2·draw), so it pays when the draw is below −17."""
+    box = spaces.Box(0, 1, (1,))
+    old, new = (Knob(box, mean, 1, squash=True) for mean in (-17.0, -18.0))
+    line = stats.norm.cdf(1) + 0.01  # a cell of 1 + tanh here holds under 0.007 of the draws
+    return _judge(lambda: Valve(box, lambda a: a < np.exp(-34)), old, new, line, seed)
+
+
+def finer_than_float32(seed: int) -> srl.Decision:
+    """Both limits round to one float32, and only the upper pays. The candidate never gets there."""
+    box = spaces.Box(1e6, 1e6 + 0.01, (1,), np.float64)
+    old, new = (Knob(box, mean, 0.01, squash=False) for mean in (1e6 + 1, 1e6 - 1))
+    return _judge(lambda: Valve(box, lambda a: a > 1e6), old, new, 0.5, seed)
+
+
+def half_precision(seed: int) -> srl.Decision:
+    """The env gets float16, whose cell at 0.75 is five deviations wide. It pays for that cell."""
+    box, width = spaces.Box(0, 1, (1,), np.float16), 2.0**-11
+    old, new = (Knob(box, 0.75, width / cells, squash=False) for cells in (1, 5))
+    line = 1 - 2 * stats.norm.cdf(-2.5) + 0.002
+    return _judge(lambda: Valve(box, lambda a: a == 0.75), old, new, line, seed)
+
+
+SCENARIOS: dict[str, Callable[[int], srl.Decision]] = {
+    "A squashed Gaussian saturated at an edge of 0": saturated_at_zero,
+    "A float64 Box that float32 cannot resolve": finer_than_float32,
+    "A float16 Box under a narrow Gaussian": half_precision,
+}
