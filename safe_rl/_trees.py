@@ -1,12 +1,14 @@
 """Observations are arrays, or dicts and tuples of them, with the batch axis first in each."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 Tree = Any
+Batch: TypeAlias = np.ndarray | dict[str, Any] | tuple[Any, ...]
+"""Observations as an array, or a dict or tuple of them, with the batch axis first."""
 _COMMON_LEAVES = (np.ndarray, spaces.Box, spaces.Discrete)
 
 

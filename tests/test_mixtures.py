@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 import safe_rl as srl
 from safe_rl import _archive
-from safe_rl.policies import Categorical, network
+from safe_rl.policies import Categorical, masked, network
 from safe_rl.policies.mixture import MOST_COMPONENTS, components, towards
 from safe_rl.policies.parametric import searchable
 from safe_rl.policies.view import View
@@ -126,3 +126,12 @@ def test_a_search_can_choose_between_deterministic_components():
     step = np.zeros((4, 3))
     step[-1, 1] = np.log(3)
     assert np.exp(policy.moved(step.ravel()).log_prob(SEEN[0], 1)) == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize("second", [Rule(0), Rule(1), srl.LinearPolicy(VECTOR, CHOICE)], ids=str)
+def test_whatever_is_built_from_a_fitted_mixture_is_marked_with_its_episodes(second):
+    episodes, rng = np.ones((1, 3), np.uint64), np.random.default_rng(0)
+    mixture = srl.Mixture(Rule(0), second).fitted((episodes,))
+    wrapped = masked(moved(second, rng)).fitted((episodes,))
+    for policy in (masked(mixture), moved(mixture, rng), moved(wrapped, rng)):
+        assert any(block is episodes for block in policy.fitted_on)

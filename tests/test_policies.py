@@ -2,11 +2,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from scipy import stats
+from scipy import sparse, stats
 
 import safe_rl as srl
 from helpers import SIMPLE, assert_mean
 from safe_rl.policies import Categorical, Gaussian, network
+from safe_rl.policies.distributions import blend
 from safe_rl.policies.parametric import AdjustedPolicy
 from safe_rl.policies.view import View
 from safe_rl.search.fisher import Slopes
@@ -95,6 +96,80 @@ def test_squashed_weights_average_one_where_tanh_saturates(mean):
     assert np.exp(candidate.log_prob(actions) - behavior.log_prob(actions)).mean() == pytest.approx(
         1, abs=0.008
     )
+
+
+BOXES = [
+    (0, 1, np.float32),
+    (-1, 0, np.float32),
+    (-1, 3, np.float32),
+    (0, 1e-42, np.float32),
+    (-1e38, 3e38, np.float32),
+    (0, 1, np.float64),
+    (0.1, 0.7, np.float64),
+    (1000, 1000.001, np.float64),
+    (-1e100, 1e100, np.float64),
+    (0, 1, np.float16),
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("low", "high", "dtype"), BOXES)
+def test_weights_average_one_in_any_box(low, high, dtype):
+    box, n = spaces.Box(dtype(low), dtype(high), (1,), dtype), 4000
+    crossing = np.log(1 / 3) / 2  # where a draw squashed into [-1, 3] gives 0
+    squashed = [(m, s, True) for m in (crossing, 17, -17, 52, -52, -400) for s in (-40, -9, 0)]
+    width = np.log(min(high - low, 1e38))
+    clipped = [(m, width + s, False) for m in (max(low, -1e38), 0) for s in (-120, -16, -8, 0)]
+
+    def gaussian(mean, log_std, squash, moved):
+        means = np.full((n, 1), mean + moved * 0.3 * np.exp(log_std))
+        return Gaussian(means, log_std - moved * 0.1, box, squash=squash)
+
+    for case, partner in zip(squashed + clipped, (clipped * 4), strict=False):
+        alone = [gaussian(*case, moved) for moved in (0, 1)]
+        mixed = [blend(first, gaussian(*partner, 0), 0.5) for first in alone]
+        for behavior, candidate in (alone, mixed):
+            actions = behavior.sample(np.random.default_rng(0)).astype(dtype)
+            assert ((actions >= box.low) & (actions <= box.high)).all()
+            weights = np.exp(candidate.log_prob(actions) - behavior.log_prob(actions))
+            assert weights.mean() == pytest.approx(1, abs=0.02), case
+            assert np.isfinite(behavior.score(actions)).all()
+
+
+def test_an_edge_of_zero_is_sampled_as_finely_as_it_is_scored():
+    gaussian = Gaussian(np.full((5000, 1), -20.0), 0.0, spaces.Box(0, 1, (1,)), squash=True)
+    actions = gaussian.sample(np.random.default_rng(0))
+    assert stats.kstest(np.log(actions[:, 0]) / 2, stats.norm(-20).cdf).pvalue > 0.01
+    assert_mean(gaussian.score(actions)[:, 0], 0)
+
+
+def test_draws_that_are_scored_alike_reach_the_env_alike():
+    box = spaces.Box(1e6, 1e6 + 0.01, (1,), np.float64)  # within one float32
+    actions = Gaussian([[1e6 - 1], [1e6 + 1]], -5.0, box).sample(np.random.default_rng(0))
+    assert actions[0] == actions[1]
+    with pytest.raises(ValueError, match="does not fit"):
+        srl.Mixture(*(srl.LinearPolicy(BOX, spaces.Box(0, 1, (1,), t)) for t in ("f2", "f4")))
+
+
+def test_many_actions_are_sampled_by_their_probabilities_in_small_blocks():
+    probs = np.zeros(10_000)
+    probs[[1, 5000, 9998]] = 0.2, 0.3, 0.5
+    policy = srl.TabularPolicy.from_probs([probs])
+    step = policy.act(np.zeros(1000, int), rng=0)
+    assert set(step.action) == {1, 5000, 9998}
+    assert_mean(step.action == 5000, 0.3)
+    np.testing.assert_allclose(np.exp(step.log_prob), probs[step.action])
+    assert max(rows.stop - rows.start for rows in policy.row_blocks(np.zeros(5000))) < 300
+
+
+@pytest.mark.parametrize("states", [5, 100])
+def test_one_hot_features_dense_or_sparse(states):
+    space = spaces.Tuple([spaces.MultiDiscrete([2, states], start=[0, 3]), spaces.Box(0, 4, (1,))])
+    features = srl.LinearPolicy(space, spaces.Discrete(2)).features
+    found = features((np.array([[1, 7]]), np.array([[3.0]])))
+    assert sparse.issparse(found) == (states == 100)
+    expected = [0, 1, *np.eye(states)[4], 0.5, 1]
+    np.testing.assert_array_equal((found @ np.eye(features.size))[0], expected)
 
 
 def test_squashed_and_clipped_share_one_measure():

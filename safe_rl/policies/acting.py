@@ -9,7 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from safe_rl import _spaces, _trees
-from safe_rl._trees import Tree
+from safe_rl._trees import Batch, Tree
 from safe_rl._types import Observation, RngLike
 from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.view import View, blocks
@@ -47,7 +47,7 @@ class Actor:
         _spaces.to_state(observation_space)
         self.observation_space, self.action_space = observation_space, action_space
 
-    def distribution(self, observations: Tree) -> Distribution:
+    def distribution(self, observations: Batch) -> Distribution:
         """The distribution over actions for each observation of a batch.
 
         Args:
@@ -153,7 +153,7 @@ class Actor:
         actions = self._draw(self.at(view), view, rng)
         return actions if was_batch else actions[0], view if self.memory > 1 else None
 
-    def row_blocks(self, observations: Tree) -> list[slice]:
+    def row_blocks(self, observations: Batch) -> list[slice]:
         """Slices that cover a batch in pieces that this policy can score in bounded memory.
 
         Args:

@@ -33,7 +33,7 @@ class AdjustedPolicy(Parametric):
     def _hold(self, original: Policy, layers: network.Layers | None, is_count: bool) -> None:
         self.original, self._is_count = original.frozen(), is_count
         self._built_from(original)
-        base, inputs = self._parts(probe_inputs(self)[0][:2], searching=False)
+        base, inputs = self._parts(probe_inputs(self)[0][:2])
         if layers is None:
             layers = [np.zeros((inputs.shape[1], base.size))]
         network.check(layers, inputs.shape[1], base.size)
@@ -51,18 +51,19 @@ class AdjustedPolicy(Parametric):
     def _reads_hidden(self) -> bool:
         return hasattr(self.original, "with_hidden")
 
-    def _parts(self, view: View, *, searching: bool) -> tuple[Movable, Any]:
+    def _parts(self, view: View) -> tuple[Movable, Any]:
         if self._reads_hidden:
             base, hidden = self.original.with_hidden(view)
             return movable(base), np.hstack([hidden, np.ones((len(hidden), 1))])
-        features = self.features.for_search if searching else self.features
-        return self._base(view), features(view.observations)
+        return self._base(view), self.features.for_search(view.observations)
 
     def neighbourhood(self, view: View) -> Neighbourhood:
-        return Neighbourhood(*self._parts(view, searching=True), self.layers)
+        return Neighbourhood(*self._parts(view), self.layers)
 
     def at(self, view: View) -> Distribution:
-        return Neighbourhood(*self._parts(view, searching=False), self.layers).at()
+        if self._reads_hidden:
+            return self.neighbourhood(view).at()
+        return self._base(view).shifted(self.features.through(self.layers, view.observations))
 
     def _state(self) -> dict[str, Any]:
         return {"original": self.original.to_state(), "layers": self.layers}

@@ -7,12 +7,15 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_rl import _checks, _spaces, _trees
+from safe_rl.policies import network
 from safe_rl.policies.gaussian import centre_and_radius
+from safe_rl.policies.view import View, blocks
 
 _MOST_FOURIER_TERMS = 4096
 _MOST_DENSE = 64  # one-hot features
 _SHARED = 0.6  # the length of a count's coarse features together; more would blur ids
-_MOST_HELD = 1 << 24  # numbers; a search makes the features of a larger batch as it needs them
+_NARROW = 256  # values in an observation
+_MOST_HELD = 1 << 24  # numbers; the features of a larger batch are made as they are needed
 
 
 class Features:
@@ -45,7 +48,7 @@ class Features:
         self._scales = [centre_and_radius(p) if isinstance(p, spaces.Box) else None for p in parts]
         self._sizes = [self._one_hot_sizes(part) for part in parts]
         widths = [sum(s) or _spaces.values(p) for p, s in zip(parts, self._sizes, strict=True)]
-        dimensions = sum(widths)
+        dimensions, self._values = sum(widths), sum(map(_spaces.values, parts))
         self._starts = [0, *itertools.accumulate(widths)]
         self._ones = np.ones(len(self._sizes[0]) if self.is_count else 1)
         self._ones[1:] = _SHARED / np.sqrt(max(len(self._ones) - 1, 1))
@@ -135,14 +138,22 @@ class Features:
         offsets = np.arange(n + 1) * width
         return sparse.csr_array((data.ravel(), positions.ravel(), offsets), (n, self.size))
 
+    def through(self, layers: network.Layers, observations: _trees.Tree) -> np.ndarray:
+        """A network's outputs on the features, which are never all held if they are wide."""
+        if not self._is_wide(observations):
+            return network.forward(layers, self(observations))
+        pieces = (self(_trees.take(observations, rows)) for rows in blocks(observations, 1))
+        return np.concatenate([network.forward(layers, piece) for piece in pieces])
+
+    def _is_wide(self, observations: _trees.Tree) -> bool:
+        return self._values > _NARROW and len(View(observations)) * self._values > _MOST_HELD
+
     def for_search(self, observations: _trees.Tree) -> Any:
         """The features, or for wide observations such as images an operator that multiplies alike.
 
         The operator holds no copy of the observations, and is as precise as float32.
         """
-        leaves = _trees.leaves(observations)
-        width = sum(leaf[:1].size for leaf in leaves)
-        if self.fourier_order or width <= 256 or len(leaves[0]) * width <= _MOST_HELD:
+        if not self._is_wide(observations):
             return self(observations)
         from safe_rl.policies.wide import Wide
 

@@ -101,8 +101,8 @@ class LinearPolicy(Parametric):
         inputs = self.features.for_search(view.observations)
         return Neighbourhood(self._uninformed(inputs.shape[0]), inputs, self.layers)
 
-    def distribution(self, observations: _trees.Tree) -> Distribution:
-        outputs = network.forward(self.layers, self.features(observations))
+    def distribution(self, observations: _trees.Batch) -> Distribution:
+        outputs = self.features.through(self.layers, observations)
         if isinstance(self.action_space, spaces.Discrete):  # a uniform base adds nothing to logits
             return Categorical(logits=outputs, open_ended=self._open_ended)
         return self._uninformed(len(outputs)).shifted(outputs)

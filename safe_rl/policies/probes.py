@@ -52,8 +52,9 @@ def _spread(space: Any) -> np.ndarray:
         counts = np.arange(rows.start * width + 1, rows.stop * width + 1)
         u = (counts.reshape(rows.stop - rows.start, *space.shape) ** 2 * 0.6180339887498949) % 1
         if _is_box(space):
-            low = np.where(space.low > -1e30, space.low, np.minimum(space.high, 1) - 2.0)
-            high = np.where(space.high < 1e30, space.high, low + 2.0)
+            with np.errstate(over="ignore"):  # 1e30 is infinite in float16
+                low = np.where(space.low > -1e30, space.low, np.minimum(space.high, 1) - 2.0)
+                high = np.where(space.high < 1e30, space.high, low + 2.0)
             return (low + u * (high - low)).astype(space.dtype)
         size = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
         return (u * (space.n if size is None else size)).astype(int) + getattr(space, "start", 0)

@@ -78,13 +78,13 @@ class TabularPolicy(Parametric):
         """The table (states, actions)."""
         return np.exp(self.layers[0])
 
-    def _states(self, observations: np.ndarray) -> np.ndarray:
+    def _states(self, observations: _trees.Batch) -> np.ndarray:
         values, size = np.asarray(observations), len(self.layers[0])
         if self._open_ended:
             return _spaces.nearest(values, size)
         return _spaces.indices(values, size, "observation")
 
-    def distribution(self, observations: np.ndarray) -> Categorical:
+    def distribution(self, observations: _trees.Batch) -> Categorical:
         rows = self.layers[0].T.take(self._states(observations), axis=1).T
         return Categorical.normalised(rows, open_ended=self._open_ended)
 

@@ -15,7 +15,7 @@ NAMED = {"TabularPolicy": TabularPolicy, "LinearPolicy": LinearPolicy, "MlpPolic
 _ROUNDS = 12
 _SCALES = (0.1, 0.3, 1)
 _MOST_STATES = 10_000  # greater whole numbers are quantities, unless a table is asked for
-_MOST_NUMBERED = 1 << 20
+_MOST_IN_A_TABLE, _MOST_ACTIONS, _MOST_PAIRS = 1_000_000, 100_000, 100_000_000
 _STEPS_A_PARAMETER = 20
 _CLOSE = 1e-3  # the mean square of a gap in log-probability
 
@@ -65,9 +65,14 @@ def _uninformed(name: str, train: Episodes) -> Parametric:
     options: dict[str, Any] = {}
     observations, actions = train.observation_space, train.action_space
     if actions is None:
-        most = _MOST_NUMBERED if NAMED[name] is TabularPolicy else _MOST_STATES
+        most = _MOST_IN_A_TABLE if NAMED[name] is TabularPolicy else _MOST_STATES
         observations, actions = _observed(train.observations, most), _chosen(train)
         options["open_ended"] = True
+        if spaces.flatdim(observations) * spaces.flatdim(actions) > _MOST_PAIRS:
+            raise ValueError(
+                f"the log's observations and actions, {observations} and {actions}, make over "
+                f"{_MOST_PAIRS:,} pairs; number them from 0 without gaps, or pass a policy"
+            )
     if isinstance(observations, spaces.Box) and NAMED[name] is not TabularPolicy:
         seen = train.observations.reshape(-1, *observations.shape)
         options |= {"input_range": (seen.min(axis=0), seen.max(axis=0)), "fourier_order": 0}
@@ -87,14 +92,14 @@ def _observed(observations: Any, most: int) -> spaces.Space:
 
 def _chosen(train: Episodes) -> spaces.Space:
     actions, listed = train.actions, train.masks if train.masks is not None else train.all_log_probs
-    if actions is not None and _numbered(actions, _MOST_NUMBERED):
+    if actions is not None and _numbered(actions, _MOST_ACTIONS):
         sizes = actions.max(axis=0).astype(int) + 1
         if actions.ndim == 1:
             return spaces.Discrete(sizes if listed is None else listed.shape[1])
         if actions.ndim == 2 and train.masks is not None and sizes.sum() == train.masks.shape[1]:
             return spaces.MultiDiscrete(sizes)
     raise ValueError(
-        "building a policy from a log needs numbered actions in one column; "
+        f"building a policy from a log needs one column of actions numbered below {_MOST_ACTIONS:,}; "
         "map them with columns and action_labels, or pass a policy"
     )
 

@@ -47,11 +47,11 @@ def _judge(env: Callable[[], Valve], old: Knob, new: Knob, line: float, seed: in
 
 
 def saturated_at_zero(seed: int) -> srl.Decision:
-    """The action is about e^(2·draw), so it pays when the draw is below −17."""
+    """The action is about e^(2·draw), so it pays when the draw is below −16."""
     box = spaces.Box(0, 1, (1,))
-    old, new = (Knob(box, mean, 1, squash=True) for mean in (-17.0, -18.0))
-    line = stats.norm.cdf(1) + 0.01  # a cell of 1 + tanh here holds under 0.007 of the draws
-    return _judge(lambda: Valve(box, lambda a: a < np.exp(-34)), old, new, line, seed)
+    old, new = (Knob(box, mean, 1, squash=True) for mean in (-16.0, -16.3))
+    line = stats.norm.cdf(0.3) + 0.002
+    return _judge(lambda: Valve(box, lambda a: a < np.exp(-32)), old, new, line, seed)
 
 
 def finer_than_float32(seed: int) -> srl.Decision:
@@ -62,10 +62,10 @@ def finer_than_float32(seed: int) -> srl.Decision:
 
 
 def half_precision(seed: int) -> srl.Decision:
-    """The env gets float16, whose cell at 0.75 is five deviations wide. It pays for that cell."""
+    """The env gets float16, whose cell at 0.75 is two deviations wide. It pays for that cell."""
     box, width = spaces.Box(0, 1, (1,), np.float16), 2.0**-11
-    old, new = (Knob(box, 0.75, width / cells, squash=False) for cells in (1, 5))
-    line = 1 - 2 * stats.norm.cdf(-2.5) + 0.002
+    old, new = (Knob(box, 0.75, width / cells, squash=False) for cells in (1, 2))
+    line = 1 - 2 * stats.norm.cdf(-1) + 0.002
     return _judge(lambda: Valve(box, lambda a: a == 0.75), old, new, line, seed)
 
 
