@@ -12,7 +12,7 @@ from safe_rl.data.episodes import Episodes
 _TRACE_DECAY = 0.9
 _SWEEPS = 4
 _RANDOM_FEATURES, _FEW_INPUTS = 32, 12
-_MOST_SOLVED = 300  # inputs; solving exactly for more takes time in the cube of their number
+_MOST_SOLVED = 320  # inputs; solving exactly for more takes time in the cube of their number
 _ITERATIONS = 10
 
 

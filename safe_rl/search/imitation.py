@@ -99,8 +99,8 @@ def _chosen(train: Episodes) -> spaces.Space:
         if actions.ndim == 2 and train.masks is not None and sizes.sum() == train.masks.shape[1]:
             return spaces.MultiDiscrete(sizes)
     raise ValueError(
-        f"building a policy from a log needs one column of actions numbered below {_MOST_ACTIONS:,}; "
-        "map them with columns and action_labels, or pass a policy"
+        f"building a policy from a log needs one column of actions numbered below "
+        f"{_MOST_ACTIONS:,}; map them with columns and action_labels, or pass a policy"
     )
 
 
