@@ -12,7 +12,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl import _archive, _checks, _database, _random
+from safe_rl import _archive, _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
 from safe_rl.agents import snapshot
 from safe_rl.agents.history import Event, State, stored_event
@@ -439,16 +439,15 @@ def resume_or_start(
 
 
 def _open(path: Path, custom_objects: Any, *, always_durable: bool) -> records.Record:
-    if not (always_durable or _database.is_record(path)):
-        content = _archive.load(path, {snapshot.KIND: dict})
-        if not (content["autosave"] and os.access(path.parent, os.W_OK)):
-            held = records.Record.create(
-                None, snapshot.KIND, snapshot.fill, content, custom_objects
-            )
-            if content["autosave"]:  # it can be served, but no change could be committed
-                held.database.execute("PRAGMA query_only = ON")
-            return held
-    return records.Record.open(path, snapshot.KIND, snapshot.fill, custom_objects=custom_objects)
+    content = None if always_durable else records.read_zip(path, snapshot.KIND)
+    if content is None or (content["autosave"] and os.access(path.parent, os.W_OK)):
+        return records.Record.open(
+            path, snapshot.KIND, snapshot.fill, custom_objects=custom_objects
+        )
+    held = records.Record.create(None, snapshot.KIND, snapshot.fill, content, custom_objects)
+    if content["autosave"]:  # it can be served, but no change could be committed
+        held.database.execute("PRAGMA query_only = ON")
+    return held
 
 
 def _taken(path: Any) -> records.Taken:

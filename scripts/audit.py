@@ -2,7 +2,9 @@
 
 import sys
 
-from experiments import audit, trials
+from experiments import audit, faults, trials
+
+PARTS = {"gates": audit.gates, "wholes": audit.wholes, "faults": faults.faults}
 
 if __name__ == "__main__":
-    sys.exit(trials.main(__doc__, {"gates": audit.gates, "wholes": audit.wholes}, "results/audit"))
+    sys.exit(trials.main(__doc__, PARTS, "results/audit"))

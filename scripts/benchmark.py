@@ -2,7 +2,7 @@
 
 import sys
 
-from experiments import deployment, efficiency, learning, peers, scale, speed, trials
+from experiments import deployment, durability, efficiency, learning, peers, scale, speed, trials
 
 PARTS = {
     "learning": learning.learning,
@@ -15,6 +15,8 @@ PARTS = {
     "kfold": speed.kfold,
     "peers": peers.peers,
     "scale": scale.scale,
+    "kills": durability.kills,
+    "histories": durability.histories,
 }
 
 if __name__ == "__main__":

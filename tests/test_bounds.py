@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from safe_rl.bounds import confidence, lower_bound, predicted_bound, upper_bound
+from safe_rl.bounds import confidence, cut, lower_bound, predicted_bound, upper_bound
 from safe_rl.bounds.methods import METHODS
 
 EXACT = [name for name, method in METHODS.items() if method.exact]
@@ -81,6 +81,21 @@ def test_cut_finds_a_threshold_near_the_best():
     x = np.random.default_rng(4).gamma(2, 50, 20_000)
     best = max(lower_bound(x[:16_000], 0.05, "cut", thresholds=c) for c in range(100, 900, 20))
     assert lower_bound(x, 0.05, "cut", seed=0) == pytest.approx(best, abs=1)
+
+
+def test_cut_chooses_its_threshold_on_samples_that_it_does_not_test():
+    x = np.random.default_rng(4).lognormal(2, 1.5, 500)
+    spared, tested = np.split(np.random.default_rng(0).permutation(x), [100])
+    c = cut.best_threshold(spared, 0.05, 400)
+    assert c != cut.best_threshold(tested, 0.05, 400)
+    assert lower_bound(x, 0.05, "cut", seed=0) == lower_bound(tested, 0.05, "cut", thresholds=c)
+
+
+def test_betting_ends_where_the_wealth_peaks_at_one_over_delta():
+    x = np.random.default_rng(7).exponential(size=200)
+    m, stakes = lower_bound(x, 0.05, "betting"), 1 / (1 + np.exp(-np.linspace(-8, 4, 16)))
+    wealth = np.cumprod(1 + stakes[:, None] * (x / m - 1), axis=1).mean(axis=0)
+    assert wealth.max() == pytest.approx(20)
 
 
 @pytest.mark.parametrize("n", [8, 5000])

@@ -160,3 +160,25 @@ def test_sb3_callbacks_logger_and_vec_env(tmp_path):
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         srl.Daedalus(**{"policy": "LinearPolicy", "env": "CartPole-v1"} | arguments)
+
+
+def test_a_gate_that_is_held_stays_current():
+    agent = srl.Daedalus("baseline", SIMPLE, -9.12, seed=0)
+    gate = agent.gate
+    assert agent.learn(total_episodes=300).history[-1].decision.delta_spent == gate.delta_spent > 0
+
+
+def test_a_long_run_keeps_bounded_sets_and_few_marks(tmp_path):
+    def run(iterations):
+        return agent.learn(total_episodes=20 * iterations)._progress
+
+    options = {"seed": 0, "episodes_per_iteration": 20, "max_test_episodes": 300}
+    agent = srl.Daedalus("baseline", SIMPLE, "incumbent", **options)
+    run(45)
+    agent.save(tmp_path / "agent")
+    now = run(45)
+    assert (len(now.train) <= 700, len(now.test) <= 300) == (True, True)
+    assert max(record.decision.bound.episodes for record in agent.history) <= 300
+    assert max(len(now.trained_on), len(agent.policy.fitted_on)) <= 8
+    resumed = srl.Daedalus.load(tmp_path / "agent", SIMPLE).learn(total_episodes=900)
+    assert story(resumed) == story(agent)

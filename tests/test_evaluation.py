@@ -121,3 +121,31 @@ def test_a_tight_return_range_lowers_npdis_floor():
     share = 0.05 ** (1 / 20)
     assert srl.hcope("same", data).lower == pytest.approx(-1 + 2 * share)
     assert srl.hcope("same", data, estimator="npdis").lower == pytest.approx(-10 + 11 * share)
+
+
+@pytest.mark.parametrize(("reward", "exact"), [(-1, False), (1, True)])
+def test_pdis_without_support_is_exact_only_if_no_reward_is_negative(reward, exact):
+    data = srl.Episodes.from_steps(
+        obs=np.zeros(50, int),
+        action=np.zeros(50, int),
+        reward=np.full(50, reward),
+        action_prob=np.ones(50),
+        action_probs=np.tile([1, 0], (50, 1)),
+        spec=srl.ReturnSpec(1, sorted([0, reward])),
+    )
+    candidate = srl.TabularPolicy.from_probs([[0.5, 0.5]])
+    found = srl.hcope(candidate, data, estimator="pdis", bound="ttest")
+    assert ("pdis is not valid" in found.notes[0]) != exact
+    if exact:
+        assert srl.hcope(candidate, data, estimator="pdis").exact
+    else:
+        with pytest.raises(ValueError, match="true largest"):
+            srl.hcope(candidate, data, estimator="pdis", max_ratio=2)
+
+
+def test_every_function_takes_the_options_of_hcope():
+    options = {"n_jobs": 1, "seed": 1, "estimator": "is", "bound": "betting", "max_ratio": 9}
+    lower = srl.hcope(CANDIDATE, DATA, **options).lower
+    assert srl.confidence(CANDIDATE, DATA, lower, **options) == pytest.approx(0.95)
+    assert srl.predicted_bound(CANDIDATE, DATA, episodes=8000, **options) > lower
+    assert srl.hcope_upper(CANDIDATE, DATA, **options).upper > TRUTH

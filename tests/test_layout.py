@@ -1,25 +1,82 @@
+"""The structure: layers, names resolved once, and a public interface that explains itself."""
+
 import ast
+import doctest
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import safe_rl as srl
+from safe_rl.bounds.methods import METHODS
+from safe_rl.search import SEARCHES
 
-LAYERS = [
-    *("identity", "bounds", "returns", "policies", "data", "estimators", "evidence", "evaluation"),
-    *("diagnosis", "gate", "search", "improvement", "envs", "agents", "report", "cli"),
-]
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    file.relative_to(ROOT).as_posix(): ast.parse(file.read_bytes())
+    for folder in ("safe_rl", "agents", "envs")
+    for file in (ROOT / folder).rglob("*.py")
+}
+MODULES = (srl, srl.bounds, srl.envs, srl.estimators, srl.policies)
+PUBLIC = {
+    f"{thing.__module__}.{name}": thing
+    for module in MODULES
+    for name in module.__all__
+    if inspect.isfunction(thing := getattr(module, name)) or inspect.isclass(thing)
+}
 
 
-def test_each_layer_imports_only_those_before_it():
-    root = Path(srl.__file__).parent
-    for rank, layer in enumerate(LAYERS):
-        files = [*root.glob(f"{layer}.py"), *(root / layer).rglob("*.py")]
-        assert files
-        for node in (node for file in files for node in ast.walk(ast.parse(file.read_bytes()))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("safe_rl"):
-                names = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert not set(names) & set(LAYERS[rank + 1 :]), (layer, node.module)
+def test_the_layers_hold():
+    lint = Path(sys.executable).with_name("lint-imports")
+    done = subprocess.run([lint, "--no-cache"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_no_code_compares_the_name_of_a_bound_an_estimator_or_a_search():
+    names = {*METHODS, *SEARCHES, "bea", "is", "pdis", "npdis", "wis", "wpdis", "cwpdis"}
+    for file, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Compare | ast.MatchValue):
+                found = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+                assert not found & names, (file, node.lineno)
+
+
+def test_only_the_gate_enters_what_is_spent_or_builds_a_decision():
+    for file, tree in SOURCES.items():
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            if re.search(r"(^Decision|^Check\.of|budget\.enter)$", ast.unparse(call.func)):
+                assert file.startswith("safe_rl/gate/"), (file, call.lineno)
+
+
+def functions_of(thing):
+    """A function, or a class's constructor and public methods, each with its documentation."""
+    if inspect.isfunction(thing):
+        return [(thing, thing.__doc__)]
+    own = [kind for kind in thing.__mro__ if kind.__module__.startswith("safe_rl")]
+    members = {name: getattr(thing, name) for kind in own for name in vars(kind) if name[0] != "_"}
+    methods = [m for m in members.values() if inspect.isfunction(m) or inspect.ismethod(m)]
+    texts = " ".join(kind.__doc__ or "" for kind in own)
+    return [(thing, texts), *((method, inspect.getdoc(method)) for method in methods)]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names_have_types_documented_arguments_and_an_example(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for function, text in functions_of(PUBLIC[name]):
+        assert text, function
+        for key, parameter in inspect.signature(function).parameters.items():
+            if key != "self":
+                assert re.search(rf"\b{key}:", text), (function, key)
+                assert not re.fullmatch(r"(typing\.)?Any", str(parameter.annotation)), (
+                    function,
+                    key,
+                )
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def test_heavy_libraries_load_on_first_use():

@@ -64,7 +64,7 @@ class Record:
         patience: float = 60,
     ) -> "Record":
         """An existing record. A zip becomes one, and stays beside it as `<name>.original`."""
-        if not _database.is_record(path):
+        if read_zip(path, kind) is not None:
             with _exclusive(path):
                 if not _database.is_record(path):  # else another process was quicker
                     _archive.load(path, {kind: lambda state: cls._migrate(path, kind, fill, state)})
@@ -179,6 +179,16 @@ class Record:
     def stored(self, key: str) -> dict[str, Any]:
         """A policy's stored form, for a portable file."""
         return self.database.get(key) if self.database.has(key) else self._policies[key].to_state()
+
+
+def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
+    """The content of a portable file; None if the file is a record, or has just become one."""
+    try:
+        return None if _database.is_record(path) else _archive.load(path, {kind: dict})
+    except ValueError:
+        if _database.is_record(path):
+            return None
+        raise
 
 
 def _exclusive(path: Path) -> FileLock:

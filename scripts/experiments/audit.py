@@ -7,7 +7,7 @@ from scipy import stats
 
 import safe_rl as srl
 from experiments.problems import PROBLEMS, TRAPS
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 from safe_rl import search
 from safe_rl.estimators import Stopped
 from safe_rl.search.goal import Goal
@@ -76,7 +76,7 @@ def _measure(study: Study, methods: list[str], trials: int) -> dict[str, np.ndar
 
 def gates(study: Study) -> bool:
     """Every method on every problem, and the default's gap beside plain NPDIS's."""
-    rows, sound = [], True
+    rows = []
     for methods, trials in (
         (EXACT, len(study.seeds(50, 500))),
         (APPROXIMATE, len(study.seeds(50, 200))),
@@ -86,20 +86,17 @@ def gates(study: Study) -> bool:
             counts = np.array([result[:, index, 0].sum() for result in results.values()])
             cells = ["–" if np.isnan(count) else f"{count / trials:.3f}" for count in counts]
             held = within_delta(np.nanmax(counts), trials)
-            sound &= held or methods is APPROXIMATE
-            rows.append(
-                [method, trials, *cells, verdict(held) if methods is EXACT else "approximate"]
-            )
+            label = "exact" if methods is EXACT else "approximate"
+            rows.append([method, label, trials, *cells, held or methods is APPROXIMATE])
         if methods is EXACT:
             ours, plain = (list(EXACT).index(m) for m in ("auto, Gaffke", "NPDIS, Gaffke"))
             gaps = {n: np.median(r[:, [ours, plain], 1], axis=0) for n, r in results.items()}
-    study.table("gates", ["Method", "Trials", *PROBLEMS, ""], rows)
+    sound = study.table("gates", ["Method", "Label", "Trials", *PROBLEMS], rows)
     rows = [
-        [name, f"{a:.3g}", f"{b:.3g}", f"{a / b:.2f}", verdict(a <= 1.25 * b)]
+        [name, f"{a:.3g}", f"{b:.3g}", f"{a / b:.2f}", a <= 1.25 * b]
         for name, (a, b) in gaps.items()
     ]
-    study.table("gaps", ["Problem", "Default", "NPDIS, Gaffke", "Ratio", "≤ 1.25"], rows)
-    return sound and all(a <= 1.25 * b for a, b in gaps.values())
+    return study.table("gaps", ["Problem", "Default", "NPDIS, Gaffke", "Ratio"], rows) and sound
 
 
 def _leaky_improve(policy: srl.Policy, data: srl.Episodes, rho_minus: float, seed: int) -> bool:
@@ -138,7 +135,7 @@ def whole_trials(name: str, procedure: str, seeds: range) -> list[int]:
 
 def wholes(study: Study) -> bool:
     """`improve` and the agents from end to end, and a leaky procedure that the audit must catch."""
-    rows, sound = [], True
+    rows = []
     for procedure, trials, expected in (
         ("improve, gradient", 1000, "exact"),
         ("improve, cma", 100, "exact"),
@@ -146,7 +143,7 @@ def wholes(study: Study) -> bool:
         ("Daedalus, whole run", 200, "exact"),
         ("Daedalus, kept test set", 100, "approximate"),
         ("Daedalus2, each iteration", 100, "approximate"),
-        ("leaky, tests on its training episodes", 100, "caught"),
+        ("leaky, tests on its training episodes", 100, "unsound on purpose"),
     ):
         batches = [range(s, s + _BATCH) for s in range(0, len(study.seeds(_BATCH, trials)), _BATCH)]
         counts = [
@@ -157,8 +154,6 @@ def wholes(study: Study) -> bool:
         ]
         held = all(within_delta(*count) for count in counts)
         met = expected == "approximate" or held == (expected == "exact")
-        outcome = verdict(met) if expected == "exact" or not met else expected
-        rows.append([procedure, counts[0][1], *(f"{a / b:.3f}" for a, b in counts), outcome])
-        sound &= met
-    study.table("wholes", ["Procedure", "Chances", *TRAPS, ""], rows)
-    return sound
+        rates = (f"{a / b:.3f}" for a, b in counts)
+        rows.append([procedure, expected, counts[0][1], *rates, met])
+    return study.table("wholes", ["Procedure", "Label", "Chances", *TRAPS], rows)

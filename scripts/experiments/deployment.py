@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import safe_rl as srl
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 
 CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
 _STAGE_RHO = 100
@@ -81,13 +81,11 @@ def blend(study: Study) -> bool:
             f"{len(passed)} of {len(seeds)}",
             f"median {np.median(gains):.0f}, least {min(gains):.0f}",
             f"{np.median(passed or [0]):g}",
-            verdict(met[0]),
+            met[0],
         ],
-        [f"{values[1]:.0f} → {values[0]:.0f}", f"{false} of {len(seeds)}", "", "", verdict(met[1])],
+        [f"{values[1]:.0f} → {values[0]:.0f}", f"{false} of {len(seeds)}", "", "", met[1]],
     ]
-    study.table(
-        "blend", ["Incumbent → candidate", "Passed", "True gain", "Median weight", ""], rows
-    )
+    study.table("blend", ["Incumbent → candidate", "Passed", "True gain", "Median weight"], rows)
     return all(met)
 
 
@@ -145,7 +143,7 @@ def stage(study: Study) -> bool:
                 f"{pools[0].mean():.0f} → {pools[index].mean():.0f}",
                 *(f"{rate:.0%}" for rate in rates),
                 f"{np.median(results[:, 3]):.0f}",
-                verdict(rates[outcome] >= 0.95 and rates[2] >= 0.95),
+                rates[outcome] >= 0.95 and rates[2] >= 0.95,
             ]
         )
     header = [
@@ -154,10 +152,8 @@ def stage(study: Study) -> bool:
         "Withdrawn",
         f"Traffic always ≥ {_STAGE_RHO}",
         "Median episodes",
-        "",
     ]
-    study.table("stage", header, rows)
-    return all(row[-1] == verdict(True) for row in rows)
+    return study.table("stage", header, rows)
 
 
 def _pendulum_trial(file: Path, seed: int) -> list[float]:
@@ -188,9 +184,10 @@ def pendulum(study: Study) -> bool:
             f"{start:.0f}",
             f"{episodes:,}",
             f"{gain:.0f} ± {error:.0f}",
-            verdict(gain > 3 * error),
+            gain > 3 * error,
         ]
         for seed, (episodes, start, gain, error) in enumerate(runs)
     ]
-    study.table("pendulum", ["Seed", "Start", "Episodes to the first pass", "True gain", ""], rows)
-    return any(row[-1] == verdict(True) for row in rows)
+    return study.table(
+        "pendulum", ["Seed", "Start", "Episodes to the first pass", "True gain"], rows
+    )

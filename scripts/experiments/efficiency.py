@@ -7,7 +7,7 @@ import numpy as np
 import safe_rl as srl
 from experiments.learning import BASELINE_VALUES, CAR, GRID, MARKETING, SIMPLE, true_value
 from experiments.problems import NEAR_BEHAVIOR, NEAR_CANDIDATE
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 from safe_rl.envs.gridworld import towards_goal
 from safe_rl.envs.marketing import DigitalMarketing
 from safe_rl.envs.mountain_car import MountainCarRepeat
@@ -79,8 +79,7 @@ def efficiency(study: Study) -> bool:
                 f"{ours:,.0f}",
                 f"{theirs:,.0f}",
                 f"{ratio:.1f}",
-                target,
-                verdict(ratio >= target),
+                ratio >= target,
             ]
         )
     header = [
@@ -89,8 +88,5 @@ def efficiency(study: Study) -> bool:
         "Default",
         "NPDIS, CUT",
         "Ratio",
-        "Target",
-        "",
     ]
-    study.table("efficiency", header, rows)
-    return all(row[-1] == verdict(True) for row in rows)
+    return study.table("efficiency", header, rows)

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 import safe_rl as srl
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 from safe_rl.envs import exact_value
 from safe_rl.envs.marketing import expected_clicks
 
@@ -53,8 +53,7 @@ def learning(study: Study) -> bool:
                 f"{statistic.__name__} {statistic(values):.4g}",
                 f"{values.min():.4g}",
                 f"{certified} of {len(runs)}",
-                f"≥ {target:g}",
-                verdict(met),
+                met,
             ]
         )
     header = [
@@ -63,11 +62,8 @@ def learning(study: Study) -> bool:
         "Final value",
         "Worst seed",
         "Seeds with a pass",
-        "Target",
-        "",
     ]
-    study.table("learning", header, rows)
-    return all(row[-1] == verdict(True) for row in rows)
+    return study.table("learning", header, rows)
 
 
 def _improve(env: str, episodes: int, search: str, seed: int) -> list[float]:

@@ -11,13 +11,13 @@ import numpy as np
 
 import safe_rl as srl
 from experiments import speed
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 from safe_rl.estimators.trace import trace
 
 _GAMMA, _CELLS = 0.9, 9
 
 
-def _confidence_sequence(study: Study) -> list[list[str]]:
+def _confidence_sequence(study: Study) -> list[list]:
     """The peer is handed each episode's weight and return ready-made; we start from the steps."""
     from estimators.bandits.cs import Interval
 
@@ -45,8 +45,7 @@ def _confidence_sequence(study: Study) -> list[list[str]]:
             "Its gap to the true value",
             f"{gaps[1]:.2f}",
             f"{gaps[0]:.2f}",
-            "smaller",
-            verdict(gaps[0] < gaps[1]),
+            gaps[0] < gaps[1],
         ],
     ]
 
@@ -140,8 +139,7 @@ def peers(study: Study) -> bool:
             "Its policy's mean true value",
             f"{their_value:.3f}",
             f"{value:.3f} ({improved:.0%} improved)",
-            "higher",
-            verdict(value > their_value),
+            value > their_value,
         ],
     ]
     return speed.report(study, "peers", rows)

@@ -12,7 +12,7 @@ import pandas as pd
 
 import safe_rl as srl
 from experiments import speed
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 
 # The peak is read inside the process: its parent's accounting would include the parent's own pages.
 _MEASURED = """
@@ -84,7 +84,7 @@ print(peak() - before)
 """
 
 
-def _scoring_memory() -> list[str]:
+def _scoring_memory() -> list:
     """One hidden layer of 256 floats for all the steps at once would alone take 1 GB."""
     used = int(subprocess.check_output([sys.executable, "-c", _SCORING])) * 1024 / 1e9
     work = "Extra memory to score 1,000,000 steps with SAC"
@@ -92,8 +92,7 @@ def _scoring_memory() -> list[str]:
         work,
         "1 GB for each layer of one pass",
         f"{used:.2f} GB",
-        "< 0.25",
-        verdict(used < 0.25),
+        used < 0.25,
     ]
 
 
@@ -118,5 +117,5 @@ def scale(study: Study) -> bool:
     (tenth, _, _), (seconds, peak, result) = runs
     work = f"`evaluate`, {result['bound']['episodes']:,} episodes of 10 steps in 100 shards"
     rows.append(speed.at_most(work, "a tenth of them", seconds, tenth, 12))
-    rows.append(["Its peak memory", "", f"{peak:.2f} GB", "< 2", verdict(peak < 2)])
+    rows.append(["Its peak memory", "", f"{peak:.2f} GB", peak < 2])
     return speed.report(study, "scale", [*rows, _scoring_memory()])

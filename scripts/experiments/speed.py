@@ -12,12 +12,16 @@ from scipy import stats
 
 import safe_rl as srl
 from experiments.learning import CAR, GRID, MARKETING, SIMPLE
-from experiments.trials import Study, verdict
+from experiments.trials import Study
 from safe_rl import _parallel
 from safe_rl.envs.gridworld import around_pit
 from safe_rl.estimators.trace import trace
 
-HEADER = ["Work", "Beside", "Measured", "Target", ""]
+HEADER = [
+    "Work",
+    "Beside",
+    "Measured",
+]
 
 
 def best_times(*works: Callable[[], Any], repeats: int = 5) -> list[float]:
@@ -32,32 +36,29 @@ def best_times(*works: Callable[[], Any], repeats: int = 5) -> list[float]:
     return times.min(axis=0).tolist()
 
 
-def at_most(work: str, beside: str, ours: float, theirs: float, target: float) -> list[str]:
+def at_most(work: str, beside: str, ours: float, theirs: float, target: float) -> list:
     """A row for a target of the kind "at most so many times its time"."""
     return [
         work,
         beside,
         f"{ours / theirs:.2f}× its time",
-        f"≤ {target}",
-        verdict(ours <= target * theirs),
+        ours <= target * theirs,
     ]
 
 
-def faster(work: str, beside: str, ours: float, theirs: float, target: float) -> list[str]:
+def faster(work: str, beside: str, ours: float, theirs: float, target: float) -> list:
     """A row for a target of the kind "at least so many times faster"."""
     return [
         work,
         beside,
         f"{theirs / ours:.1f}× faster",
-        f"≥ {target}",
-        verdict(theirs >= target * ours),
+        theirs >= target * ours,
     ]
 
 
-def report(study: Study, name: str, rows: list[list[str]]) -> bool:
+def report(study: Study, name: str, rows: list[list]) -> bool:
     """Print the rows; whether every target was met."""
-    study.table(name, HEADER, rows)
-    return all(row[-1] != verdict(False) for row in rows)
+    return study.table(name, HEADER, rows)
 
 
 def twenty_step_log(episodes: int) -> tuple[srl.Policy, srl.Episodes]:
@@ -73,7 +74,7 @@ def _bare_t_test(table: np.ndarray, data: srl.Episodes) -> float:
     return x.mean() - stats.t.ppf(0.95, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
 
 
-def _bounds(study: Study) -> list[list[str]]:
+def _bounds(study: Study) -> list[list]:
     candidate, data = twenty_step_log(study.size(10_000, 100_000))
     times = best_times(
         lambda: srl.hcope(candidate, data), lambda: _bare_t_test(candidate.probs, data)
@@ -113,7 +114,7 @@ def _stepping(env: Any, steps: int) -> Callable[[], None]:
     return work
 
 
-def _collect_ours(env_id: str, episodes: int) -> list[str]:
+def _collect_ours(env_id: str, episodes: int) -> list:
     policy, sync = srl.baseline_policy(env_id), gym.make_vec(env_id, 64, "sync")
     steps = len(srl.collect(env_id, policy, episodes, seed=0).rewards)
     times = best_times(
@@ -128,7 +129,7 @@ def _collect_ours(env_id: str, episodes: int) -> list[str]:
     )
 
 
-def _collect_foreign(size: int, mode: str, episodes: int) -> list[str]:
+def _collect_foreign(size: int, mode: str, episodes: int) -> list:
     env, policy = gym.make_vec("CartPole-v1", size, mode), srl.baseline_policy("CartPole-v1")
     steps = len(srl.collect(env, policy, episodes, seed=0).rewards)
     times = best_times(
@@ -138,7 +139,7 @@ def _collect_foreign(size: int, mode: str, episodes: int) -> list[str]:
     return at_most(work, "stepping it with ready actions", *times, 2)
 
 
-def _scoring(algorithm: str, env_id: str, episodes: int) -> list[str]:
+def _scoring(algorithm: str, env_id: str, episodes: int) -> list:
     import stable_baselines3
     import torch
 

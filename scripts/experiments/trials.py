@@ -45,12 +45,18 @@ class Study:
                 bar.update()
         return [_archive.load(file, {"trial": lambda content: content}) for file in files]
 
-    def table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """Print a Markdown table, and keep it as `<name>.md`."""
-        lines = [header, ["---"] * len(header), *rows]
+    def table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bool:
+        """Print a Markdown table, and keep it as `<name>.md`. Returns whether no row missed.
+
+        A cell past the header's last says whether its row reached its target, and is not shown.
+        """
+        rows, width = list(rows), len(header)
+        lines = [header, ["---"] * width, *(row[:width] for row in rows)]
         text = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
         _archive.write_text(self.out / f"{name}.md", text)
-        print(f"\n{text}", flush=True)
+        missed = [f"MISSED: {row[0]}\n" for row in rows if not all(row[width:])]
+        print(f"\n{text}", *missed, sep="", flush=True)
+        return not missed
 
 
 def _star(function: Callable[..., Any], case: tuple) -> Any:
@@ -73,8 +79,3 @@ def main(description: str, parts: dict[str, Callable[[Study], bool | None]], out
     with _parallel.cluster(args.scheduler):
         outcomes = [parts[name](study) for name in args.parts or parts]
     return int(any(outcome is not None and not outcome for outcome in outcomes))
-
-
-def verdict(met: bool) -> str:
-    """A table cell for a target."""
-    return "met" if met else "MISSED"
