@@ -1,5 +1,6 @@
 """An agent's progress bar, its printed decisions, and SB3's logger and callbacks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ class Monitor:
         self._logger: Any = None
         self._callback: Any = None
         self._own_logger = True
+        self._figures: dict[str, float] = {}
 
     def use(self, logger: Any) -> None:
         """Keep this logger from now on."""
@@ -52,9 +54,10 @@ class Monitor:
         self._callback = None if callback is None else _as_callback(callback)
         if self._callback is not None:
             self._callback.init_callback(self._agent)
-            self._callback.on_training_start(
-                {"total_timesteps": limits[1], "self": self._agent}, {}
-            )
+            # As in SB3, the total includes the steps of earlier calls.
+            steps = math.inf if limits[1] is None else self._agent.num_timesteps + limits[1]
+            names = {"total_timesteps": steps, "tb_log_name": name, "self": self._agent}
+            self._callback.on_training_start(names, {})
             self._callback.on_rollout_start()
         self._by_episodes = limits[0] is not None
         total, unit = (limits[0], "episode") if self._by_episodes else (limits[1], "step")
@@ -74,24 +77,28 @@ class Monitor:
         self._bar.update(len(fresh) if self._by_episodes else len(fresh.rewards))
         if self._agent.verbose:
             tqdm.write(f"[{record.episodes:,} episodes, mean {record.mean_return:.4g}] {decision}")
+        self._figures = {
+            "rollout/ep_rew_mean": record.mean_return,
+            "rollout/ep_len_mean": float(fresh.lengths.mean()),
+            "time/episodes": record.episodes,
+            "gate/tested": int(decision.tested),
+            "gate/passed": int(decision.passed),
+            "gate/delta_spent": decision.delta_spent,
+        }
+        if decision.tested:
+            self._figures["gate/lower_bound"] = decision.bound.lower
+            self._figures["gate/effective_sample_size"] = decision.bound.effective_sample_size
         go_on = self._callback is None or self._tick(fresh)
         if self._logger is not None and log_interval and len(history) % log_interval == 0:
-            values = {
-                "rollout/ep_rew_mean": record.mean_return,
-                "rollout/ep_len_mean": float(fresh.lengths.mean()),
-                "time/episodes": record.episodes,
-                "time/total_timesteps": record.timesteps,
-                "gate/tested": int(decision.tested),
-                "gate/passed": int(decision.passed),
-                "gate/delta_spent": decision.delta_spent,
-            }
-            if decision.tested:
-                values["gate/lower_bound"] = decision.bound.lower
-                values["gate/effective_sample_size"] = decision.bound.effective_sample_size
-            for key, value in values.items():
-                self._logger.record(key, value)
-            self._logger.dump(record.timesteps)
+            self.dump()
         return go_on
+
+    def dump(self) -> None:
+        """Write the figures of the last iteration to the logger, with whatever else it holds."""
+        for key, value in self._figures.items():
+            self.logger.record(key, value)
+        self.logger.record("time/total_timesteps", self._agent.num_timesteps)
+        self.logger.dump(self._agent.num_timesteps)
 
     def _tick(self, fresh: Episodes) -> bool:
         """Call back once for each step collected, so that frequencies count steps, as in SB3."""

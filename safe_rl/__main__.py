@@ -1,8 +1,6 @@
 """`python -m safe_rl` is `safe-rl`."""
 
-import sys
-
-from safe_rl.cli import main
+from safe_rl.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main())
+    console()

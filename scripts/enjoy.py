@@ -1,8 +1,6 @@
 """The same as `safe-rl enjoy`."""
 
-import sys
-
-from safe_rl.cli import main
+from safe_rl.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main(["enjoy", *sys.argv[1:]]))
+    console("enjoy")

@@ -1,8 +1,6 @@
 """The same as `safe-rl evaluate`."""
 
-import sys
-
-from safe_rl.cli import main
+from safe_rl.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main(["evaluate", *sys.argv[1:]]))
+    console("evaluate")

@@ -1,8 +1,6 @@
 """The same as `safe-rl train`."""
 
-import sys
-
-from safe_rl.cli import main
+from safe_rl.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    console("train")

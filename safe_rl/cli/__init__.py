@@ -1,15 +1,18 @@
 """The `safe-rl` command. It exits with 0 for success or a pass, 1 for a refusal, 2 for an error."""
 
 import argparse
+import contextlib
 import importlib
 import io
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from safe_rl._version import __version__
+from safe_rl.cli import process
 
 _COMMANDS = {
     "train": "train a safe agent on an environment",
@@ -20,16 +23,58 @@ _COMMANDS = {
     "improve": "search a log for a better policy, and test it",
     "example": "write a small synthetic log",
 }
+_ERROR, _INTERRUPTED = 2, 130
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m(WARN: )?")  # as Gymnasium dresses its warnings
+
+
+class _Exit(SystemExit):
+    """The parser's own exit. Any other would put somebody else's code in place of a verdict."""
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse takes -1e3 for a flag
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"safe-rl: error: {message}; see {self.prog} --help\n")
+        _say("error", f"{message}; see {self.prog} --help")
+        self.exit(_ERROR)
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise _Exit(status)
+
+
+def console(*command: str) -> NoReturn:
+    """Run the process's command line, and end the process with its exit code."""
+    code = main([*command, *sys.argv[1:]])
+    # The user's modules get to run once more, as the interpreter shuts down.
+    process.pin_exit_code(code)
+    with contextlib.suppress(OSError):
+        process.divert_stdout()
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    argv = sys.argv[1:] if argv is None else argv
+    release = process.pin_exit_code(_ERROR)
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except _Exit:
+        raise
+    except (ValueError, OSError) as error:
+        _say("error", error)
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return _INTERRUPTED
+    except BaseException:  # Python's own exit code, 1, would read as a refusal
+        with contextlib.suppress(Exception):
+            traceback.print_exc()
+    finally:
+        release()
+    return _ERROR
+
+
+def _run(argv: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a δ must not turn a pass into an error
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(prog="safe-rl", description=__doc__)
@@ -41,19 +86,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"safe_rl.cli.{name}")
             module.configure(command)
     args = parser.parse_args(argv)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say("warning", message)
-            return module.run(args)
-    except (ValueError, OSError) as error:
-        _say("error", error)
-    except KeyboardInterrupt:
-        _say("error", "interrupted")
-        return 130
-    except Exception:  # Python's own exit code, 1, would read as a refusal
-        traceback.print_exc()
-    return 2
+    # Without its defaults, a second parse shows which flags were typed.
+    blank = argparse.Namespace(**dict.fromkeys(vars(args)))
+    typed = commands.choices[args.command].parse_args(argv[1:], blank)
+    args.typed = [name for name, value in vars(typed).items() if value is not None]
+    output = process.only_our_output if getattr(args, "json", False) else contextlib.nullcontext
+    with warnings.catch_warnings(), output():
+        warnings.showwarning = lambda message, *_: _say("warning", message)
+        code = module.run(args)
+    process.flush()
+    return code
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"safe-rl: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    with contextlib.suppress(Exception):  # stderr may be closed
+        text = " ".join(_COLOURS.sub("", str(message)).split())
+        sys.stderr.write(f"safe-rl: {kind}: {text}\n")

@@ -2,8 +2,9 @@
 
 import argparse
 import ast
-import contextlib
 import importlib
+import os
+import sys
 from typing import Any
 
 from safe_rl.returns import ReturnSpec
@@ -17,11 +18,15 @@ def literal(value: Any) -> Any:
             return {keyword.arg: read(keyword.value) for keyword in node.keywords}
         return ast.literal_eval(node)
 
-    if isinstance(value, str):
-        with contextlib.suppress(SyntaxError, ValueError):
-            text = value.capitalize() if value in ("true", "false") else value
-            return read(ast.parse(text, mode="eval").body)
-    return value
+    if not isinstance(value, str):
+        return value
+    text = value.capitalize() if value.lower() in ("true", "false") else value
+    try:
+        return read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError):
+        return value
+    except TypeError as error:
+        raise ValueError(f"{value} is not a valid literal ({error}); correct it") from error
 
 
 class KeyValues(argparse.Action):
@@ -46,13 +51,18 @@ def add_env(parser: argparse.ArgumentParser, default: str | None = None) -> None
     )
 
 
-def import_packages(names: list[str]) -> None:
-    """Import the packages of `--gym-packages`."""
+def import_packages(names: list[str], folder: str | None = None) -> None:
+    """Import the packages of `--gym-packages`, installed or in `folder`: by default this one."""
+    folder = folder or os.getcwd()
+    if names and folder not in sys.path:
+        sys.path.append(folder)
     for name in names:
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
-            raise ValueError(f"cannot import {name} ({error}); install it") from error
+            raise ValueError(
+                f"cannot import {name} ({error}); install it, or run from the folder that holds it"
+            ) from error
 
 
 def add_zoo_compatibility(parser: argparse.ArgumentParser) -> None:

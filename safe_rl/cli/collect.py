@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="random by default")
     add("-o", "--output", type=Path, required=True, help="a new .zip, .csv or .parquet file")
     add("--candidate", help="a policy to score in a column candidate_log_prob")
+    add("--candidate-vec-normalize", metavar="PKL", help="its statistics, if not the policy's")
     add("--json", action="store_true", help="print the summary as JSON")
     arguments.add_parallel(parser)
     models.add_sb3(parser)
@@ -37,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output.suffix not in (".zip", ".csv", ".parquet") or args.output.exists():
         raise ValueError(f"{args.output} must be a new .zip, .csv or .parquet file; name another")
     arguments.import_packages(args.gym_packages)
-    policy, candidate = (path and models.load(path, args) for path in (args.policy, args.candidate))
+    policy = args.policy and models.load(args.policy, args)
+    candidate = args.candidate and models.load(args.candidate, args, args.candidate_vec_normalize)
     env = models.env_for(args, policy.env_recipe if policy else None)
     with _parallel.cluster(args.scheduler):
         options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}

@@ -1,17 +1,19 @@
 """`safe-rl enjoy`."""
 
 import argparse
+import dataclasses
 import importlib.util
 import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 from tqdm.auto import trange
 
 from safe_rl import _checks, _random
 from safe_rl.cli import arguments
+from safe_rl.cli.models import EnvFactory
 from safe_rl.cli.runs import RunFolder, env_factory, numbered
-from safe_rl.environment import recipes
 from safe_rl.policies import load_policy
 
 
@@ -47,20 +49,15 @@ def run(args: argparse.Namespace) -> int:
     folder = RunFolder.open(runs[number])
     arguments.import_packages(folder.args["gym_packages"] + args.gym_packages)
     arguments.set_threads(args.num_threads)
-    policy, kwargs = load_policy(_model(folder, args)), args.env_kwargs or {}
-    if not args.no_render and importlib.util.find_spec("pygame") is None:
-        warnings.warn("not rendering, which needs pygame; run pip install pygame-ce", stacklevel=1)
-    elif not args.no_render:
-        kwargs = {"render_mode": "human"} | kwargs
+    policy = load_policy(_model(folder, args))
+    factory = dataclasses.replace(env_factory(folder.args, folder.config), under=policy.env_recipe)
     rng, returns, total, state = (
         np.random.default_rng(_random.derive(args.seed, "actions")),
         [],
         0.0,
         None,
     )
-    with recipes.wrap(
-        env_factory(folder.args, folder.config, **kwargs)(), policy.env_recipe
-    ) as env:
+    with _env(factory, args) as env:
         policy.check_spaces(env.observation_space, env.action_space)
         observation, _ = env.reset(seed=_random.derive(args.seed, "env"))
         for _step in trange(_checks.count("-n", args.n_timesteps), disable=not args.progress):
@@ -82,6 +79,26 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _env(factory: EnvFactory, args: argparse.Namespace) -> gym.Env:
+    """The env in a window if it can be, and else without one."""
+    kwargs = args.env_kwargs or {}
+    env = factory(**kwargs)
+    if args.no_render or "render_mode" in kwargs:
+        return env
+    if not {"human", "rgb_array"} & set(env.metadata.get("render_modes", ())):
+        cause = f"{args.env} has no human or rgb_array mode"
+    elif importlib.util.find_spec("pygame") is None:
+        cause = "it needs pygame; run pip install pygame-ce"
+    else:
+        env.close()
+        try:
+            return factory(**kwargs, render_mode="human")
+        except (ValueError, AssertionError):
+            cause, env = f"{args.env} does not take render_mode='human'", factory(**kwargs)
+    warnings.warn(f"not rendering, since {cause}", stacklevel=1)
+    return env
+
+
 def _model(folder: RunFolder, args: argparse.Namespace) -> Path:
     if args.load_best:
         return folder.path / "best_model.zip"
@@ -89,4 +106,6 @@ def _model(folder: RunFolder, args: argparse.Namespace) -> Path:
     if args.load_last_checkpoint:
         copies = folder.path.glob("rl_model_*_steps.zip")
         steps = max((int(path.stem.split("_")[2]) for path in copies), default=None)
+        if steps is None:
+            raise ValueError(f"{folder.path} has no copies made by --save-freq; leave the flag out")
     return folder.checkpoint if steps is None else folder.path / f"rl_model_{steps}_steps.zip"

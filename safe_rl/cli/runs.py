@@ -1,6 +1,5 @@
 """Run folders, laid out as rl-zoo's: `<logs>/<algo>/<env>_<id>/`."""
 
-import functools
 import json
 import re
 import tempfile
@@ -13,6 +12,8 @@ import yaml
 
 from safe_rl import _archive
 from safe_rl.agents.daedalus import Daedalus
+from safe_rl.agents.progress import Iteration
+from safe_rl.cli.models import EnvFactory
 from safe_rl.environment import recipes
 from safe_rl.policies.sb3 import zoo
 
@@ -28,10 +29,9 @@ def numbered(parent: Path, env_id: str) -> dict[int, Path]:
     return {int(m[1]): path for path in parent.glob("*") if (m := pattern.fullmatch(path.name))}
 
 
-def env_factory(args: dict[str, Any], config: dict[str, Any], **more: Any) -> Any:
-    """A function that makes the env of a run with these settings."""
-    recipe = recipes.of(args["env"], config)
-    return functools.partial(recipes.make, recipe | {"kwargs": recipe["kwargs"] | more})
+def env_factory(args: dict[str, Any], config: dict[str, Any]) -> EnvFactory:
+    """The env of a run with these settings."""
+    return EnvFactory(recipes.of(args["env"], config), args["gym_packages"])
 
 
 @dataclass(frozen=True)
@@ -84,13 +84,22 @@ class RunFolder:
             raise ValueError(f"{found[0]} is damaged, or not from safe-rl train; restore it")
         return cls(path, args, zoo.read_yaml(found[0].with_name("config.yml")))
 
-    def record(self, agent: Daedalus) -> None:
-        """Write the checkpoint, and then what can be derived from it."""
-        agent.save(self.checkpoint)
-        lines = []
-        for number, record in enumerate(agent.history, 1):
-            file = self.path / "policies" / f"iteration_{number}.zip"
-            if not file.exists():
-                record.policy.save(file)
-            lines.append(json.dumps({"iteration": number} | record.to_dict()) + "\n")
+    def catch_up(self, agent: Daedalus) -> None:
+        """Derive anew what follows from the checkpoint, since a kill may have cut it short."""
+        lines = [self._note(number, record) for number, record in enumerate(agent.history, 1)]
         _archive.write_text(self.path / "decisions.jsonl", "".join(lines))
+
+    def record(self, agent: Daedalus) -> None:
+        """Write the checkpoint, and then add its last iteration to what follows from it."""
+        agent.save(self.checkpoint)
+        history = agent.history
+        line = self._note(len(history), history[-1])
+        with (self.path / "decisions.jsonl").open("a", encoding="utf-8") as file:
+            file.write(line)
+
+    def _note(self, number: int, record: Iteration) -> str:
+        """Keep an iteration's policy, and return its line."""
+        file = self.path / "policies" / f"iteration_{number}.zip"
+        if not file.exists():
+            record.policy.save(file)
+        return json.dumps({"iteration": number} | record.to_dict()) + "\n"

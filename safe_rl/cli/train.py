@@ -2,20 +2,25 @@
 
 import argparse
 import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
-from safe_rl import _archive, _checks, _parallel, _random, agents
+from safe_rl import _archive, _checks, _parallel, _random
 from safe_rl.agents.daedalus import Daedalus, Daedalus2
-from safe_rl.cli import arguments
+from safe_rl.cli import arguments, hyperparams, models
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
 from safe_rl.policies.sb3 import zoo
 from safe_rl.returns import ReturnSpec
 
-_RUN_KEYS = ("n_episodes", "n_timesteps", "env_kwargs", "env_wrapper")
+Values = dict[str, Any]
+
+_ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2}
+_SB3_FLAGS = ("epsilon", "noise", "vec_normalize")
+# What changes no result, and so may differ when an agent goes on.
+_FREE = ("verbose", "progress", "n_jobs", "scheduler", "device", "num_threads", "tensorboard_log")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--save-freq", type=int, default=-1, help="steps between extra copies of the agent")
     arguments.add_parallel(parser)
     add("-uuid", "--uuid", action="store_true", help="add a unique suffix to the run folder")
+    models.add_sb3(parser)
     arguments.add_spec(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """Start or resume a run, and bring it to its end."""
-    folder = RunFolder.open(args.resume) if args.resume else _start(args)
+    folder = _resume(args) if args.resume else _start(args)
     try:
         with FileLock(folder.path / ".lock", timeout=0), _parallel.cluster(args.scheduler):
             _finish(folder, args)
@@ -61,73 +67,96 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _hyperparameters(args: argparse.Namespace) -> dict[str, Any]:
-    shipped = Path(agents.__file__).with_name("hyperparams")
-    files = [shipped / "daedalus.yml", shipped / f"{args.algo}.yml"]
-    files = [_archive.existing(args.conf_file)] if args.conf_file else files
-    entries = {key: entry for file in files for key, entry in zoo.read_yaml(file).items()}
-    entry = entries.get(args.env.rpartition(":")[2], entries.get("default"))
-    if not isinstance(entry, dict):
-        raise ValueError(f"{files[-1]} has no entry for {args.env}; add one, or one named default")
-    config = {key: arguments.literal(value) for key, value in entry.items()}
-    lengths = {key: getattr(args, key) for key in _RUN_KEYS[:2] if getattr(args, key) != -1}
-    spec = arguments.spec_from(args)
-    flags = {
-        "rho_minus": args.rho_minus,
-        "delta": args.delta,
-        "spec": spec and dataclasses.asdict(spec),
-    }
-    given = (args.hyperparams or {}) | lengths | {k: v for k, v in flags.items() if v is not None}
-    if given.keys() & _RUN_KEYS[:2]:
-        config = {key: value for key, value in config.items() if key not in _RUN_KEYS[:2]}
-    config |= given
-    config["env_kwargs"] = (config.get("env_kwargs") or {}) | (args.env_kwargs or {})
-    known = [*inspect.signature(Daedalus).parameters, *_RUN_KEYS]
-    for key in config:
-        _checks.choice("hyperparameter", key, [k for k in known if k not in ("env", "seed")])
-    if not config.keys() & _RUN_KEYS[:2]:
-        raise ValueError("the run has no length; pass --n-episodes or --n-timesteps")
-    return config
+def _resume(args: argparse.Namespace) -> RunFolder:
+    folder = RunFolder.open(args.resume)
+    for name in args.typed:
+        if name in (*_FREE, "resume", "log_folder"):
+            continue
+        kept = (folder.args.get(name), folder.config.get(name))
+        if not any(_same(getattr(args, name), value) for value in kept):
+            raise ValueError(
+                f"--resume keeps the run's own settings, so {_flag(name)} would be ignored; "
+                "leave it out, or start a new run from this one with -i"
+            )
+    return folder
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equal as a run's files would hold them, where a tuple becomes a list."""
+    return yaml.safe_load(yaml.safe_dump(a)) == yaml.safe_load(yaml.safe_dump(b))
 
 
 def _start(args: argparse.Namespace) -> RunFolder:
-    arguments.import_packages(args.gym_packages)
-    config = _hyperparameters(args)
+    arguments.import_packages(args.gym_packages + args.env.split(":")[:-1])
+    config = hyperparams.gather(args)
     settings = vars(args) | {"seed": _random.resolve(None if args.seed == -1 else args.seed)}
-    agent = _agent(args, settings, config)
-    done = {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
-    settings["until"] = {k: n + _checks.count(k, config[k]) for k, n in done.items() if k in config}
-    return RunFolder.create(settings, config, agent)
-
-
-def _agent(args: argparse.Namespace, settings: dict[str, Any], config: dict[str, Any]) -> Daedalus:
-    env = env_factory(settings, config)
-    options = {key: value for key, value in config.items() if key not in _RUN_KEYS}
-    if args.trained_agent and _archive.kind(_archive.existing(args.trained_agent)) == "agent":
-        if args.rho_minus is not None or args.delta is not None or args.hyperparams:
-            raise ValueError(
-                "a saved agent keeps its settings; to change them, pass -i one of its policies"
-            )
-        agent = Daedalus.load(args.trained_agent, env)
-        for key in options:
-            del config[key]
-        settings["seed"] = agent.settings.seed
-        return agent
-    if args.trained_agent:
-        options["policy"] = config["policy"] = args.trained_agent
+    del settings["typed"]
+    options = {key: value for key, value in config.items() if key not in hyperparams.RUN_KEYS}
     if "spec" in options:
         try:
             options["spec"] = ReturnSpec(**options["spec"])
         except TypeError as error:
             raise ValueError("spec must map horizon and reward_range to their values") from error
-    kind = Daedalus2 if args.algo == "daedalus2" else Daedalus
-    return kind(options.pop("policy", "baseline"), env, seed=settings["seed"], **options)
+    start = args.trained_agent
+    saved = start and _archive.kind(_archive.existing(start)) == "agent"
+    if (saved or not start) and (unused := [name for name in _SB3_FLAGS if name in args.typed]):
+        raise ValueError(f"{_flag(unused[0])} goes with -i and an SB3 model; leave it out")
+    if start and "policy" in (args.hyperparams or {}):
+        raise ValueError("-i and -params policy both name the starting policy; leave one out")
+    agent = (_saved_agent if saved else _new_agent)(args, settings, config, options)
+    done = {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
+    settings["until"] = {k: n + _checks.count(k, config[k]) for k, n in done.items() if k in config}
+    return RunFolder.create(settings, config, agent)
+
+
+def _new_agent(
+    args: argparse.Namespace, settings: Values, config: Values, options: Values
+) -> Daedalus:
+    policy = options.pop("policy", "baseline")
+    if args.trained_agent:
+        config["policy"], policy = args.trained_agent, models.load(args.trained_agent, args)
+    env = env_factory(settings, config)
+    return _ALGORITHMS[args.algo](policy, env, seed=settings["seed"], **options)
+
+
+def _saved_agent(
+    args: argparse.Namespace, settings: Values, config: Values, options: Values
+) -> Daedalus:
+    """It keeps its settings, so any that the user gave must be those."""
+    env, (path, run) = env_factory(settings, config), zoo.locate(args.trained_agent)
+    remedy = "for a change, pass -i one of its policies"
+    if run and not _same(run.recipe | {"id": None}, env.recipe | {"id": None}):
+        raise ValueError(
+            "a saved agent keeps its env's arguments and wrappers, so give those of its run; "
+            + remedy
+        )
+    agent = Daedalus.load(path, env)
+    own = agent.gate.to_state()["settings"] | dataclasses.asdict(agent.settings)
+    own |= {"spec": agent.spec, "algo": type(agent).__name__.lower()}
+    # The shipped files are defaults for new agents, and a file's starting policy gives way to -i.
+    in_file = options.keys() - {"policy", "policy_kwargs"} if args.conf_file else set()
+    chosen = (in_file | hyperparams.from_flags(args).keys()) - set(_FREE)
+    asked = {key: value for key, value in options.items() if key in chosen}
+    asked |= {name: settings[name] for name in ("algo", "seed") if name in args.typed}
+    for key, value in asked.items():
+        if value != own.get(key):
+            raise ValueError(f"a saved agent keeps its {key}, {own.get(key)!r}; {remedy}")
+    for key in options.keys() - _FREE:
+        del config[key]
+    settings["seed"] = agent.settings.seed
+    return agent
 
 
 def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     from safe_rl.report import plots
 
-    settings, env = folder.args, env_factory(folder.args, folder.config)
+    env = env_factory(folder.args, folder.config)
+    settings = folder.args | {name: getattr(args, name) for name in args.typed if name in _FREE}
+    verbose = args.verbose if "verbose" in args.typed else folder.config.get("verbose", 1)
     arguments.import_packages(settings["gym_packages"])
     arguments.set_threads(settings["num_threads"])
     for leftover in folder.path.rglob(".*.tmp"):
@@ -139,18 +168,19 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
         folder.checkpoint,
         env,
         n_jobs=args.n_jobs or folder.config.get("n_jobs"),
-        verbose=args.verbose,
+        verbose=verbose,
         tensorboard_log=board or folder.config.get("tensorboard_log"),
     )
-    if args.verbose:
+    if verbose:
         print(f"Training in {folder.path}, from episode {agent.num_episodes:,}", flush=True)
-    folder.record(agent)
+    folder.catch_up(agent)
     agent.monitor.listeners.append(lambda: folder.record(agent))
     done = {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
     left = {key: max(total - done[key], 0) for key, total in settings["until"].items()}
     agent.learn(
         left.get("n_timesteps"),
-        _callbacks(folder, env) or None,
+        _callbacks(folder, dataclasses.replace(env, under=agent.policy.env_recipe), verbose)
+        or None,
         settings["log_interval"],
         reset_num_timesteps=not args.resume,
         progress_bar=args.progress,
@@ -158,13 +188,13 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     )
     curve = folder.path / "learning_curve.png"
     plots.save(plots.learning_curve(agent.history, settings["env"]), curve)
-    if args.verbose:
+    if verbose:
         passes = sum(record.decision.passed for record in agent.history)
         print(f"{passes} of {agent.gate.tests} tests passed; δ spent: {agent.gate.delta_spent:.3g}")
         print(f"Saved {folder.checkpoint} and {curve}")
 
 
-def _callbacks(folder: RunFolder, env: Any) -> list[Any]:
+def _callbacks(folder: RunFolder, env: models.EnvFactory, verbose: int) -> list[Any]:
     settings, path = folder.args, str(folder.path)
     if settings["eval_freq"] <= 0 and settings["save_freq"] <= 0:
         return []
@@ -182,7 +212,7 @@ def _callbacks(folder: RunFolder, env: Any) -> list[Any]:
             log_path=path,
             best_model_save_path=path,
             deterministic=False,
-            verbose=settings["verbose"],
+            verbose=verbose,
         )
         callbacks.append(evaluation)
     return callbacks

@@ -1,0 +1,80 @@
+"""The settings of a training run: from YAML files, then from `-params`, then from flags."""
+
+import argparse
+import dataclasses
+import difflib
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from safe_rl import _archive, _checks, agents
+from safe_rl.agents.daedalus import Daedalus
+from safe_rl.cli import arguments
+from safe_rl.environment import recipes
+from safe_rl.policies.sb3 import zoo
+
+LENGTHS = ("n_episodes", "n_timesteps")
+RUN_KEYS = (*LENGTHS, "env_kwargs", "env_wrapper")
+_YAML_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def gather(args: argparse.Namespace) -> dict[str, Any]:
+    """The agent's arguments, with the run's length and its env's arguments and wrappers."""
+    config, given = _from_files(args), from_flags(args)
+    if given.keys() & LENGTHS:
+        config = {key: value for key, value in config.items() if key not in LENGTHS}
+    config |= given
+    config["env_kwargs"] = recipes.of(args.env, config)["kwargs"] | (args.env_kwargs or {})
+    parameters = inspect.signature(Daedalus).parameters
+    known = [key for key in (*parameters, *RUN_KEYS) if key not in ("env", "seed")]
+    for key, value in config.items():
+        _checks.choice("hyperparameter", key, known)
+        if key in parameters and isinstance(parameters[key].default, bool):
+            config[key] = _checks.flag(key, _YAML_BOOLEANS.get(str(value).lower(), value))
+    if not config.keys() & LENGTHS:
+        raise ValueError("the run has no length; pass --n-episodes or --n-timesteps")
+    return config
+
+
+def from_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that the command line gives."""
+    spec, params = arguments.spec_from(args), args.hyperparams or {}
+    flags = {key: getattr(args, key) for key in LENGTHS if getattr(args, key) != -1}
+    flags |= {"rho_minus": args.rho_minus, "delta": args.delta}
+    flags |= {"spec": spec and dataclasses.asdict(spec)}
+    return params | {key: value for key, value in flags.items() if value is not None}
+
+
+def _from_files(args: argparse.Namespace) -> dict[str, Any]:
+    shipped = Path(agents.__file__).with_name("hyperparams")
+    files = [shipped / "daedalus.yml", shipped / f"{args.algo}.yml"]
+    files = [_archive.existing(args.conf_file)] if args.conf_file else files
+    entries = {str(key): entry for file in files for key, entry in zoo.read_yaml(file).items()}
+    env_id = args.env.rpartition(":")[2]
+    names = [name for name in entries if name.rpartition(":")[2] == env_id]
+    if not names and args.conf_file:
+        _check_default(env_id, list(entries), files[-1])
+    entry = entries.get(names[0] if names else "default")
+    if not isinstance(entry, dict):
+        raise ValueError(f"{files[-1]} has no entry for {args.env}; add one, or one named default")
+    return {key: arguments.literal(value) for key, value in entry.items()}
+
+
+def _check_default(env_id: str, names: list[str], file: Path) -> None:
+    """An entry that was meant for this env must not give way to the default one."""
+
+    def bare(name: str) -> str:
+        return name.rpartition(":")[2].rpartition("/")[2].lower()
+
+    others = [name for name in names if name != "default"]
+    unknown = {bare(name): name for name in others if name.rpartition(":")[2] not in gym.registry}
+    if close := difflib.get_close_matches(bare(env_id), unknown, n=1, cutoff=0.7):
+        raise ValueError(
+            f"{file} has no entry for {env_id}, but one for {unknown[close[0]]}, which is no "
+            f"registered env; correct that name, or add an entry for {env_id}"
+        )
+    if others and "default" in names:
+        warnings.warn(f"{file} has no entry for {env_id}, so its default is used", stacklevel=1)

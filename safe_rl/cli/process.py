@@ -1,0 +1,70 @@
+"""Keeping a command's exit code and output its own, while other people's code runs inside it."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+_STDOUT, _STDERR = 1, 2
+
+
+def pin_exit_code(code: int) -> Callable[[], None]:
+    """Make `os._exit` end this process with `code`, until the function returned is called."""
+    leave, pid, codes = os._exit, os.getpid(), [code]
+
+    def pinned(status: int) -> NoReturn:
+        if codes and os.getpid() == pid:  # a forked worker has exit codes of its own
+            with contextlib.suppress(OSError):
+                os.write(_STDERR, f"safe-rl: error: a module called os._exit({status})\n".encode())
+            status = code
+        leave(status)
+
+    def release() -> None:
+        codes.clear()
+        os._exit = leave
+
+    os._exit = pinned
+    return release
+
+
+class _Sorter:
+    """A stdout that keeps what the commands print, and passes the rest to stderr."""
+
+    def __init__(self) -> None:
+        self.kept = io.StringIO()
+
+    def write(self, text: str) -> int:
+        ours = sys._getframe(1).f_globals.get("__name__", "").startswith("safe_rl.cli.")
+        return (self.kept if ours else sys.stderr).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+def divert_stdout() -> None:
+    """Send to stderr whatever is written to stdout below Python: by C code, or by new workers."""
+    os.dup2(_STDERR, _STDOUT)
+
+
+@contextlib.contextmanager
+def only_our_output() -> Iterator[None]:
+    """Let nothing but the command's own printing reach stdout."""
+    sorter, stdout = _Sorter(), os.dup(_STDOUT)
+    flush()
+    divert_stdout()
+    try:
+        with contextlib.redirect_stdout(sorter):
+            yield
+        flush()
+    finally:
+        os.dup2(stdout, _STDOUT)
+        os.close(stdout)
+    print(sorter.kept.getvalue(), end="")
+
+
+def flush() -> None:
+    """Write out what is pending for stdout, if there is one."""
+    if sys.stdout is not None:
+        sys.stdout.flush()
