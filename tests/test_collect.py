@@ -1,10 +1,12 @@
+import tracemalloc
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 
 import safe_rl as srl
-from helpers import SIMPLE, assert_mean, baseline_log
+from helpers import SIMPLE, AnySpaces, assert_mean, baseline_log
 
 
 class Countdown(gym.Env):
@@ -124,3 +126,14 @@ def test_a_time_limit_short_of_the_horizon_is_stated():
     policy, spec = srl.baseline_policy("MountainCar-v0"), srl.ReturnSpec(1000, (-1, 0))
     data = srl.collect("MountainCar-v0", policy, 2, seed=0, spec=spec)
     assert "time limit" in srl.hcope(policy, data).notes[-1]
+
+
+def test_a_log_of_many_actions_keeps_only_the_one_taken():
+    env = AnySpaces(gym.spaces.Discrete(2), gym.spaces.Discrete(10_000))
+    policy = srl.baseline_policy(env)
+    tracemalloc.start()
+    data = srl.collect(lambda: AnySpaces(env.observation_space, env.action_space), policy, 200)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(data.log_probs, -np.log(10_000))
+    assert peak < len(data.rewards) * 10_000 * 8 / 4

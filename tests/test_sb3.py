@@ -1,8 +1,10 @@
 import base64
 import json
 import pickle
+import shutil
 import subprocess
 import sys
+import warnings
 import zipfile
 
 import gymnasium as gym
@@ -10,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete, InvalidActionEnvMultiDiscrete
 from scipy import stats
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
+from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -244,6 +247,20 @@ def test_stacked_images():
     assert_follows(srl.from_sb3(model, frame_stack=2), model, VecFrameStack(make(), 2), make())
 
 
+UNDER_THE_ZOO = """
+import sys, gymnasium as gym, rl_zoo3.train, safe_rl as srl
+from safe_rl.data.source import Source
+
+for more in ("ppo.yml -f logs --save-freq 256 --env-kwargs max_episode_steps:40", "gate.yml -f b"):
+    sys.argv = f"train --algo ppo --env CartPole-v1 --seed 0 --eval-freq -1 -conf {more}".split()
+    rl_zoo3.train.train()
+env = gym.make("CartPole-v1")
+assert type(env).__name__ == "PatchedTimeLimit"
+assert srl.ReturnSpec.for_env(env).horizon == 500
+assert Source(env).block == 1024
+"""
+
+
 @pytest.fixture(scope="module")
 def zoo_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zoo")
@@ -252,10 +269,46 @@ def zoo_run(tmp_path_factory):
         "  normalize: true, frame_stack: 2,\n"
         "  env_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper}"
     )
-    flags = "--algo ppo --env CartPole-v1 -conf ppo.yml -f logs --seed 0 --eval-freq -1"
-    flags += " --env-kwargs max_episode_steps:40"
-    subprocess.run([sys.executable, "-m", "rl_zoo3.train", *flags.split()], cwd=folder, check=True)
+    (folder / "gate.yml").write_text(
+        "CartPole-v1: {policy: MlpPolicy, n_timesteps: 64, n_steps: 64, callback: [\n"
+        "  safe_rl.SafetyCallback: {eval_env: CartPole-v1, rho_minus: 5, save_path: gated}]}"
+    )
+    subprocess.run([sys.executable, "-c", UNDER_THE_ZOO], cwd=folder, check=True)
     return folder / "logs" / "ppo" / "CartPole-v1_1"
+
+
+def test_the_callback_certifies_under_the_zoos_own_trainer(zoo_run):
+    certified = srl.load_policy(zoo_run.parents[2] / "gated" / "certified_policy.zip")
+    final = srl.from_sb3(zoo_run.parents[2] / "b" / "ppo" / "CartPole-v1_1")
+    assert certified.fingerprint == final.fingerprint
+
+
+def test_an_earlier_model_of_a_run_says_whose_statistics_it_gets(zoo_run, tmp_path):
+    run = shutil.copytree(zoo_run, tmp_path / "run")
+    shutil.copy(run / "rl_model_256_steps.zip", run / "best_model.zip")
+    for name in ("rl_model_256_steps.zip", "best_model.zip"):
+        with pytest.warns(UserWarning, match="after 256 steps.*from 513"):
+            srl.from_sb3(run / name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        srl.from_sb3(run / "rl_model_512_steps.zip")
+        srl.from_sb3(run / "best_model.zip", vec_normalize=run / "CartPole-v1/vecnormalize.pkl")
+    (run / "CartPole-v1.zip").unlink()
+    with pytest.raises(ValueError, match=r"no final model.*best_model\.zip"):
+        srl.from_sb3(run)
+
+
+def test_a_run_as_hugging_face_lays_it_out(zoo_run, tmp_path):
+    shutil.copytree(zoo_run / "CartPole-v1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "vecnormalize.pkl").rename(tmp_path / "vec_normalize.pkl")
+    shutil.copy(zoo_run / "CartPole-v1.zip", tmp_path / "ppo-CartPole-v1.zip")
+    expected = srl.from_sb3(zoo_run)
+    for path in (tmp_path, tmp_path / "ppo-CartPole-v1.zip"):
+        policy = srl.from_sb3(path)
+        assert (policy.fingerprint, policy.env_recipe) == (
+            expected.fingerprint,
+            expected.env_recipe,
+        )
 
 
 def test_a_zoo_run_brings_its_wrappers_stack_and_statistics(zoo_run, tmp_path):
@@ -314,3 +367,98 @@ def test_files_saved_under_the_old_gym(tmp_path):
         old.writestr("policy.pth", new.read("policy.pth"))
     loaded = srl.from_sb3(tmp_path / "old.zip", vec_normalize=tmp_path / "old.pkl")
     assert loaded.fingerprint == srl.from_sb3(model).fingerprint
+
+
+class Logged(VecNormalize):
+    """A subclass that normalises as its parent does."""
+
+    def describe(self):
+        return self.obs_rms.mean
+
+
+@pytest.mark.parametrize(("algorithm", "settings"), [(PPO, ON), (SAC, OFF)])
+def test_statistics_are_found_beside_a_zip(algorithm, settings, tmp_path):
+    model = algorithm("MlpPolicy", Logged(make_vec_env("Pendulum-v1")), seed=0, **settings)
+    model.learn(32, callback=CheckpointCallback(16, tmp_path, "a_b", save_vecnormalize=True))
+    model.save(tmp_path / "final")
+    model.env.save(tmp_path / "vec_normalize.pkl")
+    assert srl.from_sb3(tmp_path / "final").fingerprint == srl.from_sb3(model).fingerprint
+    early = [
+        srl.from_sb3(tmp_path / "a_b_16_steps.zip", vec_normalize=statistics).fingerprint
+        for statistics in (None, tmp_path / "a_b_vecnormalize_16_steps.pkl", model.env, False)
+    ]
+    assert early[0] == early[1] not in early[2:]
+    model.save(tmp_path / "rival")
+    with pytest.raises(ValueError, match="may belong to"):
+        srl.from_sb3(tmp_path / "final")
+    (tmp_path / "vec_normalize.pkl").unlink()
+    for lone in (tmp_path / "final", algorithm.load(tmp_path / "final")):
+        with pytest.raises(ValueError, match=r"trained under.*vec_normalize="):
+            srl.from_sb3(lone)
+
+
+def test_a_raw_model_leaves_its_neighbours_statistics_alone(tmp_path):
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0, **ON).learn(32)
+    model.save(tmp_path / "model")
+    VecNormalize(make_vec_env("CartPole-v1")).save(tmp_path / "vec_normalize.pkl")
+    assert srl.from_sb3(tmp_path / "model").fingerprint == srl.from_sb3(model).fingerprint
+
+
+def test_the_commands_take_statistics(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = PPO("MlpPolicy", VecNormalize(make_vec_env("CartPole-v1")), seed=0, **ON).learn(32)
+    model.save("model")
+    model.env.save("kept.pkl")
+    collect = ["collect", "--policy", "model.zip", "--env", "CartPole-v1", "--episodes", 50, "-o"]
+    code, _, err = cli(*collect, "a.zip")
+    assert (code, "--vec-normalize" in err) == (2, True)
+    for flag, statistics in (("kept.pkl", model.env), ("none", False)):
+        assert cli(*collect, f"{flag}.zip", "--vec-normalize", flag)[0] == 0
+        ran = srl.Episodes.load(f"{flag}.zip").behaviors[0]
+        assert f"{ran:016x}" == srl.from_sb3(model, vec_normalize=statistics).fingerprint
+    flags = ["--policy", "model.zip", "--vec-normalize", "kept.pkl", "--rho-minus", 1]
+    assert cli("evaluate", "kept.pkl.zip", *flags)[0] == 0
+
+
+def test_subclasses_of_vec_normalize():
+    class Halved(VecNormalize):
+        def normalize_obs(self, obs):
+            return super().normalize_obs(obs) / 2
+
+    policy = srl.baseline_policy("CartPole-v1")
+    assert set(srl.collect(Logged(make_vec_env("CartPole-v1")), policy, 3).rewards) == {1}
+    with pytest.raises(ValueError, match="Halved makes each episode depend"):
+        srl.collect(Halved(make_vec_env("CartPole-v1")), policy, 3)
+    with pytest.raises(ValueError, match="its own normalize_obs"):
+        srl.from_sb3(PPO("MlpPolicy", Halved(make_vec_env("CartPole-v1"))))
+
+
+@pytest.mark.parametrize("name", ["LinearPolicy", "MlpPolicy"])
+@pytest.mark.parametrize(
+    ("actions", "options"), [(CHOICE, {"epsilon": 0}), (TORQUES, {"noise": 1e-6})], ids=str
+)
+def test_ars_acts_as_it_does_itself(name, actions, options, tmp_path):
+    model = ARS(name, AnySpaces(VECTOR, actions), n_delta=2, learning_rate=0.3, seed=0).learn(24)
+    model.save(tmp_path / "model")
+    srl.from_sb3(tmp_path / "model", **options).save(tmp_path / "policy")
+    policy, seen = srl.load_policy(tmp_path / "policy"), np.linspace(-1, 1, 60).reshape(20, 3)
+    np.testing.assert_allclose(policy.predict(seen)[0], model.predict(seen)[0], atol=1e-4)
+    assert searchable(policy).n_parameters
+
+
+def test_goal_conditioned_models(tmp_path):
+    class Goals(AnySpaces):
+        def compute_reward(self, achieved, desired, info):
+            return np.zeros(len(achieved))
+
+    parts = dict.fromkeys(["observation", "achieved_goal", "desired_goal"], VECTOR)
+    env = VecNormalize(DummyVecEnv([lambda: Goals(spaces.Dict(parts), TORQUES)]))
+    model = SAC("MultiInputPolicy", env, replay_buffer_class=HerReplayBuffer, seed=0, **OFF)
+    model.learn(42).save(tmp_path / "model")
+    env.save(tmp_path / "vec_normalize.pkl")
+    policy = srl.from_sb3(tmp_path / "model")
+    assert policy.fingerprint == srl.from_sb3(model).fingerprint
+    assert len(srl.collect(env, policy, 5)) == 5
+    flat = SAC("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (9,)), TORQUES), buffer_size=1)
+    with pytest.raises(ValueError, match="other keys"):
+        srl.from_sb3(flat, vec_normalize=env)

@@ -56,7 +56,7 @@ def console(*command: str) -> NoReturn:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    release = process.pin_exit_code(_ERROR)
+    process.pin_exit_code(_ERROR)
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except _Exit:
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.suppress(Exception):
             traceback.print_exc()
     finally:
-        release()
+        process.pin_exit_code(None)
     return _ERROR
 
 

@@ -4,29 +4,28 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 _STDOUT, _STDERR = 1, 2
+_exit = os._exit
+_pinned: dict[int, int] = {}  # by process, since a forked worker has exit codes of its own
 
 
-def pin_exit_code(code: int) -> Callable[[], None]:
-    """Make `os._exit` end this process with `code`, until the function returned is called."""
-    leave, pid, codes = os._exit, os.getpid(), [code]
+def pin_exit_code(code: int | None) -> None:
+    """Make `os._exit` end this process with `code`; with None, with what it is given."""
+    if code is None:
+        _pinned.clear()
+    else:
+        _pinned[os.getpid()] = code
+    os._exit = _pinned_exit if _pinned else _exit
 
-    def pinned(status: int) -> NoReturn:
-        if codes and os.getpid() == pid:  # a forked worker has exit codes of its own
-            with contextlib.suppress(OSError):
-                os.write(_STDERR, f"safe-rl: error: a module called os._exit({status})\n".encode())
-            status = code
-        leave(status)
 
-    def release() -> None:
-        codes.clear()
-        os._exit = leave
-
-    os._exit = pinned
-    return release
+def _pinned_exit(status: int) -> NoReturn:
+    if os.getpid() in _pinned:
+        with contextlib.suppress(OSError):
+            os.write(_STDERR, f"safe-rl: error: a module called os._exit({status})\n".encode())
+    _exit(_pinned.get(os.getpid(), status))
 
 
 class _Sorter:

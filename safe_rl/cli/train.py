@@ -119,6 +119,8 @@ def _new_agent(
     policy = options.pop("policy", "baseline")
     if args.trained_agent:
         config["policy"], policy = args.trained_agent, models.load(args.trained_agent, args)
+        if policy.env_recipe and policy.env_recipe["id"] == args.env:
+            config["env_kwargs"] = policy.env_recipe["kwargs"] | config["env_kwargs"]
     env = env_factory(settings, config)
     return _ALGORITHMS[args.algo](policy, env, seed=settings["seed"], **options)
 

@@ -150,9 +150,8 @@ def _generators(copies: list[Any]) -> list[Any]:
     kinds += (torch.Generator,) if torch else ()  # type: ignore[assignment]
     level = [np.random.random_sample, random.random]  # methods of the global generators
     level += [layer for copy in copies for layer in wrappers.shell(copy)]
-    level += [torch.default_generator] if torch else []
     found: list[Any] = []
-    seen = set()
+    seen = {id(torch.default_generator)} if torch else set()
     for _ in range(_DEPTH):
         things, level = level, []
         for thing in things:
@@ -165,7 +164,8 @@ def _generators(copies: list[Any]) -> list[Any]:
                 level += _parts(thing)
             elif not isinstance(thing, random.SystemRandom):
                 found.append(thing)
-    return found
+    # Last, so that whether torch is loaded does not change the others' streams.
+    return [*found, torch.default_generator] if torch else found
 
 
 def _parts(thing: Any) -> list[Any]:

@@ -68,6 +68,11 @@ def _normalise(observations: Tree, statistics: Statistics | None) -> Tree:
     if statistics is None:
         return observations
     clip, moments = statistics["clip"], statistics["moments"]
+    if not moments.keys() <= (observations.keys() if isinstance(observations, dict) else {""}):
+        raise ValueError(
+            "the VecNormalize statistics have other keys than the model's observations; pass its "
+            "own. A HER model that flattens its goals, as before SB3 1.1, must be trained again"
+        )
 
     def scale(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
         if x.shape[x.ndim - mean.ndim :] != mean.shape:

@@ -1,0 +1,84 @@
+"""A policy runs under the wrappers that it was trained under."""
+
+import gymnasium as gym
+import pytest
+from gymnasium.wrappers import ClipReward, TimeLimit
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+import safe_rl as srl
+from safe_rl.data.source import Source
+from safe_rl.environment import recipes
+
+CAR, SPEC = "MountainCar-v0", srl.ReturnSpec(200, (-1, 0))  # at random, every step pays −1
+
+
+class Scale(gym.RewardWrapper):
+    def __init__(self, env, factor=0.5):
+        super().__init__(env)
+        self.factor = factor
+
+    def reward(self, reward):
+        return self.factor * reward
+
+
+def limit(steps):
+    return {"gymnasium.wrappers.TimeLimit": {"max_episode_steps": steps}}
+
+
+def scale(**kwargs):
+    return {f"{__name__}.Scale": kwargs}
+
+
+def recipe(*wrappers):
+    return recipes.of(CAR, {"env_wrapper": list(wrappers)})
+
+
+def value(env, *wrappers):
+    policy = srl.baseline_policy(CAR)
+    policy.env_recipe = recipe(*wrappers)
+    return srl.collect(env, policy, 1, seed=0, spec=SPEC).returns[0]
+
+
+@pytest.mark.parametrize("env", [lambda: CAR, lambda: gym.make(CAR), lambda: lambda: gym.make(CAR)])
+def test_every_listed_wrapper_is_applied(env):
+    assert value(env(), limit(8)) == -8
+    assert value(env(), limit(8), scale(), scale()) == -2
+    assert value(env(), scale(factor=0.25), limit(8), scale()) == -1
+
+
+def test_none_is_applied_twice():
+    def whole():
+        return Scale(TimeLimit(gym.make(CAR), 8))
+
+    for env in (whole(), DummyVecEnv([whole]), gym.vector.SyncVectorEnv([whole])):
+        assert value(env, limit(8), scale(factor=0.5)) == -4
+    assert value(whole(), limit(8), scale(), scale()) == -2
+
+
+def test_an_env_that_cannot_become_the_runs_is_refused():
+    for env, wrappers in (
+        (Scale(gym.make(CAR), 0.1), [scale()]),
+        (Scale(gym.make(CAR)), [scale(factor=0.1)]),
+        (Scale(gym.make(CAR)), [limit(8), scale()]),
+        (ClipReward(gym.make(CAR), -1, 0), [{"gym.wrappers.ClipReward": {"min_reward": -0.5}}]),
+    ):
+        with pytest.raises(ValueError, match="other arguments or in another place"):
+            value(env, *wrappers)
+    mixed = DummyVecEnv([lambda: TimeLimit(gym.make(CAR), 8), lambda: gym.make(CAR)])
+    with pytest.raises(ValueError, match=r"TimeLimit\(max_episode_steps=8\); wrap each"):
+        value(mixed, limit(8))
+
+
+def test_a_source_names_the_wrappers_that_it_lacks():
+    timed = "sb3_contrib.common.wrappers.TimeFeatureWrapper"
+    source = Source(TimeFeatureWrapper(Scale(gym.make(CAR))))
+    assert source.lacks(recipe(limit(200), scale(), timed)) == source.lacks(None) == []
+    assert source.lacks(recipe(limit(8), scale(), scale(), {timed: {"test_mode": True}})) == [
+        "TimeLimit(max_episode_steps=8)",
+        "Scale",
+        "TimeFeatureWrapper(test_mode=True)",
+    ]
+    workers = gym.vector.AsyncVectorEnv([lambda: Scale(gym.make(CAR))], context="fork")
+    assert Source(workers).lacks(recipe(scale(), limit(8))) == ["TimeLimit(max_episode_steps=8)"]
+    workers.close()
