@@ -1,13 +1,15 @@
-"""The table of log formats. pandas reads them; a file's name alone says which it is."""
+"""The table of log formats. A file's name alone says which it is."""
 
 import functools
 import gzip
 import io
+import itertools
+import json
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
@@ -56,9 +58,14 @@ def _read_csv(file: IO[bytes], dialect: Dialect, rows: int, sep: str = ",") -> p
 
 
 def _read_json_lines(file: IO[bytes], dialect: Dialect, rows: int) -> pd.DataFrame:
-    options = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
-    text = io.TextIOWrapper(file, dialect.encoding)
-    return pd.read_json(text, lines=True, nrows=rows, **options).reset_index(drop=True)
+    """Not by pandas, which would turn numbers into dates by their column's name."""
+    lines, records = enumerate(io.TextIOWrapper(file, dialect.encoding)), {}
+    for number, line in itertools.islice(((n, text) for n, text in lines if text.strip()), rows):
+        with suppress(json.JSONDecodeError):
+            records[number] = json.loads(line)
+        if not isinstance(records.get(number), dict):
+            raise ValueError(f"line {number + 1} is not a JSON object")
+    return pd.DataFrame(list(records.values()), index=list(records))
 
 
 def _read_parquet(file: IO[bytes], dialect: Dialect, rows: int) -> pd.DataFrame:
