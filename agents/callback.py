@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safe_rl import _archive, _checks
-from safe_rl._types import CustomObjects, PathLike
+from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
 from safe_rl.constraints import Constraint
 from safe_rl.environment.wrappers import layers
@@ -32,7 +32,7 @@ class SafetyCallback(BaseCallback):
     record `deployment.zip`, from which a later run with the same `save_path` goes on.
 
     Args:
-        eval_env: EnvLikething that `collect` takes, but not the learner's own env.
+        eval_env: Anything that `collect` takes, but not the learner's own env.
         rho_minus: With a number, each checkpoint runs its own test episodes. With "incumbent", the
             last certified policy runs them, and the largest safe step to the checkpoint passes.
         delta: The chance that a test passes a policy that falls short.
@@ -60,7 +60,7 @@ class SafetyCallback(BaseCallback):
 
     def __init__(
         self,
-        eval_env: Any,
+        eval_env: EnvLike,
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,

@@ -346,7 +346,7 @@ class Daedalus:
     def load(
         cls,
         path: PathLike,
-        env: Any = None,
+        env: EnvLike | None = None,
         *,
         custom_objects: CustomObjects | None = None,
         n_jobs: int | None = None,

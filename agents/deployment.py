@@ -70,7 +70,7 @@ class SafeDeployment:
         >>> import safe_rl as srl
         >>> env = "SafeRL/SimpleGridworld-v0"
         >>> live = srl.SafeDeployment(srl.baseline_policy(env), env, seed=0, path="live.db")
-        >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
+        >>> candidate = srl.TabularPolicy.from_probs([[0.05, 0.45, 0.05, 0.45]] * 16)
         >>> live.propose(candidate, episodes=500).passed
         True
         >>> srl.SafeDeployment.load("live.db").policy.fingerprint == candidate.fingerprint

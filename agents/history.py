@@ -10,6 +10,7 @@ from typing import Any
 from safe_rl._version import __version__
 from safe_rl.gate import Decision
 from safe_rl.gate.record import Entry
+from safe_rl.policies import Policy
 
 _KEYS = ("action", "time", "incumbent", "candidate", "running", "versions")
 
@@ -45,8 +46,13 @@ class Event:
     versions: dict[str, str]
 
     @classmethod
-    def from_dict(cls, plain: dict[str, Any], passed: Any) -> "Event":
-        """From its stored form, and the policy that passed, if one did."""
+    def from_dict(cls, plain: dict[str, Any], passed: Policy | None) -> "Event":
+        """An event that was stored.
+
+        Args:
+            plain: Its stored form.
+            passed: The policy that passed, if one did.
+        """
         decision = plain["decision"] and Decision.from_dict(plain["decision"], passed)
         return cls(**{key: plain[key] for key in _KEYS}, decision=decision)
 

@@ -78,6 +78,10 @@ class Trial:
     is above 0, and a promoted candidate's is too. The candidate's own episodes carry no guarantee.
     Every assignment and return is committed to the deployment's record before the call returns.
 
+    Args:
+        owner: The deployment.
+        entry: The entry of its record that began the trial.
+
     Attributes:
         incumbent: The policy that ran when the trial began.
         candidate: The policy on trial.

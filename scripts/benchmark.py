@@ -2,7 +2,17 @@
 
 import sys
 
-from experiments import deployment, durability, efficiency, learning, peers, scale, speed, trials
+from experiments import (
+    deployment,
+    durability,
+    efficiency,
+    growth,
+    learning,
+    peers,
+    scale,
+    speed,
+    trials,
+)
 
 PARTS = {
     "learning": learning.learning,
@@ -15,6 +25,7 @@ PARTS = {
     "kfold": speed.kfold,
     "peers": peers.peers,
     "scale": scale.scale,
+    "growth": growth.growth,
     "kills": durability.kills,
     "histories": durability.histories,
 }

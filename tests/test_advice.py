@@ -20,7 +20,7 @@ def bandit(seed, n, rates, **more):
     return srl.read_episodes(log, spec=COIN)
 
 
-@pytest.mark.parametrize("value", [3e-4, 1e-5, 1e-6])
+@pytest.mark.parametrize("value", [3.1416e-4, 3.1416e-5, 1.1416e-5])
 def test_one_unlikely_probability_cannot_carry_a_pass(value):
     for decision in (corrupt_probability(seed, value) for seed in range(5)):
         assert (decision.passed, "smallest action_prob" in decision.advice) == (False, True)

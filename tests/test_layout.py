@@ -12,6 +12,7 @@ import pytest
 
 import safe_rl as srl
 from safe_rl.bounds.methods import METHODS
+from safe_rl.estimators.base import Estimator
 from safe_rl.search import SEARCHES
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +58,8 @@ def functions_of(thing):
         return [(thing, thing.__doc__)]
     own = [kind for kind in thing.__mro__ if kind.__module__.startswith("safe_rl")]
     members = {name: getattr(thing, name) for kind in own for name in vars(kind) if name[0] != "_"}
+    if issubclass(thing, Estimator):  # its methods are called by the gate, not by users
+        members = {}
     methods = [m for m in members.values() if inspect.isfunction(m) or inspect.ismethod(m)]
     texts = " ".join(kind.__doc__ or "" for kind in own)
     return [(thing, texts), *((method, inspect.getdoc(method)) for method in methods)]

@@ -33,7 +33,16 @@ class Episodes(Ragged, Log["Episodes"]):
     and join two sets with `+`, which refuses an episode that both hold.
 
     Attributes:
+        spec: The horizon and the limits of the returns.
         offsets: Episode i has the rows `offsets[i]:offsets[i + 1]`.
+        observations: What the policy saw at each step, where logged.
+        actions: What the env received.
+        rewards: Each step's reward.
+        masks: Which actions were allowed at each step, where logged.
+        terminated: Whether each episode reached a terminal state.
+        truncated: Whether it was stopped short of one.
+        observation_space: Of the env, or as inferred from a log.
+        action_space: Likewise.
         log_probs: Of each action, under the policy that took it.
         all_log_probs: Of every action at each step, shape (steps, actions), where known.
         columns: Other per-step columns of an imported log, by name.

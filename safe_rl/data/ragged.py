@@ -5,16 +5,18 @@ from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from safe_rl import _trees, identity
-from safe_rl._trees import Tree
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 
 BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
 BY_EPISODE = ("identities", "behaviors", "terminated", "truncated")
 _TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
+
+Column: TypeAlias = np.ndarray | Any
+"""An array with a row a step, a dict or tuple of them for such observations, or None."""
 
 Clipped: TypeAlias = Literal["mass", "draw"]
 """How a clipped action was scored: by the mass of all draws that give it, or the draw's density."""
@@ -26,21 +28,21 @@ class Ragged:
 
     spec: ReturnSpec
     offsets: np.ndarray
-    observations: Tree
-    actions: Any
+    observations: Column
+    actions: Column
     rewards: np.ndarray
     log_probs: np.ndarray
     identities: np.ndarray
     behaviors: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    all_log_probs: Any = None
-    masks: Any = None
-    rows: Any = None
+    all_log_probs: Column = None
+    masks: Column = None
+    rows: Column = None
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     behavior_tables: dict[str, np.ndarray] = field(default_factory=dict)
-    observation_space: Any = None
-    action_space: Any = None
+    observation_space: Space | Any = None
+    action_space: Space | Any = None
     prob_decimals: int | None = None
     column_decimals: int | None = None
     in_start_order: bool = True

@@ -45,7 +45,12 @@ class Check:
 
     @classmethod
     def of(cls, constraint: Constraint, bound: Bound) -> "Check":
-        """The one comparison on which every pass rests."""
+        """The one comparison on which every pass rests.
+
+        Args:
+            constraint: What is asked.
+            bound: What the episodes showed.
+        """
         return cls(constraint, bound, bool(bound.episodes and bound.lower >= constraint.threshold))
 
 

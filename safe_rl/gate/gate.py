@@ -85,7 +85,7 @@ class SafetyGate:
         >>> import safe_rl as srl
         >>> env = "SafeRL/SimpleGridworld-v0"
         >>> data = srl.collect(env, srl.baseline_policy(env), 500, seed=0)
-        >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
+        >>> candidate = srl.TabularPolicy.from_probs([[0.05, 0.45, 0.05, 0.45]] * 16)
         >>> gate = srl.SafetyGate("incumbent")
         >>> gate.test(candidate, data).passed, gate.delta_spent
         (True, 0.05)

@@ -5,11 +5,16 @@ import warnings
 
 import numpy as np
 
-from experiments import faults_gate, faults_policies
+from experiments import faults_envs, faults_gate, faults_logs, faults_policies
 from experiments.audit import within_delta
 from experiments.trials import Study
 
-SCENARIOS = faults_policies.SCENARIOS | faults_gate.SCENARIOS
+SCENARIOS = (
+    faults_policies.SCENARIOS
+    | faults_logs.SCENARIOS
+    | faults_envs.SCENARIOS
+    | faults_gate.SCENARIOS
+)
 _OUTCOMES = ("error", "refused", "approximate", "exact")
 _BATCH = 20
 
