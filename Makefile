@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format wheel peers
+.PHONY: demo test lint format docs wheel peers
 
 demo: $(READY)
 	$(BIN)/safe-rl train --algo daedalus --env SafeRL/SimpleGridworld-v0 --seed 0 -f logs -P
@@ -19,6 +19,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 wheel: $(READY)
 	rm -rf dist
