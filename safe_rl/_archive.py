@@ -155,6 +155,8 @@ def _read_record(path: Path, wanted: Collection[str]) -> tuple[Any, str, Any]:
     database = _database.Database.open(path)
     if "policy" in wanted and database.has("running"):
         return FORMAT_VERSION, "policy", database.get(database.get("running"))
+    if "policy" in wanted:
+        raise ValueError(f"no policy has passed the gate that keeps {path}; name a saved policy")
     return FORMAT_VERSION, f"record of a {database.get('kind')}", None
 
 

@@ -126,6 +126,7 @@ def find(
         )
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
     goal = Goal.of(gate, data.spec, test.behaviors)
+    policy = search.start_for(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
     return Found(fitted(proposal.rungs, (train.identities,)), test, caveats)
 

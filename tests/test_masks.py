@@ -66,6 +66,12 @@ def test_a_policy_built_by_name_keeps_to_the_logs_masks(search, space, tmp_path)
         assert_keeps_to_masks_and_learnt(policy, tmp_path)
 
 
+def test_a_given_start_keeps_to_the_logs_masks(tmp_path):
+    space = spaces.Discrete(3)
+    policy = srl.improve(srl.LinearPolicy(STATES, space), stock_log(space), 0.31).policy
+    assert_keeps_to_masks_and_learnt(policy, tmp_path)
+
+
 @pytest.mark.parametrize("space", [*CHOICES, spaces.MultiBinary(2)], ids=str)
 def test_any_start_is_searched_within_the_masks(space):
     rng, plain = np.random.default_rng(0), srl.MlpPolicy(STATES, space)

@@ -244,6 +244,12 @@ def test_nothing_else_is_written_over_a_record():
     assert srl.load_policy("live").fingerprint == BASELINE.fingerprint
 
 
+def test_a_gate_that_has_passed_nothing_stands_for_no_policy():
+    srl.SafetyGate(0, record="gate")
+    with pytest.raises(ValueError, match="no policy has passed"):
+        srl.load_policy("gate")
+
+
 def test_damage_anywhere_is_reported_or_harmless():
     def story():
         live = srl.SafeDeployment.load("copy")

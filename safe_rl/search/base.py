@@ -26,6 +26,10 @@ class Search(ABC):
     climbs: bool = False
     after_a_pass: "Search | None" = None
 
+    def start_for(self, policy: Policy, log: Episodes) -> Policy:
+        """Where to start on a log that the user brought, when asked to start from `policy`."""
+        return policy
+
     @abstractmethod
     def propose(
         self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
@@ -46,6 +50,9 @@ class Nearby(Search):
     ) -> None:
         self._find, self.train_fraction = find, train_fraction
         self.climbs, self.after_a_pass = climbs, after_a_pass
+
+    def start_for(self, policy: Policy, log: Episodes) -> Policy:
+        return policy if log.masks is None else searchable(policy, masked=True)
 
     @_parallel.one_thread()
     def propose(
