@@ -12,6 +12,7 @@ from safe_rl.bounds import methods
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
+from safe_rl.environment import conditions
 from safe_rl.estimators import table
 from safe_rl.estimators.base import UNCOVERED, Estimator, Pilot, Plan, Quantity
 from safe_rl.estimators.samples import Samples
@@ -233,6 +234,8 @@ Part = tuple[Provenance, list[Samples]]
 def _reduce(
     candidate: Candidate, settled: list[tuple[Quantity, Method, Pilot]], data: Episodes
 ) -> Part:
+    recipe = None if isinstance(candidate, str) else candidate.env_recipe
+    assumed = data.assumptions + conditions.check(recipe, data.conditions, data.lengths.max())
     scored, columns = trace(candidate, data), []
     for quantity, method, pilot in settled:
         estimator, bound, ratio = method.estimator, method.bound, np.inf
@@ -245,7 +248,7 @@ def _reduce(
             ratio = guards.largest_ratio(candidate, scored, method.max_ratio, user)
         columns.append(pilot.rest(quantity.samples(estimator, scored, ratio), data.identities))
     who = (data.identities, np.unique(data.behaviors))
-    return Provenance(*who, scored.uncovered, data.in_start_order, data.assumptions), columns
+    return Provenance(*who, scored.uncovered, data.in_start_order, assumed), columns
 
 
 def _join(parts: list[Part]) -> Part:

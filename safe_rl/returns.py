@@ -9,8 +9,6 @@ import numpy as np
 from safe_rl import _checks, _trees
 from safe_rl._types import EnvLike
 from safe_rl.environment import limits
-from safe_rl.environment.recipes import make_env as make_env
-from safe_rl.environment.wrappers import layers as layers
 
 MAX_HORIZON = 10_000_000
 Returns = TypeVar("Returns", float, np.ndarray)

@@ -82,3 +82,50 @@ def test_a_source_names_the_wrappers_that_it_lacks():
     workers = gym.vector.AsyncVectorEnv([lambda: Scale(gym.make(CAR))], context="fork")
     assert Source(workers).lacks(recipe(scale(), limit(8))) == ["TimeLimit(max_episode_steps=8)"]
     workers.close()
+
+
+def trained_under(*wrappers, **kwargs):
+    policy = srl.baseline_policy(CAR)
+    policy.env_recipe = recipes.of(CAR, {"env_wrapper": list(wrappers), "env_kwargs": kwargs})
+    return policy
+
+
+def played_by(policy, env=CAR, seed=0):
+    return srl.collect(env, policy, 4, seed=seed, spec=SPEC)
+
+
+def assumed(policy, data):
+    return [note for note in srl.hcope(policy, data).notes if "own env" in note]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "logger", "message"),
+    [
+        (trained_under(limit(8)), [], "limit of 8 steps, and the log has an episode of 200"),
+        (trained_under(max_episode_steps=8), [limit(9)], "limit of 8 steps"),
+        (trained_under(scale()), [], r"under Scale\(\), and these episodes were played without"),
+        (trained_under(scale(), scale()), [scale()], "played without"),
+        (trained_under(scale(factor=0.9)), [scale(factor=0.1)], r"under Scale\(factor=0.1\), so"),
+    ],
+)
+def test_episodes_from_other_wrappers_do_not_test_a_candidate(candidate, logger, message, tmp_path):
+    played_by(trained_under(*logger)).save(tmp_path / "log")
+    data, gate = srl.Episodes.load(tmp_path / "log"), srl.SafetyGate(-150)
+    live = srl.SafeDeployment(srl.baseline_policy(CAR), None, -150)
+    for test in (gate.test, srl.hcope, lambda policy, data: live.propose(policy, data=data)):
+        with pytest.raises(ValueError, match=message):
+            test(candidate, data)
+    assert gate.delta_spent == live.gate.delta_spent == 0
+
+
+def test_wrappers_that_a_log_cannot_show_are_stated():
+    candidate = trained_under(limit(8), scale(factor=0.25), goal_velocity=0.01)
+    own = played_by(candidate)
+    assert assumed(candidate, own) == []
+    (note,) = assumed(candidate, srl.read_episodes(own.to_frame(), spec=SPEC))
+    assert "with goal_velocity=0.01, Scale(factor=0.25):" in note
+    by_hand = Scale(gym.make(CAR, max_episode_steps=8))
+    (note,) = assumed(candidate, played_by(trained_under(), by_hand))
+    assert "Scale(factor=0.25):" in note
+    with pytest.raises(ValueError, match="played without"):
+        srl.hcope(candidate, own + played_by(trained_under(limit(8)), seed=1))

@@ -9,7 +9,8 @@ from safe_rl.cli import arguments
 from safe_rl.data.shards import Shards
 from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
-from safe_rl.returns import ReturnSpec, make_env
+from safe_rl.environment.recipes import make_env
+from safe_rl.returns import ReturnSpec
 
 _STREAM_FROM = 5_000_000  # rows
 

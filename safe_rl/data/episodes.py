@@ -15,6 +15,7 @@ from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
 from safe_rl.data.ragged import step_indices as step_indices
+from safe_rl.environment import conditions
 from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec
 
@@ -55,6 +56,7 @@ class Episodes(Ragged, Log["Episodes"]):
         in_start_order: Whether the episodes are known to be in the order in which they started.
         assumptions: What could not be checked about these episodes.
         clipped: How actions on an edge of their Box were scored; None if the log does not say.
+        conditions: The env's wrappers and arguments, for collected episodes.
 
     Examples:
         >>> import safe_rl as srl
@@ -227,6 +229,8 @@ class Episodes(Ragged, Log["Episodes"]):
         state = state | {name: _spaces.from_state(state[name]) for name in _SPACES}
         state |= {name: _trees.from_state(state[name]) for name in ("observations", "columns")}
         state |= {"spec": ReturnSpec(**state["spec"]), "assumptions": tuple(state["assumptions"])}
+        if state.get("conditions") is not None:
+            state["conditions"] = tuple(state["conditions"])
         state.setdefault("clipped", None if state["action_space"] is None else "mass")
         return cls(**state).check()
 
@@ -310,5 +314,6 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         in_start_order=all(part.in_start_order for part in parts),
         assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
         clipped=first.clipped if all(part.clipped == first.clipped for part in parts) else None,
+        conditions=conditions.shared([part.conditions for part in parts]),
         **fields,
     )

@@ -48,6 +48,7 @@ class Ragged:
     in_start_order: bool = True
     assumptions: tuple[str, ...] = ()
     clipped: Clipped | None = "mass"
+    conditions: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in (*BY_STEP, *BY_EPISODE, "offsets", "columns"):

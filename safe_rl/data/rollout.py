@@ -103,6 +103,7 @@ def _run_block(
         terminated=terminated,
         truncated=truncated | ~terminated,
         assumptions=tuple(assumptions),
+        conditions=source.conditions,
         observation_space=source.observation_space,
         action_space=source.action_space,
         **columns,

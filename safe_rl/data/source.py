@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from safe_rl import _checks
 from safe_rl.data import drivers
-from safe_rl.environment import independence, recipes, wrappers
+from safe_rl.environment import conditions, independence, recipes, wrappers
 from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec, declared
@@ -29,6 +29,7 @@ class Source:
         env: One instance, to read spaces and wrappers from.
         block: How many episodes one worker runs at a time; None if the env cannot be copied.
         known: Whether it is such an env or a vector of them, whose noise follows the seed.
+        conditions: Its wrappers and arguments, which its episodes keep.
     """
 
     def __init__(self, env: Any, policy: Policy | None = None, n_envs: int | None = None) -> None:
@@ -48,6 +49,7 @@ class Source:
         self._recipe, self._whole = recipe, recipes.wrap(env, recipe)
         self.env = _raw(self._whole, policy)
         independence.check_layers(self.env)
+        self.conditions = conditions.of(self._whole, recipe)
         plain = isinstance(self.env, gym.Env)
         prefix = "single_" if isinstance(self.env, gym.vector.VectorEnv) else ""
         self.observation_space = getattr(self.env, f"{prefix}observation_space")

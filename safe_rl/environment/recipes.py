@@ -112,6 +112,11 @@ def lacks(env: Any, recipe: Recipe | None) -> list[str]:
     return [_describe(entry) for entry in inner + outer]
 
 
+def built_with(layer: Any) -> dict[str, Any] | None:
+    """The arguments of a wrapper that was built from a recipe."""
+    return vars(layer).get(_BUILT_WITH)
+
+
 def _describe(entry: Entry) -> str:
     name, kwargs = entry
     arguments = ", ".join(f"{key}={value!r}" for key, value in kwargs.items())
