@@ -316,6 +316,10 @@ class Daedalus:
         """
         self.monitor.use(logger)
 
+    def dump_logs(self) -> None:
+        """Write the last iteration's figures to the logger, as SB3's `LogEveryNTimesteps` asks."""
+        self.monitor.dump()
+
     def get_env(self) -> VecEnv | None:
         """The env as an SB3 VecEnv, for callbacks."""
         if self._vec_env is None and self._source is not None:

@@ -208,8 +208,7 @@ def test_sb3s_stock_callbacks(tmp_path):
 
     agent = srl.Daedalus("baseline", SIMPLE, episodes_per_iteration=10, seed=0)
     agent.set_logger(logger.configure(str(tmp_path), ["json"]))
-    dump = callbacks.ConvertCallback(lambda *_: agent.monitor.dump() or True)
-    stock = [callbacks.EveryNTimesteps(40, dump), callbacks.StopTrainingOnMaxEpisodes(20)]
+    stock = [callbacks.LogEveryNTimesteps(40), callbacks.StopTrainingOnMaxEpisodes(20)]
     agent.learn(
         callback=[*stock, callbacks.ProgressBarCallback()], total_episodes=99, log_interval=0
     )
