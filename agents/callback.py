@@ -80,7 +80,7 @@ class SafetyCallback(BaseCallback):
         self._options["delta"] = _checks.fraction("delta", delta)
         self._env, self._incumbent = eval_env, incumbent
         self._randomness: dict[str, Any] = {"epsilon": epsilon, "noise": noise}
-        self._custom_objects, self.save_path = custom_objects, Path(save_path)
+        self._custom_objects, self.save_path = custom_objects, Path(save_path).absolute()
         self.gate_freq = _checks.count("gate_freq", gate_freq)
         self.episodes = _checks.count("episodes", episodes, least=2)
 

@@ -1,6 +1,7 @@
 """Exit codes 0 and 1 are verdicts, and stdout holds the command's output alone."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -113,6 +114,25 @@ def test_a_verdict_that_cannot_be_printed(cli, monkeypatch, folder):
         monkeypatch.setattr(sys, "stderr", closed)
         assert cli(*DEPLOY.split(), 2, "--env-kwargs", "close:sys.stdout.close()")[0] == 2
         monkeypatch.undo()
+
+
+def test_files_go_where_they_were_named_when_an_env_changes_folder(cli, folder):
+    (folder / "away").mkdir()
+    move = f"import os; os.chdir({str(folder / 'away')!r})\n"
+    (folder / "roaming.py").write_text(MODULE.replace("Moody-v0", "Roaming-v0") + move)
+    env = ["--env", "roaming:Roaming-v0", "--env-kwargs", f"step:{move}"]
+    gate = ["--rho-minus", 0, "--record"]
+    for line in (
+        ["collect", *env, "--policy", "p.zip", "--episodes", 9, "-o", "log.csv"],
+        [*DEPLOY.split()[:5], *env, "--episodes", 9, *gate, "live.db", "-o", "out.zip"],
+        ["train", *env, "--n-episodes", 5, "--verbose", 0],
+        ["evaluate", "log.csv", *env, "--policy", "p.zip", *gate, "gate.db"],
+    ):
+        os.chdir(folder)
+        sys.modules.pop("roaming", None)
+        assert cli(*line)[0] == 0, line
+    assert {"log.csv", "live.db", "out.zip", "logs", "gate.db"} <= set(os.listdir(folder))
+    assert not os.listdir(folder / "away")
 
 
 def test_warnings_are_plain_lines(cli):

@@ -129,3 +129,19 @@ def test_wrappers_that_a_log_cannot_show_are_stated():
     assert "Scale(factor=0.25):" in note
     with pytest.raises(ValueError, match="played without"):
         srl.hcope(candidate, own + played_by(trained_under(limit(8)), seed=1))
+
+
+def test_a_wrapper_that_only_watches_is_not_asked_of_a_log():
+    candidate = trained_under("stable_baselines3.common.monitor.Monitor")
+    assert assumed(candidate, played_by(trained_under())) == []
+
+
+def test_collect_scores_a_candidate_under_its_own_wrappers(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trained_under(limit(8)).save("short.zip")
+    trained_under(limit(9)).save("long.zip")
+    command = ["collect", "--env", CAR, "--candidate", "short.zip", "--episodes", 3, "-o"]
+    assert cli(*command, "a.zip")[0] == 0
+    assert set(srl.Episodes.load("a.zip").lengths) == {8}
+    code, _, err = cli(*command, "b.zip", "--policy", "long.zip")
+    assert (code, "time limit of 8" in err) == (2, True)

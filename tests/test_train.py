@@ -10,6 +10,7 @@ import yaml
 
 import safe_rl as srl
 from helpers import CAR, SIMPLE, AnySpaces
+from safe_rl.environment import recipes
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -100,6 +101,10 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(cli, tmp_path):
         (["--epsilon", 0.1], "goes with -i"),
         (["-params", "env_wrapper:3"], "list class paths"),
         (["-params", "env_kwargs:3"], "pass a mapping"),
+        (["-params", "env_kwargs:{1:2}"], "pass a mapping"),
+        (["-params", "verbose:no"], "whole number"),
+        (["--eval-episodes", 0], "whole number"),
+        (["--gym-packages", "./mine.py"], "not a path"),
         (["-params", "env_wrapper:gymnasium.wrappers.TimeLimit"], "correct the wrapper's entry"),
         (["-params", "keep_test_set:never"], "pass True or False"),
         (["--env", "FrozenLake-v1", "--env-kwargs", "is_slippery:no"], "pass True or False"),
@@ -139,6 +144,12 @@ def test_negative_numbers_with_exponents(train):
     assert (agent.gate.rho_minus, agent.spec.low) == (-10, -20)
 
 
+def test_exponents_deep_in_a_file(train):
+    Path("conf.yml").write_text("default: {spec: {horizon: 10, reward_range: [-2e0, 0]}}")
+    assert train("-conf conf.yml")[0] == 0
+    assert srl.Daedalus.load(AGENT).spec.low == -20
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -148,6 +159,8 @@ def test_negative_numbers_with_exponents(train):
         ("default:\n\tdelta: 0.01", "line 2 of conf.yml"),
         ("default:\n\tdelta: 0.01", "not tabs"),
         ("", "does not map"),
+        (f"{SIMPLE}: {{margin: 1}}\ndelta: 0.01", "delta under no env"),
+        (f"{SIMPLE}: {{delta: 0.2}}\nsafe_rl:{SIMPLE}: {{delta: 0.01}}", "keep one"),
     ],
 )
 def test_a_file_of_settings_is_read_as_meant_or_refused(train, text, message):
@@ -193,6 +206,16 @@ def test_a_runs_wrappers_go_with_its_policy(train, cli):
     assert srl.Daedalus.load(AGENT).history[0].mean_return == -3
     assert cli("collect", "--policy", RUN, "--episodes", 5, "-o", "log.zip")[0] == 0
     assert set(srl.Episodes.load("log.zip").lengths) == {3}
+
+
+def test_a_run_that_starts_from_a_policy_with_vector_wrappers(train, cli):
+    monitored = {"vec_env_wrapper": "stable_baselines3.common.vec_env.VecMonitor"}
+    policy = srl.TabularPolicy.from_probs([[1, 0, 0, 0]] * 16)  # it never leaves the first column
+    policy.env_recipe = recipes.of(SIMPLE, monitored)
+    policy.save("start.zip")
+    assert train("-i start.zip --eval-freq 50")[0] == 0
+    code, out, _ = cli("enjoy", "--env", SIMPLE, "-n", 25, "--no-render", "--load-best")
+    assert (code, out.splitlines()[-1]) == (0, "Mean reward: -10.00 +/- 0.00 (n=2)")
 
 
 def test_enjoy_goes_on_when_the_env_cannot_render(train, cli):

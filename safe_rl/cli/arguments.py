@@ -5,6 +5,7 @@ import ast
 import importlib
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from safe_rl.returns import ReturnSpec
@@ -42,6 +43,11 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, pairs)
 
 
+def anchored(path: Any) -> Any:
+    """A path that keeps its meaning if an env changes the current folder, as simulators do."""
+    return None if path is None else Path(path).absolute()
+
+
 def add_env(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     """The env's id, arguments and packages."""
     parser.add_argument("--env", default=default, help="environment id")
@@ -57,6 +63,8 @@ def import_packages(names: list[str], folder: str | None = None) -> None:
     if names and folder not in sys.path:
         sys.path.append(folder)
     for name in names:
+        if not name or name.startswith("."):
+            raise ValueError(f"cannot import {name!r}; name a module, not a path")
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:

@@ -13,6 +13,7 @@ from safe_rl.data import files, tables
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import collect
+from safe_rl.environment import conditions
 from safe_rl.envs import baseline_policy
 from safe_rl.policies import Policy
 
@@ -37,19 +38,20 @@ def run(args: argparse.Namespace) -> int:
     """Run a policy, and write its log."""
     if args.output.suffix not in (".zip", ".csv", ".parquet") or args.output.exists():
         raise ValueError(f"{args.output} must be a new .zip, .csv or .parquet file; name another")
+    output = arguments.anchored(args.output)
     arguments.import_packages(args.gym_packages)
     policy = args.policy and models.load(args.policy, args)
     candidate = args.candidate and models.load(args.candidate, args, args.candidate_vec_normalize)
-    env = models.env_for(args, policy.env_recipe if policy else None)
+    env = models.env_for(args, models.recipe_of(policy, candidate))
     with _parallel.cluster(args.scheduler):
         options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
         data = collect(env, policy or baseline_policy(env), args.episodes, **options)
     if candidate:
         data = _with_column(data, candidate)
     if args.output.suffix == ".zip":
-        data.save(args.output)
+        data.save(output)
     else:
-        files.write(tables.to_frame(data), args.output)
+        files.write(tables.to_frame(data), output)
     mean = float(data.returns.mean())
     if args.json:
         summary = {"episodes": len(data), "steps": len(data.rewards), "mean_return": mean}
@@ -64,6 +66,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_column(data: Episodes, candidate: Policy) -> Episodes:
+    """A column no longer shows which env its policy needs, so that is checked now."""
+    conditions.check(candidate.env_recipe, data.conditions, data.lengths.max())
     column = np.concatenate([d.log_prob(data.actions[rows]) for rows, d in replay(candidate, data)])
     return dataclasses.replace(
         data, columns={"candidate_log_prob": column}, rows=np.arange(len(column))

@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = [args.incumbent, args.candidate, args.data]
     is_its_own = args.record and Path(args.incumbent).resolve() == args.record.resolve()
     verdict.check_outputs([args.output], args.record, inputs[1:] if is_its_own else inputs)
+    output, record = arguments.anchored(args.output), arguments.anchored(args.record)
     arguments.import_packages(args.gym_packages)
     incumbent = models.load(args.incumbent, args, args.incumbent_vec_normalize)
     candidate = models.load(args.candidate, args, args.candidate_vec_normalize)
@@ -46,15 +47,14 @@ def run(args: argparse.Namespace) -> int:
             "--data takes a .zip from safe-rl collect; for a table, use safe-rl evaluate"
         )
     data = None if args.data is None else Episodes.load(args.data)
-    recipe = incumbent.env_recipe or candidate.env_recipe
-    env = models.env_for(args, recipe) if data is None else None
+    env = models.env_for(args, models.recipe_of(incumbent, candidate)) if data is None else None
     spec = arguments.spec_from(args) or (None if data is None else data.spec)
     options = verdict.gate_options(args)
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
-    if args.record is None:
+    if record is None:
         live = SafeDeployment(incumbent, env, **options)
     else:
-        live = resume_or_start(args.record, incumbent, env, **options)
+        live = resume_or_start(record, incumbent, env, **options)
     running = live.policy
     if running.fingerprint != incumbent.fingerprint:
         raise ValueError(
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         )
     episodes = args.episodes if data is None else None
     with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
-        draft = functools.partial(drafts.add_policy, path=args.output)
+        draft = functools.partial(drafts.add_policy, path=output)
         proposal = (candidate, episodes, data, args.blend)
         decision = live._propose(*proposal, expected=running, prepare=draft)
     return verdict.announce(decision, args, args.output)

@@ -1,12 +1,13 @@
 """`safe-rl enjoy`."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import warnings
 from pathlib import Path
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from tqdm.auto import trange
 
@@ -14,7 +15,9 @@ from safe_rl import _checks, _random
 from safe_rl.cli import arguments
 from safe_rl.cli.models import EnvFactory
 from safe_rl.cli.runs import RunFolder, env_factory, numbered
-from safe_rl.policies import load_policy
+from safe_rl.data.drivers import Baselines, Driver, Pool
+from safe_rl.environment.wrappers import is_vec_env
+from safe_rl.policies import Policy, load_policy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,27 +54,9 @@ def run(args: argparse.Namespace) -> int:
     arguments.set_threads(args.num_threads)
     policy = load_policy(_model(folder, args))
     factory = dataclasses.replace(env_factory(folder.args, folder.config), under=policy.env_recipe)
-    rng, returns, total, state = (
-        np.random.default_rng(_random.derive(args.seed, "actions")),
-        [],
-        0.0,
-        None,
-    )
-    with _env(factory, args) as env:
+    with contextlib.closing(_env(factory, args)) as env:
         policy.check_spaces(env.observation_space, env.action_space)
-        observation, _ = env.reset(seed=_random.derive(args.seed, "env"))
-        for _step in trange(_checks.count("-n", args.n_timesteps), disable=not args.progress):
-            masks = env.get_wrapper_attr("action_masks")() if policy.needs_masks else None
-            action, state = policy.predict(
-                observation, state, None, args.deterministic, masks, rng=rng
-            )
-            observation, reward, terminated, truncated, _ = env.step(action[()])
-            total += float(reward)
-            if terminated or truncated:
-                returns.append(total)
-                if args.verbose:
-                    print(f"Episode reward: {total:.2f}")
-                (observation, _), total, state = env.reset(), 0.0, None
+        returns = _play(Baselines(env) if is_vec_env(env) else Pool([env]), policy, args)
     if returns:
         print(f"Mean reward: {np.mean(returns):.2f} +/- {np.std(returns):.2f} (n={len(returns)})")
     else:
@@ -79,7 +64,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _env(factory: EnvFactory, args: argparse.Namespace) -> gym.Env:
+def _play(driver: Driver, policy: Policy, args: argparse.Namespace) -> list[float]:
+    """The returns of the episodes that end within the steps asked for."""
+    rng = np.random.default_rng(_random.derive(args.seed, "actions"))
+    observations = driver.reset(_random.derive(args.seed, "env"))
+    returns, total, state = [], 0.0, None
+    for _step in trange(_checks.count("-n", args.n_timesteps), disable=not args.progress):
+        masks = driver.masks() if policy.needs_masks else None
+        actions, state = policy.predict(
+            observations, state, None, args.deterministic, masks, rng=rng
+        )
+        observations, rewards, _, _, ended = driver.step(actions, np.arange(1))
+        total += float(rewards[0])
+        if ended[0]:
+            returns.append(total)
+            if args.verbose:
+                print(f"Episode reward: {total:.2f}")
+            total, state = 0.0, None
+    return returns
+
+
+def _env(factory: EnvFactory, args: argparse.Namespace) -> Any:
     """The env in a window if it can be, and else without one."""
     kwargs = args.env_kwargs or {}
     env = factory(**kwargs)

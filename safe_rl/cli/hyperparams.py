@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from safe_rl.policies.sb3 import zoo
 
 LENGTHS = ("n_episodes", "n_timesteps")
 RUN_KEYS = (*LENGTHS, "env_kwargs", "env_wrapper")
+_PARAMETERS = inspect.signature(Daedalus).parameters
+_KNOWN = [key for key in (*_PARAMETERS, *RUN_KEYS) if key not in ("env", "seed")]
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # YAML reads 1e-3 as text
 _YAML_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -28,12 +32,11 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
         config = {key: value for key, value in config.items() if key not in LENGTHS}
     config |= given
     config["env_kwargs"] = recipes.of(args.env, config)["kwargs"] | (args.env_kwargs or {})
-    parameters = inspect.signature(Daedalus).parameters
-    known = [key for key in (*parameters, *RUN_KEYS) if key not in ("env", "seed")]
     for key, value in config.items():
-        _checks.choice("hyperparameter", key, known)
-        if key in parameters and isinstance(parameters[key].default, bool):
+        _checks.choice("hyperparameter", key, _KNOWN)
+        if key in _PARAMETERS and isinstance(_PARAMETERS[key].default, bool):
             config[key] = _checks.flag(key, _YAML_BOOLEANS.get(str(value).lower(), value))
+    _checks.count("verbose", config.get("verbose", 0), least=0)
     if not config.keys() & LENGTHS:
         raise ValueError("the run has no length; pass --n-episodes or --n-timesteps")
     return config
@@ -55,12 +58,24 @@ def _from_files(args: argparse.Namespace) -> dict[str, Any]:
     entries = {str(key): entry for file in files for key, entry in zoo.read_yaml(file).items()}
     env_id = args.env.rpartition(":")[2]
     names = [name for name in entries if name.rpartition(":")[2] == env_id]
+    if stray := [name for name in entries if name in _KNOWN]:
+        raise ValueError(f"{files[-1]} has {stray[0]} under no env; indent it below an env's id")
+    if len(names) > 1:
+        raise ValueError(f"{files[-1]} has entries for both {names[0]} and {names[1]}; keep one")
     if not names and args.conf_file:
         _check_default(env_id, list(entries), files[-1])
     entry = entries.get(names[0] if names else "default")
     if not isinstance(entry, dict):
         raise ValueError(f"{files[-1]} has no entry for {args.env}; add one, or one named default")
-    return {key: arguments.literal(value) for key, value in entry.items()}
+    return {key: _with_numbers(arguments.literal(value)) for key, value in entry.items()}
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def _check_default(env_id: str, names: list[str], file: Path) -> None:

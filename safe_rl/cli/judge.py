@@ -38,15 +38,16 @@ def decide(
             other processes out of the record.
     """
     verdict.check_outputs([output, args.report], args.record, [args.log, args.policy])
-    gate = SafetyGate(**verdict.gate_options(args), seed=args.seed, record=args.record)
+    policy, report, record = map(arguments.anchored, (output, args.report, args.record))
+    gate = SafetyGate(**verdict.gate_options(args), seed=args.seed, record=record)
     with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
         test = prepare(gate)
         with gate._budget.transaction():
             decision, evidence = test()
-            drafts.add_policy(decision, output)
-            if args.report:
+            drafts.add_policy(decision, policy)
+            if report:
                 from safe_rl.report.page import write_report
 
                 described = {"Log": str(args.log)} | inputs
-                write_report(drafts.path_for(args.report), decision, evidence, described)
+                write_report(drafts.path_for(report), decision, evidence, described)
     return verdict.announce(decision, args, output)

@@ -51,9 +51,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def read(args: argparse.Namespace, *, may_stream: bool) -> Any:
     """The log as `Episodes`; as `Shards` if it is a folder that is large or is given workers."""
     spec, path = arguments.spec_from(args), _archive.existing(args.log)
+    here = Path.cwd()
     arguments.import_packages(args.gym_packages)
     if spec is None and args.env and not _archive.kind(path):
         spec = ReturnSpec.for_env(make_env(args.env, **args.env_kwargs or {}))
+    path = path if Path.cwd() == here else here / path  # an env may change the current folder
     given = {name: getattr(args, name) for name in ReadOptions.__annotations__}
     options = cast(ReadOptions, given | {"columns": dict(map(_role, args.columns)) or None})
     if may_stream and spec is not None and path.is_dir():

@@ -62,6 +62,11 @@ class EnvFactory:
         return recipes.wrap(env, self.under)
 
 
+def recipe_of(*policies: Policy | None) -> recipes.Recipe | None:
+    """That of the first policy which has one."""
+    return next((policy.env_recipe for policy in policies if policy and policy.env_recipe), None)
+
+
 def env_for(args: argparse.Namespace, recipe: recipes.Recipe | None) -> EnvFactory:
     """The env of `--env`, or else of a zoo run, under that run's wrappers."""
     own = recipe or recipes.of(args.env, {})

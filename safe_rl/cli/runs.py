@@ -53,9 +53,11 @@ class RunFolder:
         return self.path / f"{folder_name(self.args['env'])}.zip"
 
     @classmethod
-    def create(cls, args: dict[str, Any], config: dict[str, Any], agent: Daedalus) -> "RunFolder":
+    def create(
+        cls, parent: Path, args: dict[str, Any], config: dict[str, Any], agent: Daedalus
+    ) -> "RunFolder":
         """A new numbered folder. It appears whole, so that any run that exists can be resumed."""
-        parent, name = Path(args["log_folder"], args["algo"]), folder_name(args["env"])
+        name = folder_name(args["env"])
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
             draft = cls(Path(scratch, "run"), args, config)
@@ -82,7 +84,7 @@ class RunFolder:
         args = zoo.read_yaml(found[0])
         if not {"env", "until", "gym_packages"} <= args.keys():
             raise ValueError(f"{found[0]} is damaged, or not from safe-rl train; restore it")
-        return cls(path, args, zoo.read_yaml(found[0].with_name("config.yml")))
+        return cls(path.absolute(), args, zoo.read_yaml(found[0].with_name("config.yml")))
 
     def catch_up(self, agent: Daedalus) -> None:
         """Derive anew what follows from the checkpoint, since a kill may have cut it short."""

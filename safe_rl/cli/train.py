@@ -12,6 +12,7 @@ from safe_rl import _archive, _checks, _parallel, _random
 from safe_rl.agents.daedalus import Daedalus, Daedalus2
 from safe_rl.cli import arguments, hyperparams, models
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
+from safe_rl.environment.wrappers import is_vec_env
 from safe_rl.policies.sb3 import zoo
 from safe_rl.returns import ReturnSpec
 
@@ -91,6 +92,8 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _start(args: argparse.Namespace) -> RunFolder:
+    parent = arguments.anchored(args.log_folder) / args.algo
+    _checks.count("--eval-episodes", args.eval_episodes)
     arguments.import_packages(args.gym_packages + args.env.split(":")[:-1])
     config = hyperparams.gather(args)
     settings = vars(args) | {"seed": _random.resolve(None if args.seed == -1 else args.seed)}
@@ -110,7 +113,7 @@ def _start(args: argparse.Namespace) -> RunFolder:
     agent = (_saved_agent if saved else _new_agent)(args, settings, config, options)
     done = {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
     settings["until"] = {k: n + _checks.count(k, config[k]) for k, n in done.items() if k in config}
-    return RunFolder.create(settings, config, agent)
+    return RunFolder.create(parent, settings, config, agent)
 
 
 def _new_agent(
@@ -207,8 +210,9 @@ def _callbacks(folder: RunFolder, env: models.EnvFactory, verbose: int) -> list[
     if settings["save_freq"] > 0:
         callbacks.append(CheckpointCallback(settings["save_freq"], path))
     if settings["eval_freq"] > 0:
+        made = env()
         evaluation = EvalCallback(
-            Monitor(env()),
+            made if is_vec_env(made) else Monitor(made),
             n_eval_episodes=settings["eval_episodes"],
             eval_freq=settings["eval_freq"],
             log_path=path,

@@ -15,6 +15,11 @@ from safe_rl.environment.recipes import Recipe
 Conditions = tuple[str, ...]
 
 _LIMIT = "max_episode_steps"
+# These only watch, so episodes are the same without them.
+_ONLOOKERS = (
+    *("Monitor", "VecMonitor", "RecordEpisodeStatistics", "RecordVideo", "VecVideoRecorder"),
+    *("OrderEnforcing", "PassiveEnvChecker", "VecCheckNan"),
+)
 _REMEDY = (
     "so a test here would not be of what runs; log episodes in that env, or to run the model "
     "without it, copy its zip out of the run's folder"
@@ -56,7 +61,7 @@ def check(recipe: Recipe | None, logged: Conditions | None, longest: int) -> tup
                 f"the candidate runs under a time limit of {limit:,} steps, and the log has an "
                 f"episode of {longest:,}, {_REMEDY}"
             )
-    entries = [entry for entry in entries if _short(entry[0]) != "TimeLimit"]
+    entries = [entry for entry in entries if _short(entry[0]) not in ("TimeLimit", *_ONLOOKERS)]
     if logged is not None:
         _check_wrappers(entries, logged)
     wanted = [*_arguments(recipe["kwargs"]), *map(_call, entries)]

@@ -43,7 +43,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
 def of(env_id: str, config: dict[str, Any]) -> Recipe:
     """The recipe in hyperparameters of rl-zoo's form."""
     kwargs = config.get("env_kwargs") or {}
-    if not isinstance(kwargs, dict):
+    if not (isinstance(kwargs, dict) and all(isinstance(key, str) for key in kwargs)):
         raise ValueError(f"env_kwargs is {kwargs!r}; pass a mapping of arguments to their values")
     listed = {key: _entries(key, config.get(key)) for key in ("env_wrapper", "vec_env_wrapper")}
     return {"id": env_id, "kwargs": kwargs, **listed}
