@@ -68,6 +68,9 @@ def test_a_zip_is_judged_by_the_one_file_in_it(tmp_path):
         archive.writestr("more.csv", "x")
     with pytest.raises(ValueError, match="a file of its own"):
         read(tmp_path / "Archive.zip")
+    LOG.to_csv(tmp_path / "bare.zip")
+    with pytest.raises(ValueError, match="in a zip needs its suffix"):
+        read(tmp_path / "bare.zip")
     with pytest.raises(ValueError, match="does not exist"):
         read(tmp_path / "missing.zip")
 
@@ -122,7 +125,7 @@ def test_lists_records_and_bytes(name, tmp_path):
     frame["context"] = [{"country": "DE"}] * 300
     if name == "a.parquet":
         frame["episode"] = [uuid.UUID(bytes=RNG.bytes(16)).bytes for _ in range(300)]
-        frame["blob"] = b"\xff\x00"
+        frame["blob"], frame["blobs"] = b"\xff\x00", [[b"\xff"]] * 300
     data = read(write(frame, tmp_path / name))
     np.testing.assert_array_equal(data.observations, pictures)
     assert (len(data), list(data.columns)) == (300, ["new"])

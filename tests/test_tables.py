@@ -127,6 +127,15 @@ def test_a_bandit_log_needs_no_episode_column():
         srl.read_episodes(frame, spec=srl.ReturnSpec(5, (0, 1)))
 
 
+def test_the_steps_of_episodes_without_their_ids_are_not_a_bandit_log():
+    frame = pd.DataFrame({"step": [0, 1] * 5, "done": [0, 1] * 5, "reward": 1, "action_prob": 0.5})
+    spec = srl.ReturnSpec(1, (0, 1))
+    with pytest.raises(ValueError, match=r"column 'done'.*not independent"):
+        srl.read_episodes(frame, spec=spec)
+    for bandit in (frame.assign(done=1), frame.assign(step=0), frame.assign(done=0)):
+        assert len(srl.read_episodes(bandit, spec=spec)) == 10
+
+
 def test_a_candidate_with_every_actions_column_can_be_stopped():
     data, policy = srl.collect(GRID, gridworld_policy(2), 1500, seed=0), gridworld_policy(3)
     frame = data.to_frame().assign(new=policy.probs[data.observations, data.actions])

@@ -43,6 +43,13 @@ def group(steps: Steps, horizon: int, n: int) -> Grouping:
                 "the log has no episode column; name it in columns=, or declare horizon=1 "
                 "if every row is an episode of its own"
             )
+        if "step" in steps.roles and "done" in steps.roles and steps.flags("done").any():
+            steps.refuse(
+                "done",
+                ~steps.flags("done") & (np.ptp(steps.numbers("step")) > 0),
+                "says that its episode goes on, so the rows are not independent episodes; "
+                "name the episode column in columns= (--columns episode:NAME)",
+            )
         rows = np.arange(n)
         labels = (rows if steps.row_labels is None else steps.row_labels).view(np.uint64)
         return Grouping(rows, np.arange(n + 1), rows, labels, np.zeros(n, dtype=bool))

@@ -64,9 +64,10 @@ def find(path: PathLike) -> list[LogFile]:
             continue
         if (kind := formats.find(file)) is None:
             aside = ", or if it is no part of the log, move it or start its name with _"
+            inside = " (the one file in a zip needs its suffix)" * (file.suffix.lower() == ".zip")
             raise ValueError(
-                f"{file} is not a log in a known format; save each table as a file of its own "
-                f"({formats.KNOWN}){aside * bool(parts)}"
+                f"{file} is not a log in a known format{inside}; save each table as a file of its "
+                f"own ({formats.KNOWN}){aside * bool(parts)}"
             )
         pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
         partitions = {

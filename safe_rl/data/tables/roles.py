@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -108,10 +109,10 @@ def kept(frame: pd.DataFrame, names: list[Any]) -> dict[str, np.ndarray]:
     found = {}
     for name in names:
         if not isinstance(_first(frame[name]), bytes | dict):
-            try:
-                found[str(name).strip()] = column(frame[name])
-            except ValueError:
-                continue
+            with suppress(ValueError):
+                cells = column(frame[name])
+                if not (cells.ndim > 1 and cells.size and isinstance(cells.flat[0], bytes)):
+                    found[str(name).strip()] = cells
     return found
 
 
