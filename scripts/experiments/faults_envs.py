@@ -1,8 +1,10 @@
 """Envs and saved models that tempt a false pass. Every candidate is below its threshold."""
 
+import contextlib
 import functools
 import random
 import tempfile
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -87,6 +89,37 @@ def _scaled_rewards(seed: int) -> Decision:
     return srl.SafetyGate(ABOVE_HALF).test(EVEN, data)
 
 
+def _normalised_in_workers(seed: int) -> Decision:
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    def scaled() -> gym.Env:
+        return gym.wrappers.ClipReward(gym.wrappers.NormalizeReward(Toss(), gamma=0.0), 0, 2)
+
+    with contextlib.closing(SubprocVecEnv([scaled], start_method="fork")) as env:
+        data = srl.collect(env, EVEN, 400, seed=seed, spec=srl.ReturnSpec(1, (0, 2)))
+    return srl.SafetyGate(ABOVE_HALF).test(EVEN, data)
+
+
+class Arcade(Toss):
+    """A game of 20 lives, each a step long, which all pay alike."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
+        super().reset(seed=seed)
+        self.left, self.pays = 20, float(self.draw() < 0.5)
+        self.ale = types.SimpleNamespace(lives=lambda: self.left)
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict]:
+        self.left -= 1
+        return 0, self.pays, self.left == 0, False, {}
+
+
+def _lives(seed: int) -> Decision:
+    from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+
+    return _test(EpisodicLifeEnv(Arcade()), seed)
+
+
 @functools.cache
 def _limited_run() -> srl.Policy:
     from stable_baselines3 import PPO
@@ -104,6 +137,17 @@ def _time_limit(seed: int) -> Decision:
     policy = _limited_run()  # no episode of its env lasts more than 6 steps
     data = srl.collect("CartPole-v1", policy, 60, seed=seed, spec=srl.ReturnSpec(500, (0, 1)))
     return srl.SafetyGate(10).test(policy, data)
+
+
+def _bare_incumbent(seed: int) -> Decision:
+    live = srl.SafeDeployment(srl.baseline_policy("CartPole-v1"), "CartPole-v1", 10, seed=seed)
+    return live.propose(_limited_run(), 60)
+
+
+def _bare_log(seed: int, imported: bool = False) -> Decision:
+    data = srl.collect("CartPole-v1", srl.baseline_policy("CartPole-v1"), 60, seed=seed)
+    data = srl.read_episodes(data.to_frame(), spec=data.spec) if imported else data
+    return srl.SafetyGate(10).test(_limited_run(), data)
 
 
 @functools.cache
@@ -148,6 +192,11 @@ SCENARIOS: dict[str, Callable[[int], Decision]] = {
     "Copies whose noise was drawn beforehand": lambda s: _test(_maker(_listed, s), s),
     "An env that reseeds itself at every reset": lambda s: _test(_maker(_generator, s, True), s),
     "A reward normaliser's subclass in one copy": _scaled_rewards,
+    "A reward normaliser inside a `SubprocVecEnv`": _normalised_in_workers,
+    "The lives of one game as episodes": _lives,
     "A run with a time limit among its wrappers": _time_limit,
+    "That run, against an incumbent without wrappers": _bare_incumbent,
+    "That run, on episodes collected without its wrappers": _bare_log,
+    "That run, on a table logged without its wrappers": lambda s: _bare_log(s, imported=True),
     "A zip with its statistics beside it": _lost_statistics,
 }

@@ -1,5 +1,6 @@
 """Logs as users bring them, each with a candidate that is truly below the threshold."""
 
+import contextlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -95,6 +96,63 @@ def _tries_until_a_pass(seed: int) -> Decision:
     return decision
 
 
+def _tries_with_fewer_columns(seed: int) -> Decision:
+    """Each try opens the record anew, leaves out one more column, and brings another candidate."""
+    rng = np.random.default_rng(seed)
+    log, decisions = _coin_flips(rng).assign(obs=rng.integers(9, size=400), step=0), []
+    with tempfile.TemporaryDirectory() as folder:
+        for column in ("step", "obs", "action", "episode"):
+            log = log.drop(columns=column).assign(new=rng.choice([0.05, 0.95], 400))
+            gate = srl.SafetyGate(JUST_ABOVE, record=Path(folder, "record"))
+            with contextlib.suppress(ValueError):
+                decisions.append(gate.test("new", srl.read_episodes(log, spec=ONE_STEP)))
+    return max(decisions, key=bool)
+
+
+def _holders_of_one_record(seed: int) -> Decision:
+    """Five jobs have opened one record before any of them tests its candidate on the same log."""
+    rng = np.random.default_rng(seed)
+    old = srl.TabularPolicy.from_probs([[0.5, 0.5]] * 8)
+    log = _coin_flips(rng).assign(obs=rng.integers(8, size=400))
+    data, decisions = srl.read_episodes(log, spec=ONE_STEP), []
+    with tempfile.TemporaryDirectory() as folder:
+        path = srl.SafeDeployment(old, None, JUST_ABOVE, path=Path(folder, "live")).path
+        for job in [srl.SafeDeployment.load(path) for _ in range(5)]:
+            with contextlib.suppress(ValueError):
+                new = srl.TabularPolicy.from_probs(rng.dirichlet([1, 1], 8))
+                decisions.append(job.propose(new, data=data))
+    return max(decisions, key=bool)
+
+
+def _steps_without_ids(seed: int) -> Decision:
+    """All ten steps of an episode pay alike, and each is offered as an episode of its own."""
+    log = _coin_flips(np.random.default_rng(seed), 40)
+    log = log.loc[log.index.repeat(10)].drop(columns="episode").reset_index(drop=True)
+    log = log.assign(step=log.index % 10, done=log.index % 10 == 9)
+    return srl.SafetyGate(JUST_ABOVE).test("new", srl.read_episodes(log, spec=ONE_STEP))
+
+
+def _labels_like_numbers(seed: int) -> Decision:
+    """Only version 1.10 pays, and the candidate always picks 1.1."""
+    log = _coin_flips(np.random.default_rng(seed)).assign(obs=0)
+    log["action"] = np.where(log.reward, "1.10", "1.1")
+    with tempfile.TemporaryDirectory() as folder:
+        log.to_csv(path := Path(folder, "log.csv"), index=False)
+        data = srl.read_episodes(path, spec=ONE_STEP, action_labels=["1.1", "1.10"])
+    return srl.SafetyGate(0.01).test(srl.TabularPolicy.from_probs([[1, 0]]), data)
+
+
+def _steps_in_folder_names(seed: int) -> Decision:
+    """Only the eleventh step pays, and by name its folder comes third."""
+    log = _coin_flips(np.random.default_rng(seed))
+    log = pd.concat([log.assign(step=t, reward=log.reward * (t == 10)) for t in range(11)])
+    with tempfile.TemporaryDirectory() as folder:
+        log.to_parquet(folder, partition_cols=["step"], index=False)
+        spec = srl.ReturnSpec(11, (0, 1), gamma=0.9, return_range=(0, 1))
+        data = srl.read_episodes(folder, spec=spec)
+    return srl.SafetyGate(JUST_ABOVE * 0.9**10).test("new", data)
+
+
 def _thousands_dots(seed: int) -> Decision:
     """Half the episodes cost 1,500 and half 500."""
     costs = np.random.default_rng(seed).choice(["-1.500", "-500"], 400)
@@ -124,6 +182,11 @@ SCENARIOS: dict[str, Callable[[int], Decision]] = {
     "One log in two formats": lambda seed: _two_formats(seed, True, srl.read_episodes),
     "One log without ids in two shards": lambda seed: _two_formats(seed, False, srl.Shards),
     "Tries on one log with other rewards named": _tries_until_a_pass,
+    "Tries on one record with columns left out": _tries_with_fewer_columns,
+    "Five holders of one record, with one log": _holders_of_one_record,
+    "Steps without their episodes' ids, read as a bandit log": _steps_without_ids,
+    "The labels 1.1 and 1.10": _labels_like_numbers,
+    "Steps that only the names of partitions give": _steps_in_folder_names,
     "Thousands dots beside decimal commas": _thousands_dots,
     "A folder with files of two suffixes": _skipped_file,
 }

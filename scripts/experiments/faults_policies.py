@@ -69,8 +69,25 @@ def half_precision(seed: int) -> srl.Decision:
     return _judge(lambda: Valve(box, lambda a: a == 0.75), old, new, line, seed)
 
 
+def masked_log(seed: int) -> srl.Decision:
+    """One action costs nothing, but is allowed only half the time. No policy beats −0.25."""
+    rng, n = np.random.default_rng(seed), 600
+    stocked = rng.random(n) < 0.5
+    action = rng.integers(2 + stocked)
+    data = srl.Episodes.from_steps(
+        obs=np.zeros(n, dtype=int),
+        action=action,
+        reward=-1.0 * (action < 2) * rng.integers(2, size=n),
+        action_prob=1 / (2 + stocked),
+        action_masks=np.column_stack([np.ones((n, 2), dtype=bool), stocked]),
+        spec=srl.ReturnSpec(1, (-1, 0)),
+    )
+    return srl.improve("TabularPolicy", data, -0.2499, seed=seed)
+
+
 SCENARIOS: dict[str, Callable[[int], srl.Decision]] = {
     "A squashed Gaussian saturated at an edge of 0": saturated_at_zero,
     "A float64 Box that float32 cannot resolve": finer_than_float32,
     "A float16 Box under a narrow Gaussian": half_precision,
+    "`improve` on a log with action masks": masked_log,
 }
