@@ -155,3 +155,15 @@ def test_the_split_of_a_sorted_log_without_ids_is_unbiased():
     whole = logs[0]
     assert whole[::-1].split(0.5)[0].fingerprint == whole.split(0.5)[0].fingerprint
     assert list(whole[:90].split(0.5)[0].identities[:, 0]) == list(np.flatnonzero(sides[0][:90]))
+
+
+@pytest.mark.parametrize("form", ["%d/%b/%Y:%H:%M:%S %z", "%Y-%m-%d_%H-%M-%S", "%Y-%m-%d %X PST"])
+def test_date_times_of_an_unknown_form_cannot_run_backwards_unnoticed(form):
+    moments = pd.date_range("2026-03-01", periods=3, freq="s", tz="UTC").strftime(form)
+    log = pd.DataFrame({"episode": 0, "at": moments, "reward": [0, 0, 1], "action_prob": 0.5})
+    log["born"], spec = "1990-01-01", srl.ReturnSpec(3, (0, 1), gamma=0.5)
+    assert srl.read_episodes(log, spec=spec).returns == 0.25
+    with pytest.raises(ValueError, match=r"column 'at'.*set time_format"):
+        srl.read_episodes(log[::-1], spec=spec)
+    assert srl.read_episodes(log[::-1], spec=spec, time_format=form).returns == 0.25
+    assert srl.read_episodes(log[::-1], spec=spec, columns={"time": None}).returns == 1

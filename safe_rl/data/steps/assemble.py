@@ -147,6 +147,8 @@ def _arrange(steps: Steps, others: dict[str, Any], declared: Declared, n: int) -
         clocks = times.of_steps(others, declared.time_format) if declared.finds_time else []
     if several:
         order.follow_times(steps, rows, clocks)
+    if rows.assumed and declared.finds_time and "time" not in steps.roles:
+        order.check_unread(steps, rows, times.unread(others, declared.time_format))
     if declared.in_start_order:
         order.check_start_order(steps, rows, clocks)
     return rows

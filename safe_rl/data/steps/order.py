@@ -126,6 +126,16 @@ def follow_times(steps: Steps, rows: Grouping, clocks: list[Clock]) -> None:
         _refuse_ties(steps, clocks[0], rows)
 
 
+def check_unread(steps: Steps, rows: Grouping, texts: list[Clock]) -> None:
+    """Refuse date-times of an unknown form whose text runs backwards within an episode."""
+    problem = (
+        "looks like a date-time of an unknown form, and the rows may not be oldest first; "
+        f"set time_format (--time-format), or add a step column. {_NOT_THE_TIME}"
+    )
+    for text in texts:
+        _refuse(steps, text, _earlier(text, rows), problem)
+
+
 def _sort(steps: Steps, rows: Grouping, complete: list[Clock], running: list[Clock]) -> None:
     """By the clock with the fewest ties. No other may give another order."""
     as_logged, options = rows.order, []

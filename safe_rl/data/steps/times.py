@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-_YEAR_FIRST = r"\d{4}([-/.])\d{1,2}\1\d{1,2}(?![\d.])|\d{8}T\d"
+_YEAR_FIRST = r"\d{4}([-/.])\d{1,2}\1\d{1,2}(?![\d.])|\d{8}(?:T\d| \d\d:\d\d)"
 _YEAR_LAST = r"\d{1,2}([-/])\d{1,2}\2(\d\d){1,2}\b|\d{1,2}\.\d{1,2}\.(\d{4}(?![\d.])|\d\d,? \d)"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _WORDED = rf"([a-z]+,? )?(\d{{1,2}}\.?[ /-]?{_MONTH}[ ,/-]*\d\d|{_MONTH} +\d{{1,2}}\w*,? \d\d)"
 _DATE = re.compile(f"{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED}", re.IGNORECASE)
+_YEAR = re.compile(r"\b(19|20)\d\d")
 _BLANK = ("", "nan", "none", "nat", "<na>", "null")
 
 
@@ -53,11 +54,27 @@ def named(name: str, values: np.ndarray, time_format: str | None) -> list[Clock]
     return [Clock(name, numbers)]
 
 
+def unread(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
+    """The columns that look like date-times and cannot be read, as the ranks of their text."""
+    found = []
+    for name, values in columns.items():
+        if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind == "U":
+            sample = _sample(values)
+            dates = [cell for cell in sample if _DATE.match(cell) and _YEAR.search(cell)]
+            if 2 * len(dates) > len(sample) and not _date_times(np.array(dates), time_format):
+                found.append(Clock(name, np.unique(values, return_inverse=True)[1]))
+    return found
+
+
+def _sample(values: np.ndarray) -> list[str]:
+    spread = np.strings.strip(values[:: max(1, len(values) // 100)]).tolist()
+    return [cell for cell in spread if cell.lower() not in _BLANK]
+
+
 def _date_times(values: np.ndarray, time_format: str | None) -> list[np.ndarray]:
     if values.dtype.kind != "U":
         return [values] if values.dtype.kind == "M" else []
-    spread = np.strings.strip(values[:: max(1, len(values) // 100)]).tolist()
-    sample = [cell for cell in spread if cell.lower() not in _BLANK]
+    sample = _sample(values)
     dates = [cell for cell in sample if _DATE.match(cell)]
     if time_format is not None:
         fits = _parse(pd.Series(sample, dtype=object), format=time_format).notna()
