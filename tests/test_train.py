@@ -226,6 +226,25 @@ def test_enjoy_goes_on_when_the_env_cannot_render(train, cli):
     assert "no copies" in cli("enjoy", "--env", "Blind-v0", "--load-last-checkpoint")[2]
 
 
+def test_enjoy_goes_on_when_the_window_does_not_open(train, cli):
+    class Headless(AnySpaces):
+        metadata = {"render_modes": ["human"], "render_fps": 1}  # noqa: RUF012
+
+        def __init__(self, render_mode=None):
+            super().__init__(gym.spaces.Discrete(2), gym.spaces.Discrete(2))
+            self.render_mode = render_mode
+
+        def reset(self, *, seed=None, options=None):
+            if self.render_mode:
+                raise gym.error.DependencyNotInstalled("no viewer")
+            return super().reset(seed=seed)
+
+    gym.register("Headless-v0", Headless)
+    assert train("--env Headless-v0")[0] == 0
+    code, out, err = cli("enjoy", "--env", "Headless-v0", "-n", 6)
+    assert (code, "(n=2)" in out, "not rendering" in err, "no viewer" in err) == (0, *[True] * 3)
+
+
 def test_sb3s_stock_callbacks(tmp_path):
     from stable_baselines3.common import callbacks, logger
 

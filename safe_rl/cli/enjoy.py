@@ -97,9 +97,12 @@ def _env(factory: EnvFactory, args: argparse.Namespace) -> Any:
     else:
         env.close()
         try:
-            return factory(**kwargs, render_mode="human")
-        except (ValueError, AssertionError):
-            cause, env = f"{args.env} does not take render_mode='human'", factory(**kwargs)
+            env = factory(**kwargs, render_mode="human")
+            env.reset()  # most envs open their window here
+            return env
+        except Exception as error:  # each viewer has errors of its own
+            cause = f"{args.env} fails with render_mode='human' ({error.__cause__ or error})"
+            env = factory(**kwargs)
     warnings.warn(f"not rendering, since {cause}", stacklevel=1)
     return env
 
