@@ -240,3 +240,11 @@ def test_lives_of_one_game_and_one_env_in_two_places_are_refused():
     for env in (lambda: only, gym.vector.SyncVectorEnv([lambda: only] * 2)):
         with pytest.raises(ValueError, match="again and again"):
             srl.collect(env, ANY, 4)
+
+
+def test_an_env_may_hold_an_object_of_a_class_without_a_module():
+    env = gym.Wrapper(gym.make("CartPole-v1"))
+    env.body = eval("type('Body', (), {})", {})()
+    assert not hasattr(type(env.body), "__module__")
+    data = srl.collect(env, srl.baseline_policy(env), 3, spec=srl.ReturnSpec(500, (0, 1)), seed=0)
+    assert len(data) == 3

@@ -186,9 +186,9 @@ def _parts(thing: Any) -> list[Any]:
         case types.MethodType() | types.BuiltinMethodType():
             return [thing.__self__]
         case type():
-            own = (
-                kind for kind in thing.__mro__ if not str(kind.__module__).startswith(_LIBRARIES)
-            )
+            # A class of an extension, such as Box2D's, may have no module.
+            homes = [(kind, str(getattr(kind, "__module__", ""))) for kind in thing.__mro__]
+            own = (kind for kind, home in homes if not home.startswith(_LIBRARIES))
             return [value for kind in own for value in vars(kind).values()]
         case _Watch():
             return []
