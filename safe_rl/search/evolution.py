@@ -1,7 +1,13 @@
-"""Candidate selection by CMA-ES, plain and k-fold (thesis Algorithms 5.4 to 5.6)."""
+"""Candidate selection by CMA-ES, plain and k-fold (thesis Algorithms 5.4 to 5.6).
 
+A few dozen episodes' weights cannot fix as many parameters, so CMA-ES does not move those one by
+one. It combines the legs of a path of natural-gradient steps, which learn from every transition.
+"""
+
+import dataclasses
 import functools
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,21 +17,39 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace, ratios
 from safe_rl.gate import Rung
+from safe_rl.policies import network
 from safe_rl.policies.distributions import blend
 from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
+from safe_rl.search import critic
+from safe_rl.search.fisher import Fisher, Slopes
+from safe_rl.search.forecast import Forecast, forecast
 from safe_rl.search.goal import EXPLORE, Goal, Proposal
 
-GENERATIONS = 40
-_SIGMA = 0.3
-_RETUNE = 10  # generations between choices of the estimator
+GENERATIONS = 10
+_SIGMA = 0.2  # in legs
+_MOST_LEGS = 12
+_PATIENCE = 2  # legs that the path goes on past its best point
+_LARGEST_RATIO = 2.0
 _MIXING = (0.2, 0.4, 0.6, 0.8, 1.0)  # the values of λ that cross-validation compares
-_MOST_FOLDS = 20
-_PLENTY, _FOLDS_WHEN_PLENTY = 1000, 5  # episodes past which more folds only cost time
+_FOLDS = 4
+
+
+@dataclass(frozen=True)
+class Point:
+    """A step in the policy's parameters, the estimator to test it with, and its prospects."""
+
+    step: np.ndarray
+    estimator: Estimator
+    forecast: Forecast
+
+
+def _best(*points: Point) -> Point:
+    return max(points, key=lambda point: point.forecast.score)
 
 
 class Objective:
-    """f of §5.4.2 on fixed episodes, for the mixed policy μ(λ, π₀, π₀ moved by a step)."""
+    """The mixed policies μ(λ, π₀, π₀ moved by a step) of §5.4.2, on fixed episodes."""
 
     def __init__(self, policy: Parametric, data: Episodes, goal: Goal) -> None:
         self.data, self.goal, self.size = data, goal, policy.n_parameters
@@ -39,52 +63,67 @@ class Objective:
             return Trace(data, *ratios(mixed, data))
         return Trace(data, mixed.log_prob(data.actions) - data.log_probs)
 
-    def __call__(self, step: np.ndarray, mixing: float, estimator: Estimator) -> float:
-        """The estimated value if the test is predicted to pass, and else the predicted bound."""
-        scored, goal = self.trace(step, mixing, full=estimator.needs_every_action), self.goal
-        samples = goal.samples(scored, estimator)
-        value, bound = samples.steady, goal.bound(samples)
-        if goal.plan.bound.easily_flattered:
-            # The forecast is widened as the weights thin out.
-            mean = samples.estimate
-            thinning = max(goal.size, len(samples)) / max(samples.effective_size, 1)
-            bound = min(mean, value) - (mean - bound) * np.sqrt(thinning)
-        if not bound >= goal.threshold:
-            return bound if np.isfinite(bound) else -1e300
-        return max(value, goal.threshold)
+    def __call__(
+        self, step: np.ndarray, mixing: float, estimator: Estimator | None = None
+    ) -> Point:
+        """The mixed policy's prospects, by default with the estimator that suits it."""
+        scored = self.trace(step, mixing, full=estimator is None or estimator.needs_every_action)
+        estimator = estimator or self.goal.estimator(scored)
+        return Point(step, estimator, forecast(scored, estimator, self.goal))
+
+    def leg(self, step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The natural gradient at `step`, scaled to give log-weights a deviation of about 1."""
+        data = self.data
+        near = dataclasses.replace(self._near, layers=network.moved(self._near.layers, step))
+        here = near.at()
+        log_ratios = here.log_prob(data.actions) - data.log_probs
+        ratio = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO)))
+        fisher = Fisher([Slopes(near, here.score(data.actions))])
+        leg = fisher.natural_gradient(critic.advantages(near.inputs, data, ratio, rng), ratio)
+        spread = ratio @ fisher.times(leg) ** 2 / len(data)
+        return leg / np.sqrt(spread) if spread > 0 else leg
+
+
+def walk(objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, list[Point]]:
+    """The legs of a path uphill, one a row, and unmixed policies along it."""
+    legs: list[np.ndarray] = []
+    step, points, past_best = np.zeros(objective.size), [], 0
+    while len(legs) < _MOST_LEGS and past_best < _PATIENCE:
+        leg = objective.leg(step, rng)
+        stops = [objective(step + share * leg, 1) for share in ((1,) if legs else (0.25, 0.5, 1))]
+        legs.append(leg)
+        points += stops
+        step, best = step + leg, _best(*points)
+        past_best = 0 if any(stop is best for stop in stops) else past_best + 1
+    return np.array(legs), points
 
 
 def maximise(
     objective: Objective,
+    path: tuple[np.ndarray, list[Point]],
     mixing: float,
-    start: np.ndarray,
     generations: int,
     rng: np.random.Generator,
-) -> tuple[np.ndarray, Estimator]:
-    """The best step that CMA-ES finds, and the estimator that it was scored with."""
+) -> Point:
+    """The best combination of the path's legs that CMA-ES finds, from the path's best point."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import cma
 
+    legs, points = path
+    best = start = _best(*(p if mixing == 1 else objective(p.step, mixing) for p in points))
     options = {
         "seed": np.nan,  # any other value reseeds NumPy's global generator
         "randn": lambda *shape: rng.standard_normal(shape),
         "verbose": -10,
-        "CMA_diagonal": objective.size > 100,
-        # The default for 300 parameters or more draws from the global generator.
-        "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA,
     }
-    strategy, best = cma.CMAEvolutionStrategy(start, _SIGMA, options), start
-    for generation in range(generations):
+    strategy = cma.CMAEvolutionStrategy(np.zeros(len(legs)), _SIGMA, options)
+    for _ in range(generations):
         population = strategy.ask()
-        if generation % _RETUNE == 0:
-            estimator = objective.goal.estimator(objective.trace(population[0], mixing))
-            best_score = objective(best, mixing, estimator)
-        scores = np.array([objective(step, mixing, estimator) for step in population])
-        strategy.tell(population, list(-scores))
-        if scores.max() > best_score:
-            best, best_score = np.array(population[scores.argmax()]), scores.max()
-    return best, estimator
+        found = [objective(start.step + x @ legs, mixing, start.estimator) for x in population]
+        strategy.tell(population, [-point.forecast.score for point in found])
+        best = _best(best, *found)
+    return best
 
 
 def search(
@@ -92,38 +131,46 @@ def search(
 ) -> Proposal:
     """Algorithm 5.4, or lines 2 and 3 of Algorithm 5.5 for a given λ."""
     objective = Objective(policy, train, goal)
-    step, estimator = maximise(objective, mixing, np.zeros(objective.size), GENERATIONS, rng)
-    found: Any = policy.moved(step)
+    best = maximise(objective, walk(objective, rng), mixing, GENERATIONS, rng)
+    found: Any = policy.moved(best.step)
     found = found if mixing == 1 else towards(policy, found, mixing)
-    rung = Rung(found, estimator, if_uncovered=EXPLORE)
-    return Proposal([rung], objective(step, mixing, estimator) >= goal.threshold)
+    return Proposal([Rung(found, best.estimator, if_uncovered=EXPLORE)], best.forecast.passes)
 
 
 def search_kfold(
     policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator, n_jobs: int | None
 ) -> Proposal:
-    """Algorithm 5.5, with its k = min(20, n/2) unless there are plenty of episodes."""
-    k = _FOLDS_WHEN_PLENTY if len(train) > _PLENTY else min(_MOST_FOLDS, len(train) // 2)
+    """Algorithm 5.5. The folds' held-out episodes are scored together: one fold's are too few."""
+    k = min(_FOLDS, len(train) // 2)
     if k < 2:
         return search(policy, train, goal, rng, _MIXING[0])
     folds = rng.permutation(len(train)) % k
     jobs = [(folds == fold, stream) for fold, stream in enumerate(rng.spawn(k))]
-    scores = _parallel.imap(functools.partial(_validate, policy, train, goal), jobs, n_jobs)
-    return search(policy, train, goal, rng, _MIXING[np.argmax(np.mean(list(scores), axis=0))])
+    results = list(_parallel.imap(functools.partial(_validate, policy, train, goal), jobs, n_jobs))
+    # The steps, as the folds return them one after another, back in the log's order.
+    order = np.argsort(np.argsort(np.repeat(folds, train.lengths), kind="stable"))
+    scores = []
+    for by_fold in zip(*results, strict=True):
+        taken, largest = zip(*by_fold, strict=True)
+        listed = None if largest[0] is None else np.concatenate(largest)[order]
+        pooled = Trace(train, np.concatenate(taken)[order], listed)
+        scores.append(forecast(pooled, goal.estimator(pooled), goal).score)
+    return search(policy, train, goal, rng, _MIXING[np.argmax(scores)])
 
 
 def _validate(
     policy: Parametric, train: Episodes, goal: Goal, job: tuple[np.ndarray, np.random.Generator]
-) -> list[float]:
-    """One fold of Algorithm 5.6, for every λ.
+) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """One fold of Algorithm 5.6: for every λ, the two columns of the held-out episodes' trace.
 
-    Each λ starts from the optimum of the one before, so all of them share one search's budget.
-    Nothing carries over between folds: that would leak their held-out episodes.
+    The values of λ share one path and one search's generations. Nothing carries over between
+    folds: that would leak their held-out episodes.
     """
     held_out, rng = job
     fit, check = (Objective(policy, train[part], goal) for part in (~held_out, held_out))
-    step, scores = np.zeros(fit.size), []
+    path, columns = walk(fit, rng), []
     for mixing in _MIXING:
-        step, estimator = maximise(fit, mixing, step, GENERATIONS // len(_MIXING), rng)
-        scores.append(check(step, mixing, estimator))
-    return scores
+        best = maximise(fit, path, mixing, GENERATIONS // len(_MIXING), rng)
+        scored = check.trace(best.step, mixing)
+        columns.append((scored.log_ratios, scored.log_max_ratios))
+    return columns
