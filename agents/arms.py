@@ -31,7 +31,9 @@ class Arm:
     Attributes:
         finished: Up to the first unfinished one: finishing order would favour short episodes.
         counted: How many the bounds rest on.
-        total: The sum of those returns.
+        total: The sum of those returns, clipped to [0, 1].
+        below, above: How many of them were clipped.
+        excess: What that took off their sum.
     """
 
     started: int = 0
@@ -40,6 +42,20 @@ class Arm:
     total: float = 0.0
     lower: float = 0.0
     upper: float = 1.0
+    below: int = 0
+    above: int = 0
+    excess: float = 0.0
+
+    def summing(self, returns: np.ndarray) -> "Arm":
+        """With more returns in its sums."""
+        clipped = returns.clip(0, 1)
+        return dataclasses.replace(
+            self,
+            total=self.total + float(clipped.sum()),
+            below=self.below + int((returns < 0).sum()),
+            above=self.above + int((returns > 1).sum()),
+            excess=self.excess + float((returns - clipped).sum()),
+        )
 
 
 class Arms:
@@ -118,15 +134,15 @@ class Arms:
         if arm.finished <= arm.counted + spare:
             return arm
         x = np.array(self._returns(name, arm.counted, arm.finished))
-        counts = betting.tally(x)
+        counts = betting.tally(x.clip(0, 1))
         cells, before = self._database.get(f"{self._key(name)}/tally")
         counts[cells] += before
         self._put_tally(name, counts)
         # The bounds hold at every moment, so the best of them so far does too.
         lower = max(arm.lower, betting.from_counts(betting.GRID, counts, delta))
         upper = min(arm.upper, 1 - betting.from_counts(1 - betting.GRID, counts, delta))
-        total = arm.total + float(x.sum())
-        return self._put(name, Arm(arm.started, arm.finished, arm.finished, total, lower, upper))
+        arm = dataclasses.replace(arm.summing(x), counted=arm.finished, lower=lower, upper=upper)
+        return self._put(name, arm)
 
     def to_state(self) -> dict[str, Any]:
         """For a portable file."""
@@ -146,8 +162,8 @@ class Arms:
             for position, value in enumerate(returns):
                 self._write(name, position, tickets.get((name, position), ""), value)
             x = np.array(returns[: fields.get("counted", 0)], dtype=float)
-            self._put_tally(name, betting.tally(x))
-            self._put(name, Arm(started=len(returns), total=float(x.sum()), **fields))
+            self._put_tally(name, betting.tally(x.clip(0, 1)))
+            self._put(name, Arm(started=len(returns), **fields).summing(x))
 
 
 def _sum(row: tuple[Any, ...]) -> int:

@@ -13,14 +13,14 @@ from safe_rl.environment.wrappers import layers
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import from_sb3
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import SpecLike
 
 
 class DeploymentOptions(GateOptions, total=False):
     """The options of `SafeDeployment` that the callback passes on."""
 
     seed: int | None
-    spec: ReturnSpec | None
+    spec: SpecLike | None
     n_envs: int | None
     n_jobs: int | None
 

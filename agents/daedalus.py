@@ -1,6 +1,7 @@
 """Repeated safe policy improvement (thesis §5.5)."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,30 +9,37 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+import safe_rl
 from safe_rl import _archive, _checks, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
+from safe_rl.agents import pacing, summary
 from safe_rl.agents.monitoring import Monitor
 from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw
 from safe_rl.data.source import Source
-from safe_rl.estimators.self_normalised import CWPDIS
+from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import trace
 from safe_rl.gate import Decision, SafetyGate
+from safe_rl.gate.floors import MovingGate
 from safe_rl.outcomes import Return
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.search.goal import Goal
+from safe_rl.search.ppo.settings import OPTIMISER
 
 if TYPE_CHECKING:
+    from stable_baselines3 import PPO
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.type_aliases import MaybeCallback
 
+_FIRST_SIZE = 100
+_COPIES = 32  # of the env: a network acts on these about as fast as on one
 _KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
 
 
@@ -46,15 +54,21 @@ class Daedalus:
         policy: Where to start: a policy, an SB3 model, "baseline", "TabularPolicy", "LinearPolicy"
             or "MlpPolicy". It runs until something passes, and is not itself tested.
         env: Anything that `collect` takes.
-        rho_minus: A return in the env's units, or "incumbent" for "no worse than what runs".
+        rho_minus: A return in the env's units; "incumbent" for "no worse than what runs"; "initial"
+            for the starting policy's level less the margin; or "best" for the highest that any
+            policy's level less the margin has been. A level is a mean less two standard errors.
         delta: The chance that a test passes a policy that falls short.
-        episodes_per_iteration: How many episodes to collect before each search.
+        episodes_per_iteration: How many episodes to collect before each search. "auto" fixes each
+            number beforehand, from the slack above the floor and from earlier verdicts.
         seed: One seed gives one result.
-        spec: Needed unless `ReturnSpec.for_env` knows the env.
-        search: As in `improve`. "cma-kfold" turns into "cma" after the first pass.
+        spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", returns are otherwise
+            clipped to a range that earlier episodes set.
+        search: As in `improve`. "cma-kfold" turns into "cma" after the first pass. "sb3" takes
+            SB3's policy names or an actor-critic model, and learns from episodes once tested.
         estimator: As in `hcope`.
         bound: As in `hcope`.
-        margin: As in `SafetyGate`.
+        margin: The loss that is tolerated, in return units or as a share such as "5%" of the span
+            from the lowest to the highest running total of rewards seen.
         budget: As in `SafetyGate`.
         max_ratio: As in `hcope`.
         train_fraction: As in `improve`.
@@ -64,6 +78,8 @@ class Daedalus:
             iterations' worth of episodes, or 500, or more after a long wait for a test.
         max_test_episodes: The most that wait for a test; 100 iterations' worth by default.
         policy_kwargs: For a policy given by name.
+        learner_kwargs: For `search="sb3"`, arguments of PPO such as `learning_rate`.
+        device: Where that learner trains. Policies act on the CPU.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
         verbose: 1 prints a line for each decision.
@@ -79,18 +95,18 @@ class Daedalus:
 
     def __init__(
         self,
-        policy: PolicyLike,
+        policy: PolicyLike | type,
         env: EnvLike,
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,
-        episodes_per_iteration: int = 100,
+        episodes_per_iteration: int | str = 100,
         seed: int | None = None,
-        spec: ReturnSpec | None = None,
+        spec: SpecLike | None = None,
         search: str = "gradient",
         estimator: EstimatorLike = "auto",
         bound: str = "gaffke",
-        margin: float = 0.0,
+        margin: float | str = 0.0,
         budget: str = "test",
         max_ratio: float | None = None,
         train_fraction: float | None = None,
@@ -98,38 +114,56 @@ class Daedalus:
         max_train_steps: int = 300_000,
         max_test_episodes: int | None = None,
         policy_kwargs: dict[str, object] | None = None,
+        learner_kwargs: dict[str, object] | None = None,
+        device: str = "auto",
         n_envs: int | None = None,
         n_jobs: int | None = None,
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
     ) -> None:
-        usual = searches.named(search).train_fraction
+        found, policy_kwargs = searches.named(search), dict(policy_kwargs or {})
+        # SB3 takes the optimiser among the policy's arguments, but it is the learner's.
+        moved = [key for key in OPTIMISER if key in policy_kwargs and found.learns_after_testing]
+        learner_kwargs = (learner_kwargs or {}) | {key: policy_kwargs.pop(key) for key in moved}
+        self._search = found = found.configured(learner_kwargs, device)
+        if train_fraction is not None:
+            train_fraction = _checks.fraction("train_fraction", train_fraction)
+        usual = 0.0 if found.learns_after_testing else found.train_fraction
+        size = pacing.FIRST if found.learns_after_testing else _FIRST_SIZE
+        if episodes_per_iteration != AUTO:
+            size = _checks.count("episodes_per_iteration", episodes_per_iteration, least=5)
         if max_test_episodes is not None:
             max_test_episodes = _checks.count("max_test_episodes", max_test_episodes, least=2)
+        if n_envs is None and found.learns_after_testing:
+            n_envs = _COPIES
         self.settings = Settings(
             _random.resolve(seed),
-            _checks.count("episodes_per_iteration", episodes_per_iteration, least=5),
+            AUTO if episodes_per_iteration == AUTO else size,
             search,
-            _checks.fraction("train_fraction", usual if train_fraction is None else train_fraction),
+            train_fraction or usual,
             _checks.flag("keep_test_set", keep_test_set),
             _checks.count("max_train_steps", max_train_steps),
             n_envs,
             max_test_episodes,
+            found.options,
         )
         options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
-        self._gate = SafetyGate(
+        self._gate = MovingGate(
             rho_minus, delta, estimator=estimator, bound=bound, seed=self.settings.seed, **options
         )
-        start, source = starting_policy(policy, env, policy_kwargs or {}, n_envs)
-        self.spec = source.spec(spec)
+        seed = _random.derive(self.settings.seed, "weights")
+        start, source = starting_policy(policy, env, policy_kwargs, n_envs, found, seed)
+        found.check(start)
+        self._progress = Progress(start, start, source.spec(spec), size)
         self._gate.normalised_threshold(self.spec)
-        self._progress = Progress(start, start)
+        self._gate.method.estimator.check_applies(self.spec)
         self._attach(source, n_jobs, verbose, tensorboard_log)
 
     def _attach(
         self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
     ) -> None:
         self._source = source
+        self._gate.aim(self._progress.floor, self.spec)
         self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
         self.monitor = Monitor(self)
@@ -142,6 +176,11 @@ class Daedalus:
     def policy(self) -> Policy:
         """The policy that runs now."""
         return self._progress.policy
+
+    @property
+    def spec(self) -> ReturnSpec:
+        """The return that is certified. An automatic range widens between tests."""
+        return self._progress.spec
 
     @property
     def gate(self) -> SafetyGate:
@@ -202,65 +241,116 @@ class Daedalus:
             )
         )
         limits = (total_episodes, total_timesteps)
-        name = tb_log_name or type(self).__name__
+        name, warned = tb_log_name or type(self).__name__, False
         with self.monitor.watch(callback, limits, name, reset_num_timesteps, progress_bar):
             while self.num_timesteps < steps and self.num_episodes < episodes:
-                size = min(self.settings.episodes_per_iteration, episodes - self.num_episodes)
-                fresh = self._iterate(self._source, int(size))
+                size = min(self._progress.size, episodes - self.num_episodes)
+                done = max(self.num_timesteps / steps, self.num_episodes / episodes)
+                fresh = self._iterate(self._source, int(size), 1 - done)
+                if not warned and (cause := self._stall()):
+                    warnings.warn(cause, stacklevel=2)
+                    warned = True
                 if not self.monitor.report(fresh, log_interval):
                     break
+        if self.verbose:
+            print(self.summary())
         return self
 
-    def _iterate(self, source: Source, size: int) -> Episodes:
+    def _stall(self) -> str:
+        return summary.stall(self.history, self._gate, self.spec)
+
+    def summary(self) -> str:
+        """The run so far in words: its tests, what they certified, and the cause of any stall."""
+        return summary.of_run(self.history, self._gate, self.spec)
+
+    def _iterate(self, source: Source, size: int, remaining: float) -> Episodes:
         """Lines 5 to 12 of Algorithm 5.7."""
         settings, now = self.settings, self._progress
         seed = _random.derive(settings.seed, "iteration", len(now.history))
         fresh = draw(source, now.policy, size, seed, self.spec, self.n_jobs)
         cut = max(min(int(np.ceil(settings.train_fraction * size)), size - 2), min(size, 2))
-        now = now.with_training(fresh[:cut], settings).with_waiting(fresh[cut:], settings)
-        with self._gate._budget.transaction():  # an interruption undoes the whole iteration
-            decision, now = self._decide(now, _random.derive(seed, "search"))
-            record = Iteration(
-                self.num_episodes + size,
-                self.num_timesteps + len(fresh.rewards),
-                float(fresh.returns.mean()),
-                now.policy,
-                decision,
-            )
-            self._progress = dataclasses.replace(now, history=(*now.history, record))
+        if not settings.train_fraction:
+            cut = size if now.train is None or len(now.train) < 2 else 0
+        now = self._learning_from(fresh[:cut], now) if cut else now
+        now = now.with_waiting(fresh[cut:], settings) if cut < size else now
+        try:
+            with self._gate._budget.transaction():  # an interruption undoes the whole iteration
+                self._gate.aim(now.floor, now.spec)
+                decision, now = self._decide(now, _random.derive(seed, "search"), remaining)
+                record = Iteration(
+                    self.num_episodes + size,
+                    self.num_timesteps + len(fresh.rewards),
+                    float(fresh.returns.mean()),
+                    now.policy,
+                    decision,
+                )
+                now = dataclasses.replace(now, history=(*now.history, record))
+                self._progress = self._paced(now.lighter(), float(fresh.lengths.mean()))
+        finally:
+            self._gate.aim(self._progress.floor, self.spec)
         return fresh
 
-    def _decide(self, now: Progress, seed: int) -> tuple[Decision, Progress]:
-        gate, train, test = self._gate, now.train, now.test
+    def _learning_from(self, episodes: Episodes, now: Progress) -> Progress:
+        now = now.measuring(episodes, self._gate)
+        return now.with_training(episodes, self.settings, self._search)
+
+    def _paced(self, now: Progress, length: float) -> Progress:
+        if self.settings.episodes_per_iteration != AUTO or now.train is None:
+            return now
+        gate, wanted = self._gate, None
+        gate.aim(now.floor, now.spec)
+        if self._search.learns_after_testing and not gate.relative:
+            wanted = pacing.needed(now.floor.latest, gate.threshold, now.spec, gate.next_delta)
+        last, least = now.history[-1].decision, self._search.least_steps(now.train)
+        return dataclasses.replace(
+            now, size=pacing.next_size(now.size, last, wanted, length, least)
+        )
+
+    def _decide(self, now: Progress, seed: int, remaining: float) -> tuple[Decision, Progress]:
+        gate, train, test, spec = self._gate, now.train, now.test, now.spec
+        if train is not None and test is None and not self.settings.train_fraction:
+            return gate.decline(spec, "the first episodes go to the learner"), now
         if train is None or test is None or min(len(train), len(test)) < 2:
-            return gate.decline(self.spec, "there are too few episodes"), now
+            return gate.decline(spec, "there are too few episodes"), now
+        if spec.automatic:
+            train, test = (dataclasses.replace(part, spec=spec) for part in (train, test))
         waiting = (
             f"no candidate is predicted to pass on {len(test):,} test episodes; collecting more"
         )
         if not (self._keeps_tests or now.search_is_due):
-            return gate.decline(self.spec, waiting), now
-        changed, search = any(r.decision for r in now.history), searches.named(self.settings.search)
-        search = (changed and search.after_a_pass) or search
-        goal = Goal.of(gate, self.spec, test.behaviors)
-        proposal = search.propose(now.policy, train, goal, seed, self.n_jobs)
+            return gate.decline(spec, waiting), now
+        changed = any(record.decision for record in now.history)
+        search = ((changed and self._search.after_a_pass) or self._search).resumed(
+            now.memory, remaining
+        )
+        proposal = search.propose(
+            now.policy, train, Goal.of(gate, spec, test.behaviors), seed, self.n_jobs
+        )
+        now, self.monitor.learner = (
+            dataclasses.replace(now, memory=proposal.memory),
+            proposal.figures,
+        )
+        if not proposal.rungs:
+            now = dataclasses.replace(self._learning_from(test, now), test=None, waited=0)
+            return gate.decline(spec, proposal.obstacle), now
         rungs = [dataclasses.replace(r, policy=now.marked(r.policy)) for r in proposal.rungs]
         if not search.climbs:  # line 10, asked before the test so that whatever passes is deployed
             judges = train + test if self._judges_on_tests else train
             new, old = (
-                CWPDIS.samples(trace(policy, judges), Return(self.spec)).estimate
+                steadiest(spec).samples(trace(policy, judges), Return(spec)).estimate
                 for policy in (rungs[0].policy, now.policy)
             )
             if not new > old:
                 why = "no candidate is estimated to beat the running policy"
-                return gate.decline(self.spec, why, looked=self._judges_on_tests), now
+                return gate.decline(spec, why, looked=self._judges_on_tests), now
         if not (self._keeps_tests or proposal.promising):
-            return gate.decline(self.spec, waiting), now
+            return gate.decline(spec, waiting), now
         if self._keeps_tests:
             gate._budget.forget_episodes()
         decision = gate.examine(rungs, test, caveats=self._caveats(changed))[0]
         now = dataclasses.replace(now, waited=0)
         if self._clears_tests(decision):
-            now = dataclasses.replace(now.with_training(test, self.settings), test=None)
+            now = dataclasses.replace(self._learning_from(test, now), test=None)
         if isinstance(decision.policy, Policy):
             now = dataclasses.replace(now, policy=now.marked(decision.policy))
             if now.test is not None:  # these episodes picked it, though no search has seen them
@@ -329,6 +419,21 @@ class Daedalus:
             self._vec_env = DummyVecEnv([lambda: env]) if isinstance(env, gym.Env) else env
         return self._vec_env
 
+    def set_env(self, env: EnvLike) -> None:
+        """Give a loaded agent its env. The floor and the range concern the one that it learnt in.
+
+        Args:
+            env: Anything that `collect` takes.
+        """
+        source = Source(env, self.policy, self.settings.n_envs)
+        self.policy.check_spaces(source.observation_space, source.action_space)
+        self._search.check(self.policy)
+        self._source, self._vec_env = source, None
+
+    def to_sb3(self) -> "PPO":
+        """The running policy as a plain SB3 model; see `Policy.to_sb3`."""
+        return self.policy.to_sb3()
+
     def get_vec_normalize_env(self) -> None:
         """None: any statistics are frozen inside the policy."""
 
@@ -342,7 +447,6 @@ class Daedalus:
             "class": type(self).__name__,
             "gate": self._gate.to_state(),
             "settings": dataclasses.asdict(self.settings),
-            "spec": dataclasses.asdict(self.spec),
         }
         _archive.save(path if Path(path).suffix else f"{path}.zip", "agent", state)
 
@@ -353,6 +457,7 @@ class Daedalus:
         env: EnvLike | None = None,
         *,
         custom_objects: CustomObjects | None = None,
+        device: str = "auto",
         n_jobs: int | None = None,
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
@@ -363,24 +468,32 @@ class Daedalus:
             path: The file.
             env: Needed to go on learning.
             custom_objects: As in `load_policy`.
+            device: Where a learner trains.
             n_jobs: As in `collect`.
             verbose: 1 prints a line for each decision.
             tensorboard_log: A folder for TensorBoard.
         """
 
         def read(state: dict[str, Any]) -> Daedalus:
-            agent = object.__new__(
-                {"Daedalus": Daedalus, "Daedalus2": Daedalus2}.get(state["class"], cls)
-            )
-            agent.settings, agent.spec = Settings(**state["settings"]), ReturnSpec(**state["spec"])
+            agent = object.__new__(_class_named(state["class"]) or cls)
+            agent.settings = settings = Settings(**state["settings"])
+            search = searches.named(settings.search)
+            agent._search = search.configured(settings.learner_kwargs or {}, device)
             agent._progress = Progress.from_state(state, custom_objects)
-            agent._gate = SafetyGate.from_state(state["gate"])
+            agent._gate = MovingGate.from_state(state["gate"])
             return agent
 
         agent = _archive.load(path, {"agent": read})
         source = None if env is None else Source(env, agent.policy, agent.settings.n_envs)
+        if source is not None:
+            agent._search.check(agent.policy)
         agent._attach(source, n_jobs, verbose, tensorboard_log)
         return agent
+
+
+def _class_named(name: str) -> type[Daedalus] | None:
+    """One of the package's own agents."""
+    return getattr(safe_rl, name) if name in ("Daedalus", "Daedalus2", "SafePPO") else None
 
 
 class Daedalus2(Daedalus):

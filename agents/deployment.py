@@ -20,7 +20,7 @@ from safe_rl.agents.serving import Server
 from safe_rl.agents.staging import Trial
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log, as_log
-from safe_rl.data.rollout import draw
+from safe_rl.data.rollout import draw, measured
 from safe_rl.data.source import Source
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import Decision, SafetyGate
@@ -31,7 +31,7 @@ from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike, Step
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec, declared
+from safe_rl.returns import ReturnSpec, SpecLike, declared
 from safe_rl.search.blend import Blend
 
 Record = Event  # the name that the first release gave it
@@ -56,7 +56,8 @@ class SafeDeployment:
         rho_minus: A return in the env's units, or "incumbent".
         delta: The chance that a test passes a policy that falls short.
         seed: For collecting, and for the coins of a staged rollout.
-        spec: Needed unless `ReturnSpec.for_env` knows the env.
+        spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", a few episodes of
+            their own then set a range before each test.
         path: A new file for the record, to which everything is committed before it takes effect.
             Any number of processes may then `load` it at once.
         n_envs: As in `collect`.
@@ -85,7 +86,7 @@ class SafeDeployment:
         delta: float = 0.05,
         *,
         seed: int | None = None,
-        spec: ReturnSpec | None = None,
+        spec: SpecLike | None = None,
         path: PathLike | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
@@ -260,7 +261,7 @@ class SafeDeployment:
         candidate = self._admit(offered, incumbent)
         if episodes is not None:  # other processes are not kept waiting for this
             data = self._collect(candidate if run_candidate else incumbent, episodes)
-        elif self.spec not in (None, as_log(data).spec):
+        elif not self._takes(as_log(data).spec):
             raise ValueError("the data's ReturnSpec is not the deployment's; give both the same")
         found = find(Blend(candidate), incumbent, data, self.gate, self.seed) if blend else None
         with self._record.transaction():
@@ -278,6 +279,10 @@ class SafeDeployment:
             prepare(decision)
         return decision
 
+    def _takes(self, spec: ReturnSpec) -> bool:
+        own = self.spec or spec
+        return own == spec or (own.automatic and (own.horizon, 1) == (spec.horizon, spec.gamma))
+
     def stage(
         self, candidate: PolicyLike, *, max_episodes: int = 1000, max_share: float = 1.0
     ) -> Trial:
@@ -293,11 +298,16 @@ class SafeDeployment:
                 "stage needs a numeric rho_minus below the incumbent's value, and an env or spec=; "
                 "build the deployment with them"
             )
-        settings = {
-            "spec": dataclasses.asdict(self.spec),
+        settings: dict[str, Any] = {
             "max_episodes": _checks.count("max_episodes", max_episodes),
             "max_share": _checks.fraction("max_share", max_share, closed=True),
         }
+        spec = self.spec
+        if spec.seen == (0, 0):  # only the incumbent may run before the trial has begun
+            source, seed = self._env()[0], self._seed()
+            with self._playing:
+                spec = measured(source, self.policy, max_episodes, seed, spec, self.n_jobs)
+        settings["spec"] = dataclasses.asdict(spec)
         with self._record.transaction():
             self._require_no_trial()
             key = self._record.keep(self._admit(candidate, self.policy))
@@ -345,17 +355,22 @@ class SafeDeployment:
         return self._source, self.spec
 
     def _collect(self, policy: Policy, episodes: int) -> Episodes:
-        """Fresh episodes, from a seed that no process has had."""
-        self._env()
+        (source, spec), seed = self._env(), self._seed()
+        if spec.seen == (0, 0):
+            with self._playing:
+                spec = measured(source, policy, episodes, seed, spec, self.n_jobs)
+        return self._play(policy, episodes, seed, spec)
+
+    def _seed(self) -> int:
+        """One that no process has had."""
         with self._record.transaction():
             seed = _random.derive(self.seed, "collection", self._state.collections + 1)
             self._record.append({"type": "collection"})
-        return self._play(policy, episodes, seed)
+        return seed
 
-    def _play(self, policy: Policy, episodes: int, seed: int) -> Episodes:
-        source, spec = self._env()
+    def _play(self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec) -> Episodes:
         with self._playing:
-            return draw(source, policy, episodes, seed, spec, self.n_jobs)
+            return draw(self._env()[0], policy, episodes, seed, spec, self.n_jobs)
 
     def _settle(self, action: str, candidate: Policy, decision: Decision) -> None:
         passed = [self._record.keep(p) for p in [decision.policy] if isinstance(p, Policy)]

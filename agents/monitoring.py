@@ -1,6 +1,7 @@
 """An agent's progress bar, its printed decisions, and SB3's logger and callbacks."""
 
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ class Monitor:
     Attributes:
         untold: Steps of the last iteration that callbacks have not yet been called for.
         listeners: Functions called with no arguments after each iteration.
+        learner: The figures of the search's last call, under SB3's keys.
     """
 
     def __init__(self, agent: Any) -> None:
@@ -25,6 +27,7 @@ class Monitor:
         self._callback: Any = None
         self._own_logger = True
         self._figures: dict[str, float] = {}
+        self.learner: dict[str, float] = {}
 
     def use(self, logger: Any) -> None:
         """Keep this logger from now on."""
@@ -59,6 +62,7 @@ class Monitor:
             names = {"total_timesteps": steps, "tb_log_name": name, "self": self._agent}
             self._callback.on_training_start(names, {})
             self._callback.on_rollout_start()
+        self._began = time.monotonic(), self._agent.num_timesteps
         self._by_episodes = limits[0] is not None
         total, unit = (limits[0], "episode") if self._by_episodes else (limits[1], "step")
         with tqdm(total=total, unit=unit, disable=not progress_bar) as self._bar:
@@ -77,10 +81,16 @@ class Monitor:
         self._bar.update(len(fresh) if self._by_episodes else len(fresh.rewards))
         if self._agent.verbose:
             tqdm.write(f"[{record.episodes:,} episodes, mean {record.mean_return:.4g}] {decision}")
-        self._figures = {
+        seconds = max(time.monotonic() - self._began[0], 1e-9)
+        self._figures = self.learner | {
             "rollout/ep_rew_mean": record.mean_return,
             "rollout/ep_len_mean": float(fresh.lengths.mean()),
             "time/episodes": record.episodes,
+            "time/iterations": len(history),
+            "time/fps": int((record.timesteps - self._began[1]) / seconds),
+            "time/time_elapsed": int(seconds),
+            "gate/floor": decision.threshold,
+            "gate/episodes": len(fresh),
             "gate/tested": int(decision.tested),
             "gate/passed": int(decision.passed),
             "gate/delta_spent": decision.delta_spent,

@@ -15,7 +15,7 @@ from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate.decision import LOOKS_WORSE, TOO_LITTLE_EVIDENCE
 from safe_rl.gate.record import Entry, Record
 from safe_rl.policies import Policy
-from safe_rl.results import Bound
+from safe_rl.results import Bound, Clipping
 from safe_rl.returns import ReturnSpec
 
 RUNNING, PROMOTED, WITHDRAWN = "running", "promoted", "withdrawn"
@@ -68,7 +68,7 @@ class Host(Protocol):
 
     def _env(self) -> object: ...
 
-    def _play(self, policy: Policy, episodes: int, seed: int) -> Episodes: ...
+    def _play(self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec) -> Episodes: ...
 
 
 class Trial:
@@ -238,7 +238,7 @@ class Trial:
             assignment, number = self._assign()
             seed, outcome = _random.derive(self._settings["seed"], "run", number), self._spec.low
             try:
-                outcome = self._owner._play(assignment.policy, 1, seed).returns[0]
+                outcome = self._owner._play(assignment.policy, 1, seed, self._spec).returns[0]
             finally:
                 self.record(assignment, outcome)
         return self.status
@@ -273,18 +273,25 @@ class Trial:
             effective_sample_size=float(arm.counted),
             mean_weight=1.0,
             notes=(_NOTE,),
+            clipping=self._clipping(arm) if self._spec.clip else None,
         )
         decision = self._owner.gate.conclude(self.candidate, bound, reason_to_refuse)
         self._owner._settle("stage", self.candidate, decision)
 
+    def _clipping(self, arm: Arm) -> Clipping:
+        spec, raw = self._spec, self._in_units((arm.total + arm.excess) / max(arm.counted, 1))
+        return Clipping(spec.low, spec.high, arm.below, arm.above, spec.automatic, raw)
+
 
 def _normalised(values: np.ndarray, spec: ReturnSpec) -> float:
-    """A return, or an episode's rewards, as a checked number in [0, 1]."""
+    """A return, or an episode's rewards, as a checked number in [0, 1], or beyond it if clipped."""
     if values.ndim == 1:
         values = values[: spec.horizon]
-        if outside(values, *spec.reward_range).any():
-            raise ValueError(f"a reward is NaN or outside {spec.reward_range}; fix the env or spec")
+        if outside(values, *spec.step_limits).any():
+            raise ValueError(f"a reward is NaN or outside {spec.step_limits}; fix the env or spec")
         values = np.asarray(values @ spec.discounts[: len(values)])
+    if spec.clip and not values.ndim and np.isfinite(values):
+        return float(spec.normalise(values))
     if values.ndim or outside(values, spec.low, spec.high):
         raise ValueError(f"the return {values} is outside {spec.return_range}; fix the env or spec")
     return float(np.clip(spec.normalise(values), 0, 1))

@@ -70,7 +70,9 @@ def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = N
     source = Source(env)
     if not by_copy(source.env, _has, "exact_value")[0]:
         raise ValueError("only the gridworlds have exact values; average collect(...).returns")
-    return by_copy(source.env, _ask, "exact_value", policy, source.spec(spec))[0]
+    if (known := source.spec(spec)).clip:
+        raise ValueError("dynamic programming gives the unclipped value; pass a spec without clip")
+    return by_copy(source.env, _ask, "exact_value", policy, known)[0]
 
 
 def gridworld_policy(number: int) -> "Policy":

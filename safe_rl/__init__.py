@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from safe_rl.agents.deployment import SafeDeployment
     from safe_rl.agents.history import Event
     from safe_rl.agents.progress import Iteration
+    from safe_rl.agents.safe_ppo import SafePPO
     from safe_rl.agents.staging import Assignment, Trial
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
     )
     from safe_rl.policies.base import PolicyLike, Step
     from safe_rl.policies.sb3 import from_sb3
-    from safe_rl.results import Bound, RiskCurve, UpperBound
+    from safe_rl.results import Bound, Clipping, RiskCurve, UpperBound
     from safe_rl.returns import ReturnSpec
 
 _HOMES = {
@@ -53,6 +54,7 @@ _HOMES = {
     "agents.daedalus": "Daedalus Daedalus2",
     "agents.history": "Event",
     "agents.progress": "Iteration",
+    "agents.safe_ppo": "SafePPO",
     "agents.staging": "Assignment Trial",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
@@ -64,7 +66,7 @@ _HOMES = {
     "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
     "policies.base": "PolicyLike Step",
     "policies.sb3": "from_sb3",
-    "results": "Bound RiskCurve UpperBound",
+    "results": "Bound Clipping RiskCurve UpperBound",
     "returns": "ReturnSpec",
 }
 
@@ -72,6 +74,7 @@ __all__ = [
     "Assignment",
     "Bound",
     "Check",
+    "Clipping",
     "Daedalus",
     "Daedalus2",
     "Decision",
@@ -87,6 +90,7 @@ __all__ = [
     "ReturnSpec",
     "RiskCurve",
     "SafeDeployment",
+    "SafePPO",
     "SafetyCallback",
     "SafetyGate",
     "Shards",

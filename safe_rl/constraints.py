@@ -8,7 +8,7 @@ from safe_rl.estimators.base import Quantity
 from safe_rl.outcomes import Outcome, Return
 from safe_rl.returns import ReturnSpec
 
-INCUMBENT = "incumbent"
+INCUMBENT, INITIAL, BEST = "incumbent", "initial", "best"
 OUTCOMES: dict[str, Callable[[ReturnSpec], Outcome]] = {"return": Return}
 
 
@@ -29,6 +29,11 @@ class Constraint:
 
     def __post_init__(self) -> None:
         _checks.choice("outcome", self.outcome, OUTCOMES)
+        if self.at_least in (INITIAL, BEST) or str(self.margin).endswith("%"):
+            raise ValueError(
+                "'initial', 'best' and margins in per cent are measured by Daedalus and SafePPO "
+                "as they learn; here, pass a number or 'incumbent', and a margin in return units"
+            )
         object.__setattr__(self, "margin", _checks.finite("margin", self.margin))
         if not self.relative:
             object.__setattr__(self, "at_least", _checks.finite("rho_minus", self.at_least))
@@ -53,11 +58,11 @@ class Constraint:
         """What is bounded, for episodes logged under `spec`."""
         return Quantity(OUTCOMES[self.outcome](spec), self.relative)
 
-    def level(self, spec: ReturnSpec) -> float:
-        """The normalised threshold; an error if no policy could clear it."""
+    def level(self, spec: ReturnSpec, *, may_be_out_of_reach: bool = False) -> float:
+        """The normalised threshold; by default an error if no policy could clear it."""
         quantity = self.quantity(spec)
         level, limits = quantity.normalise(self.threshold), quantity.outcome.spec
-        if level >= 1:
+        if level >= 1 and not may_be_out_of_reach:
             raise ValueError(
                 f"rho_minus={self.at_least} is unreachable: returns lie in "
                 f"[{limits.low:g}, {limits.high:g}]; pass a lower one, in the env's own units"

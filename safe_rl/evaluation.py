@@ -13,6 +13,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log, as_log
 from safe_rl.estimators import table
 from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.self_normalised import CWPDIS, steadiest
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate, trace
 from safe_rl.evidence import Evidence, Method, gather
@@ -68,7 +69,7 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
     Args:
         policy: A policy, an SB3 model, or the name of a column of its probabilities.
         data: The logged episodes.
-        estimator: is, pdis, npdis, wis, wpdis or cwpdis.
+        estimator: is, pdis, npdis, wis, wpdis or cwpdis. For a clipped return, cwpdis is wis.
 
     Examples:
         >>> import safe_rl as srl
@@ -81,6 +82,8 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
     chosen = table.named(estimator)
     if not isinstance(data, Episodes) or not len(data):
         raise ValueError("there are no episodes to estimate from; pass a non-empty Episodes")
+    chosen = steadiest(data.spec) if chosen is CWPDIS else chosen
+    chosen.check_applies(data.spec)
     return chosen.estimate(trace(as_candidate(policy), data), Return(data.spec))
 
 
@@ -142,7 +145,8 @@ def hcope_upper(
     """
     evidence, caveats = _gather(policy, data, delta, lambda s: Negated.of(Return(s)), **options)
     mirrored = evidence.describe(float(delta), caveats)
-    return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta)
+    clipping = mirrored.clipping and mirrored.clipping.negated()
+    return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta, clipping)
 
 
 def predicted_bound(
@@ -235,4 +239,5 @@ def curve(
         evidence.quantity.in_user_units(evidence.samples.steady),
         evidence.quantity.in_user_units(evidence.samples.logged),
         evidence.is_exact(caveats),
+        evidence.clipping,
     )

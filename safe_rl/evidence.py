@@ -10,6 +10,7 @@ import numpy as np
 from safe_rl import _checks, _parallel, _random, guards, identity
 from safe_rl.bounds import methods
 from safe_rl.bounds.base import BoundMethod
+from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.environment import conditions
@@ -17,7 +18,7 @@ from safe_rl.estimators import table
 from safe_rl.estimators.base import UNCOVERED, Estimator, Pilot, Plan, Quantity
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Candidate, capped, trace
-from safe_rl.results import Bound
+from safe_rl.results import Bound, Clipping
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,16 @@ class Evidence:
         spec = self.quantity.outcome.spec
         return self.log.uncovered and not self.method.estimator.valid_without_support(spec)
 
+    @property
+    def clipping(self) -> Clipping | None:
+        """What clipping did to the tested episodes, if the return is clipped."""
+        spec, excess = self.quantity.outcome.spec, self.samples.excess
+        if excess is None:
+            return None
+        raw = self.quantity.in_user_units(self.samples.unclipped)
+        counts = int((excess < 0).sum()), int((excess > 0).sum())
+        return Clipping(spec.low, spec.high, *counts, spec.automatic, raw)
+
     def _notes(self) -> list[str]:
         spec, estimator, bound = (
             self.quantity.outcome.spec,
@@ -158,6 +169,12 @@ class Evidence:
             f"The return sums the first {spec.horizon:,} rewards, discounted by {spec.gamma:g}.",
             *self.log.assumptions,
         ]
+        if (clipping := self.clipping) is not None:
+            shares = (f"{n / len(self.samples):.1%}" for n in (clipping.below, clipping.above))
+            notes.append(
+                f"What is certified is the return {clipping} ({' and '.join(shares)})."
+                + " The range comes from episodes that were not tested." * spec.automatic
+            )
         if self.log.uncovered and not self._lacks_support:
             notes.append(f"{UNCOVERED}the bound is valid but loose.")
         elif estimator.needs_support and not self.log.uncovered:
@@ -193,6 +210,7 @@ class Evidence:
             mean_weight=float(capped(samples.log_weights).mean()),
             relative=samples.is_gain,
             notes=(*caveats, *self._notes()),
+            clipping=self.clipping,
         )
 
 
@@ -209,7 +227,15 @@ def gather(
 ) -> list[Evidence]:
     """Score a candidate once for all the questions, and refuse what would void a bound."""
     whole, settled = data.in_memory(), []
+    if data.spec.set_aside:
+        ranges.require_rewards(data.spec)
     for quantity, method in questions:
+        method.estimator.check_applies(quantity.outcome.spec)
+        if data.spec.set_aside and method.bound.anytime:
+            raise ValueError(
+                f"{method.bound.name} needs a range that was fixed before the log began; in place "
+                "of spec='auto', declare return_range with clip=True (--return-range and --clip)"
+            )
         if whole is not None:
             _check_size(len(whole), method.bound)
         plan = Plan(quantity, method.bound, delta)
@@ -246,7 +272,11 @@ def _reduce(
         if estimator.needs_max_ratio(bound, quantity.outcome.spec):
             user = f"{estimator} with {bound.name}"
             ratio = guards.largest_ratio(candidate, scored, method.max_ratio, user)
-        columns.append(pilot.rest(quantity.samples(estimator, scored, ratio), data.identities))
+        samples, identities = quantity.samples(estimator, scored, ratio), data.identities
+        if data.spec.set_aside:
+            unseen = identity.position(identities) >= data.spec.set_aside
+            samples, identities = samples[unseen], identities[unseen]
+        columns.append(pilot.rest(samples, identities))
     who = (data.identities, np.unique(data.behaviors))
     return Provenance(*who, scored.uncovered, data.in_start_order, assumed), columns
 

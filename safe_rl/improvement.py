@@ -53,13 +53,13 @@ def improve(
         rho_minus: A return in the env's units, or "incumbent".
         delta: The chance of passing a policy that falls short.
         seed: For the search.
-        search: "gradient", "cma" or "cma-kfold".
+        search: "gradient", "cma", "cma-kfold", or "sb3" for one update of an SB3 model by PPO.
         estimator: As in `hcope`.
         bound: As in `hcope`. With "betting" and a log in starting order, the search gets the
             earliest episodes, so that the logging policy may have been learning.
         margin: With "incumbent", the loss that is tolerated.
         max_ratio: As in `hcope`.
-        train_fraction: The share to search on; 0.35 for "gradient" and 0.2 for the others.
+        train_fraction: The share to search on; 0.2 for CMA-ES and 0.35 for the others.
         gate: Use this gate, with its settings and memory, in place of `rho_minus` and the rest.
         n_jobs: Worker processes for the folds of "cma-kfold".
 
@@ -128,6 +128,8 @@ def find(
     goal = Goal.of(gate, data.spec, test.behaviors)
     policy = search.start_for(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
+    if not proposal.rungs:
+        raise ValueError(f"there is no candidate to test: {proposal.obstacle}")
     return Found(fitted(proposal.rungs, (train.identities,)), test, caveats)
 
 

@@ -36,6 +36,13 @@ class Outcome(ABC):
         """Each episode's sum in [0, 1]: G of (2.5)."""
         return np.clip(self.spec.normalise(self.totals(data)), 0, 1)
 
+    def excess(self, data: Episodes) -> np.ndarray | None:
+        """What clipping took off each normalised sum, negative below; None if none is clipped."""
+        if not self.spec.clip:
+            return None
+        raw = self.spec.normalise(self.totals(data))
+        return raw - np.clip(raw, 0, 1)
+
 
 class Return(Outcome):
     """The sum of the rewards."""

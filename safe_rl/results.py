@@ -6,6 +6,54 @@ import numpy as np
 
 
 @dataclass(frozen=True)
+class Clipping:
+    """Says that a result concerns the clipped return, and what the clipping did.
+
+    Attributes:
+        low: The least return that counts.
+        high: The greatest.
+        below: How many of the episodes were raised to `low`.
+        above: How many were lowered to `high`.
+        automatic: Whether `spec="auto"` chose the range.
+        unclipped_estimate: The WIS estimate on the returns as they were.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> policy = srl.baseline_policy("CartPole-v1")
+        >>> spec = srl.ReturnSpec(500, return_range=(0, 8), clip=True)
+        >>> data = srl.collect("CartPole-v1", policy, 30, seed=0, spec=spec)
+        >>> print(srl.hcope(policy, data).clipping)
+        clipped to [0, 8]: 0 episodes from below, 30 from above
+    """
+
+    low: float
+    high: float
+    below: int
+    above: int
+    automatic: bool
+    unclipped_estimate: float
+
+    def hides_a_loss(self, threshold: float) -> bool:
+        """Whether a range that the user did not choose is what lifts the estimate to a threshold.
+
+        Args:
+            threshold: What the bound has to reach.
+        """
+        return self.automatic and self.below > 0 and not self.unclipped_estimate >= threshold
+
+    def negated(self) -> "Clipping":
+        """The same for the negated rewards."""
+        ends = (-self.high, -self.low, self.above, self.below)
+        return Clipping(*ends, self.automatic, -self.unclipped_estimate)
+
+    def __str__(self) -> str:
+        return (
+            f"clipped to [{self.low:.5g}, {self.high:.5g}]: "
+            f"{self.below:,} episodes from below, {self.above:,} from above"
+        )
+
+
+@dataclass(frozen=True)
 class Bound:
     """A lower confidence bound on a policy's expected return, from `hcope` or a `Decision`.
 
@@ -22,6 +70,7 @@ class Bound:
         mean_weight: Near 1 when the log covers the policy.
         relative: Whether the three figures are gains over the logging policy, not returns.
         notes: What the bound concerns and assumes.
+        clipping: If it concerns the clipped return, the range and the episodes outside it.
 
     Examples:
         >>> import safe_rl as srl
@@ -43,6 +92,7 @@ class Bound:
     mean_weight: float
     relative: bool = False
     notes: tuple[str, ...] = ()
+    clipping: Clipping | None = None
 
     @property
     def steady_estimate(self) -> float:
@@ -50,11 +100,13 @@ class Bound:
         return max(self.weighted_estimate, self.lower)
 
     def __str__(self) -> str:
+        what = "clipped " * bool(self.clipping) + ("gain" if self.relative else "return")
+        clipped = f"; returns {self.clipping}" if self.clipping else ""
         return (
-            f"{'gain' if self.relative else 'return'} >= {self.lower:.5g} with confidence "
+            f"{what} >= {self.lower:.5g} with confidence "
             f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
             f"estimate {self.steady_estimate:.5g}, {self.episodes:,} episodes, "
-            f"effective {self.effective_sample_size:,.0f})"
+            f"effective {self.effective_sample_size:,.0f}{clipped})"
         )
 
 
@@ -67,6 +119,7 @@ class UpperBound:
         estimate: The estimator's own estimate.
         exact: False if the error rate may exceed δ.
         delta: The chance that `upper` is too low.
+        clipping: As in `Bound`.
 
     Examples:
         >>> import safe_rl as srl
@@ -80,6 +133,7 @@ class UpperBound:
     estimate: float
     exact: bool
     delta: float
+    clipping: Clipping | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +146,7 @@ class RiskCurve:
         estimate: The candidate's WIS estimate.
         behavior_estimate: The mean return in the log.
         exact: False if a point's error rate may exceed its δ.
+        clipping: As in `Bound`.
 
     Examples:
         >>> import safe_rl as srl
@@ -106,3 +161,4 @@ class RiskCurve:
     estimate: float
     behavior_estimate: float
     exact: bool
+    clipping: Clipping | None = None

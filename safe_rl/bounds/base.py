@@ -69,7 +69,6 @@ class BoundMethod:
         needs_mixing: It groups neighbouring samples, so their order must not follow their values.
         collapses: It cuts the upper tail at thresholds, which takes a floor near the mean.
         anytime: It holds at every moment, so it may be looked at again as samples arrive.
-        easily_flattered: A search can raise its forecast by heaping weight on a few episodes.
     """
 
     name: str
@@ -87,4 +86,3 @@ class BoundMethod:
     needs_mixing: bool = False
     collapses: bool = False
     anytime: bool = False
-    easily_flattered: bool = True

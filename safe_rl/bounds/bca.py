@@ -73,6 +73,5 @@ BOUNDS = [
         predict=bca,
         of_statistic=bca_of,
         needs_floor=False,
-        easily_flattered=False,
     )
 ]

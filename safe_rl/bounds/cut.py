@@ -86,7 +86,6 @@ CUT = BoundMethod(
     predict=predict_cut,
     confidence=confidence,
     collapses=True,
-    easily_flattered=False,
 )
 BOUNDS = [
     CUT,

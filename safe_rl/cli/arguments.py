@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 
 def literal(value: Any) -> Any:
@@ -75,10 +75,10 @@ def import_packages(names: list[str], folder: str | None = None) -> None:
 
 def add_zoo_compatibility(parser: argparse.ArgumentParser) -> None:
     """Flags that rl-zoo's scripts are usually called with."""
-    parser.add_argument("--algo", default="daedalus", choices=["daedalus", "daedalus2"])
+    parser.add_argument("--algo", default="daedalus", choices=["daedalus", "daedalus2", "safeppo"])
     parser.add_argument("--verbose", type=int, default=1, help="0 is quiet")
     parser.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
-    parser.add_argument("--device", default="auto", choices=["auto", "cpu"], help="always the CPU")
+    parser.add_argument("--device", default="auto", help="where an SB3 learner trains")
     parser.add_argument("--num-threads", type=int, default=-1, help="threads for PyTorch")
 
 
@@ -99,17 +99,26 @@ def add_parallel(parser: argparse.ArgumentParser) -> None:
 def add_spec(parser: argparse.ArgumentParser) -> None:
     """The fields of a ReturnSpec."""
     group = parser.add_argument_group("the return, where the env or file does not declare it")
+    group.add_argument("--spec", choices=[AUTO], help="measure a range, and clip returns to it")
     group.add_argument("--horizon", type=int, help="steps that count towards a return")
     group.add_argument("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
     group.add_argument("--return-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
     group.add_argument("--gamma", type=float, help="the discount (default: 1)")
+    group.add_argument("--clip", action="store_true", help="clip returns to --return-range")
 
 
-def spec_from(args: argparse.Namespace) -> ReturnSpec | None:
+def spec_from(args: argparse.Namespace) -> SpecLike | None:
     """The spec that the flags declare, if they declare one."""
-    if all(getattr(args, f) is None for f in ("horizon", "reward_range", "return_range", "gamma")):
-        return None
-    if args.horizon is None or args.reward_range is None:
-        raise ValueError("declaring a return takes both --horizon and --reward-range; add them")
+    fields = ("horizon", "reward_range", "return_range", "gamma")
+    if not args.clip and all(getattr(args, field) is None for field in fields):
+        return args.spec
+    if args.spec:
+        raise ValueError("--spec auto finds the horizon and the range itself; leave it or them out")
+    if args.horizon is None or not (args.reward_range or args.return_range):
+        raise ValueError(
+            "declaring a return takes both --horizon and --reward-range or --return-range; "
+            "add them, or pass --spec auto alone"
+        )
     gamma = 1.0 if args.gamma is None else args.gamma
-    return ReturnSpec(args.horizon, args.reward_range, gamma=gamma, return_range=args.return_range)
+    limits = {"return_range": args.return_range, "clip": args.clip}
+    return ReturnSpec(args.horizon, args.reward_range, gamma=gamma, **limits)

@@ -8,6 +8,7 @@ from safe_rl import _parallel
 from safe_rl.agents.deployment import SafeDeployment, resume_or_start
 from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes
+from safe_rl.returns import AUTO, unmeasured
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
         )
     data = None if args.data is None else Episodes.load(args.data)
     env = models.env_for(args, models.recipe_of(incumbent, candidate)) if data is None else None
-    spec = arguments.spec_from(args) or (None if data is None else data.spec)
+    spec = arguments.spec_from(args)
+    if data is not None and spec in (None, AUTO):
+        spec = unmeasured(data.spec.horizon) if data.spec.automatic else data.spec
     options = verdict.gate_options(args)
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
     if record is None:

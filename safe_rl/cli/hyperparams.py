@@ -16,12 +16,15 @@ from safe_rl.agents.daedalus import Daedalus
 from safe_rl.cli import arguments
 from safe_rl.environment import recipes
 from safe_rl.policies.sb3 import zoo
+from safe_rl.returns import ReturnSpec
+from safe_rl.search.ppo.settings import DEFAULTS as PPO_ARGUMENTS
 
 LENGTHS = ("n_episodes", "n_timesteps")
 RUN_KEYS = (*LENGTHS, "env_kwargs", "env_wrapper")
 _PARAMETERS = inspect.signature(Daedalus).parameters
 _KNOWN = [key for key in (*_PARAMETERS, *RUN_KEYS) if key not in ("env", "seed")]
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # YAML reads 1e-3 as text
+_ALSO_READ = {"daedalus2": ["daedalus"]}
 _YAML_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
@@ -32,6 +35,11 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
         config = {key: value for key, value in config.items() if key not in LENGTHS}
     config |= given
     config["env_kwargs"] = recipes.of(args.env, config)["kwargs"] | (args.env_kwargs or {})
+    if learner := {key: config.pop(key) for key in PPO_ARGUMENTS if key in config}:
+        config["learner_kwargs"] = learner | _mapping(config, "learner_kwargs")
+        config["learner_kwargs"] |= {key: given[key] for key in learner if key in given}
+        config["learner_kwargs"] |= _mapping(given, "learner_kwargs")
+    _mapping(config, "policy_kwargs")
     for key, value in config.items():
         _checks.choice("hyperparameter", key, _KNOWN)
         if key in _PARAMETERS and isinstance(_PARAMETERS[key].default, bool):
@@ -42,23 +50,29 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
     return config
 
 
+def _mapping(config: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := config.get(key) or {}, dict):
+        raise ValueError(f"{key} is {value!r}; write a mapping of literals, since no code is run")
+    return value
+
+
 def from_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Those that the command line gives."""
     spec, params = arguments.spec_from(args), args.hyperparams or {}
     flags = {key: getattr(args, key) for key in LENGTHS if getattr(args, key) != -1}
-    flags |= {"rho_minus": args.rho_minus, "delta": args.delta}
-    flags |= {"spec": spec and dataclasses.asdict(spec)}
+    flags |= {"rho_minus": args.rho_minus, "delta": args.delta, "margin": args.margin}
+    flags |= {"spec": dataclasses.asdict(spec) if isinstance(spec, ReturnSpec) else spec}
     return params | {key: value for key, value in flags.items() if value is not None}
 
 
 def _from_files(args: argparse.Namespace) -> dict[str, Any]:
     shipped = Path(agents.__file__).with_name("hyperparams")
-    files = [shipped / "daedalus.yml", shipped / f"{args.algo}.yml"]
+    files = [shipped / f"{algo}.yml" for algo in (*_ALSO_READ.get(args.algo, ()), args.algo)]
     files = [_archive.existing(args.conf_file)] if args.conf_file else files
     entries = {str(key): entry for file in files for key, entry in zoo.read_yaml(file).items()}
     env_id = args.env.rpartition(":")[2]
     names = [name for name in entries if name.rpartition(":")[2] == env_id]
-    if stray := [name for name in entries if name in _KNOWN]:
+    if stray := [name for name in entries if name in (*_KNOWN, *PPO_ARGUMENTS)]:
         raise ValueError(f"{files[-1]} has {stray[0]} under no env; indent it below an env's id")
     if len(names) > 1:
         raise ValueError(f"{files[-1]} has entries for both {names[0]} and {names[1]}; keep one")

@@ -10,7 +10,7 @@ from safe_rl.data.shards import Shards
 from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
 from safe_rl.environment.recipes import make_env
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, of_env
 
 _STREAM_FROM = 5_000_000  # rows
 
@@ -53,8 +53,9 @@ def read(args: argparse.Namespace, *, may_stream: bool) -> Any:
     spec, path = arguments.spec_from(args), _archive.existing(args.log)
     here = Path.cwd()
     arguments.import_packages(args.gym_packages)
-    if spec is None and args.env and not _archive.kind(path):
-        spec = ReturnSpec.for_env(make_env(args.env, **args.env_kwargs or {}))
+    if spec in (None, AUTO) and args.env and not _archive.kind(path):
+        known = of_env(make_env(args.env, **args.env_kwargs or {}), spec)
+        spec = spec if known.automatic else known
     path = path if Path.cwd() == here else here / path  # an env may change the current folder
     given = {name: getattr(args, name) for name in ReadOptions.__annotations__}
     options = cast(ReadOptions, given | {"columns": dict(map(_role, args.columns)) or None})

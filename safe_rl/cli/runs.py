@@ -102,6 +102,6 @@ class RunFolder:
     def _note(self, number: int, record: Iteration) -> str:
         """Keep an iteration's policy, and return its line."""
         file = self.path / "policies" / f"iteration_{number}.zip"
-        if not file.exists():
+        if record.policy and not file.exists():
             record.policy.save(file)
         return json.dumps({"iteration": number} | record.to_dict()) + "\n"

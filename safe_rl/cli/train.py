@@ -10,15 +10,18 @@ from filelock import FileLock, Timeout
 
 from safe_rl import _archive, _checks, _parallel, _random
 from safe_rl.agents.daedalus import Daedalus, Daedalus2
+from safe_rl.agents.safe_ppo import SafePPO
 from safe_rl.cli import arguments, hyperparams, models
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
 from safe_rl.environment.wrappers import is_vec_env
 from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, ReturnSpec
+from safe_rl.search.ppo.settings import DEFAULTS as PPO_ARGUMENTS
+from safe_rl.search.ppo.settings import storable
 
 Values = dict[str, Any]
 
-_ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2}
+_ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2, "safeppo": SafePPO}
 _SB3_FLAGS = ("epsilon", "noise", "vec_normalize")
 # What changes no result, and so may differ when an agent goes on.
 _FREE = ("verbose", "progress", "n_jobs", "scheduler", "device", "num_threads", "tensorboard_log")
@@ -35,7 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-f", "--log-folder", default="logs")
     add("-conf", "--conf-file", help="a YAML file of hyperparameters by env id")
     add("-params", "--hyperparams", nargs="+", action=arguments.KeyValues, metavar="KEY:VALUE")
-    add("--rho-minus", type=arguments.literal, help="a return, or 'incumbent'")
+    add("--rho-minus", type=arguments.literal, help="a return, incumbent, initial or best")
+    add("--margin", type=arguments.literal, help="the loss that is tolerated, such as 20 or 5%%")
     add("--delta", type=float, help="the chance of a false pass (default: 0.05)")
     add("-i", "--trained-agent", help="a saved agent to train further, or a policy to start from")
     add(
@@ -99,11 +103,13 @@ def _start(args: argparse.Namespace) -> RunFolder:
     settings = vars(args) | {"seed": _random.resolve(None if args.seed == -1 else args.seed)}
     del settings["typed"]
     options = {key: value for key, value in config.items() if key not in hyperparams.RUN_KEYS}
-    if "spec" in options:
+    if options.get("spec", AUTO) != AUTO:
         try:
             options["spec"] = ReturnSpec(**options["spec"])
         except TypeError as error:
-            raise ValueError("spec must map horizon and reward_range to their values") from error
+            raise ValueError(
+                "spec must be auto, or map horizon and reward_range to their values"
+            ) from error
     start = args.trained_agent
     saved = start and _archive.kind(_archive.existing(start)) == "agent"
     if (saved or not start) and (unused := [name for name in _SB3_FLAGS if name in args.typed]):
@@ -119,12 +125,13 @@ def _start(args: argparse.Namespace) -> RunFolder:
 def _new_agent(
     args: argparse.Namespace, settings: Values, config: Values, options: Values
 ) -> Daedalus:
-    policy = options.pop("policy", "baseline")
+    policy = options.pop("policy", "MlpPolicy" if args.algo == "safeppo" else "baseline")
     if args.trained_agent:
         config["policy"], policy = args.trained_agent, models.load(args.trained_agent, args)
         if policy.env_recipe and policy.env_recipe["id"] == args.env:
             config["env_kwargs"] = policy.env_recipe["kwargs"] | config["env_kwargs"]
     env = env_factory(settings, config)
+    options |= {"device": args.device} if "device" in args.typed else {}
     return _ALGORITHMS[args.algo](policy, env, seed=settings["seed"], **options)
 
 
@@ -147,6 +154,15 @@ def _saved_agent(
     chosen = (in_file | hyperparams.from_flags(args).keys()) - set(_FREE)
     asked = {key: value for key, value in options.items() if key in chosen}
     asked |= {name: settings[name] for name in ("algo", "seed") if name in args.typed}
+    if asked.get("spec") == AUTO:  # that is whatever it has measured, or the env's own
+        del asked["spec"]
+    if "learner_kwargs" in asked or PPO_ARGUMENTS.keys() & chosen:
+        kept = agent.settings.learner_kwargs or {}
+        given = storable(options["learner_kwargs"])
+        given = {
+            key: value for key, value in given.items() if key in chosen or "learner_kwargs" in asked
+        }
+        asked["learner_kwargs"] = kept | given
     for key, value in asked.items():
         if value != own.get(key):
             raise ValueError(f"a saved agent keeps its {key}, {own.get(key)!r}; {remedy}")
@@ -172,6 +188,9 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     agent = Daedalus.load(
         folder.checkpoint,
         env,
+        device=args.device
+        if "device" in args.typed
+        else folder.config.get("device", settings["device"]),
         n_jobs=args.n_jobs or folder.config.get("n_jobs"),
         verbose=verbose,
         tensorboard_log=board or folder.config.get("tensorboard_log"),
@@ -194,8 +213,6 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     curve = folder.path / "learning_curve.png"
     plots.save(plots.learning_curve(agent.history, settings["env"]), curve)
     if verbose:
-        passes = sum(record.decision.passed for record in agent.history)
-        print(f"{passes} of {agent.gate.tests} tests passed; δ spent: {agent.gate.delta_spent:.3g}")
         print(f"Saved {folder.checkpoint} and {curve}")
 
 

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
+from safe_rl.data import ranges
 from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
 from safe_rl.data.ragged import step_indices as step_indices
 from safe_rl.environment import conditions
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import ReturnSpec, SpecLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,7 +72,7 @@ class Episodes(Ragged, Log["Episodes"]):
         cls,
         *,
         reward: ArrayLike,
-        spec: ReturnSpec,
+        spec: SpecLike,
         episode: ArrayLike | None = None,
         obs: Observation | None = None,
         action: ArrayLike | None = None,
@@ -92,7 +93,7 @@ class Episodes(Ragged, Log["Episodes"]):
 
         Args:
             reward: Each step's reward.
-            spec: The horizon and the limits of the rewards.
+            spec: The horizon and the limits of the rewards, or "auto" as in `read_episodes`.
             episode: Each row's episode id. Without it, every row is a one-step episode.
             obs: What the policy saw.
             action: What the env received.
@@ -284,8 +285,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
 
     A column that one of them lacks is left out.
     """
-    if any(part.spec != parts[0].spec for part in parts):
-        raise ValueError("these episodes have different ReturnSpecs; log them under the same one")
+    spec = ranges.shared([part.spec for part in parts])
     parts = [part for part in parts if len(part)] or parts[:1]
     first = parts[0]
     if len(parts) == 1:
@@ -305,7 +305,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         fields[name] = min(filter(None, (getattr(part, name) for part in parts)), default=None)
     running = {f"{behavior:016x}" for behavior in np.unique(fields["behaviors"])}
     return Episodes(
-        spec=first.spec,
+        spec=spec,
         offsets=np.append(0, np.cumsum(np.concatenate([part.lengths for part in parts]))),
         columns={name: _join_kept([part.columns[name] for part in parts]) for name in shared},
         behavior_tables={

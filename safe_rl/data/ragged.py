@@ -103,9 +103,12 @@ class Ragged:
 
     def check(self) -> Self:
         """Refuse rewards, returns and probabilities that break the declared limits."""
+        spec = self.spec
+        if not np.isfinite(self.rewards).all():
+            raise ValueError("a reward is NaN or infinite; fix the env or the log")
         for name, values, (low, high) in (
-            ("reward", self.rewards, self.spec.reward_range),
-            ("return", self.returns, (self.spec.low, self.spec.high)),
+            ("reward", self.rewards, spec.step_limits),
+            ("return", self.returns, (-np.inf, np.inf) if spec.clip else (spec.low, spec.high)),
         ):
             if (wrong := outside(values, low, high)).any():
                 raise ValueError(
@@ -123,9 +126,9 @@ def step_indices(offsets: np.ndarray) -> np.ndarray:
 
 
 def outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Which values are NaN or beyond the limits."""
+    """Which values are not finite, or beyond the limits."""
     slack = _TOLERANCE * (high - low)
-    return ~((values >= low - slack) & (values <= high + slack))
+    return ~((values >= low - slack) & (values <= high + slack) & np.isfinite(values))
 
 
 def has_fractions(actions: np.ndarray | None) -> bool:

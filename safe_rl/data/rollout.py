@@ -7,7 +7,7 @@ import numpy as np
 
 from safe_rl import _checks, _parallel, _random, _trees, identity
 from safe_rl._types import EnvLike
-from safe_rl.data import behavior
+from safe_rl.data import behavior, ranges
 from safe_rl.data.drivers import Driver
 from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.source import Source
@@ -16,10 +16,11 @@ from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 MAX_EPISODES = 20_000_000
 _ROWS_AT_ONCE = 1024
+_FEWEST_FOR_RANGE, _MOST_FOR_RANGE = 20, 200  # episodes
 _ENDED_EARLY = (
     "The env truncated episodes before the horizon, and their returns end there: the bound "
     "concerns the env with that time limit."
@@ -32,7 +33,7 @@ def collect(
     episodes: int,
     *,
     seed: int | None = None,
-    spec: ReturnSpec | None = None,
+    spec: SpecLike | None = None,
     n_envs: int | None = None,
     n_jobs: int | None = None,
 ) -> Episodes:
@@ -43,7 +44,8 @@ def collect(
         policy: A `Policy`, an agent or an SB3 model, or the path of one.
         episodes: How many to run, up to 20 million.
         seed: Collections with one seed share their randomness, so they count as the same episodes.
-        spec: Needed unless `ReturnSpec.for_env` knows the env.
+        spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", a tenth as many
+            episodes again, from 20 to 200, then run first to set a range, and are not returned.
         n_envs: Copies to step together, where the env can be copied. It changes the draws.
         n_jobs: Worker processes, where the env can be copied. It does not change the result.
 
@@ -56,7 +58,25 @@ def collect(
     """
     actor = as_policy(policy)
     source = Source(env, actor, n_envs)
-    return draw(source, actor, episodes, _random.resolve(seed), source.spec(spec), n_jobs)
+    seed, known = _random.resolve(seed), source.spec(spec)
+    if spec == AUTO:
+        known = measured(source, actor, episodes, seed, known, n_jobs)
+    return draw(source, actor, episodes, seed, known, n_jobs)
+
+
+def measured(
+    source: Source, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+) -> ReturnSpec:
+    """The spec for a collection. An automatic range is set by episodes of its own.
+
+    Where rewards are rare, more are run, up to about as many as the collection will have.
+    """
+    episodes, run = _checks.count("the number of episodes", episodes), 0
+    size = min(max(episodes // 10, _FEWEST_FOR_RANGE), _MOST_FOR_RANGE)
+    while spec.automatic and (not run or (spec.seen == (0, 0) and run < episodes)):
+        pilot = draw(source, policy, size, _random.derive(seed, "range", run), spec, n_jobs)
+        spec, run = ranges.widened(spec, ranges.span(pilot)), run + size
+    return ranges.require_rewards(spec)
 
 
 def draw(

@@ -1,6 +1,8 @@
 """A log too large for memory."""
 
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, Unpack
 
@@ -9,13 +11,14 @@ import pandas as pd
 
 from safe_rl import _parallel, identity
 from safe_rl._types import PathLike
+from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.data.steps import times
 from safe_rl.data.tables import folders, formats
 from safe_rl.data.tables.dialect import fold
 from safe_rl.data.tables.reader import Reader, ReadOptions
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import ReturnSpec, SpecLike
 
 T = TypeVar("T")
 _Span = dict[str, tuple[Any, Any]]  # the first and last start, by time column
@@ -30,7 +33,8 @@ class Shards(Log[Episodes]):
 
     Args:
         folder: Holds the files, in any of the formats of `read_episodes`.
-        spec: The horizon and the limits of the rewards.
+        spec: The horizon and the limits of the rewards. "auto" is as in `read_episodes`, and reads
+            every file once more.
         **options: Those of `read_episodes`. `max_rows` applies to each file.
 
     Examples:
@@ -45,16 +49,18 @@ class Shards(Log[Episodes]):
         [25, 15]
     """
 
-    def __init__(
-        self, folder: PathLike, *, spec: ReturnSpec, **options: Unpack[ReadOptions]
-    ) -> None:
-        self.spec, self._reader = spec, Reader(spec=spec, **options)
+    def __init__(self, folder: PathLike, *, spec: SpecLike, **options: Unpack[ReadOptions]) -> None:
+        self._reader = Reader(spec=spec, **options)
         found = [file.resolved() for file in folders.find(folder)]
         for file in found:
             formats.check_size(folders.rough_rows([file]), self._reader.max_rows)
         self._files = self._reader.arrange(found)
         self.paths = [file.path for file in self._files]
         self._sizes: dict[str, int] = {}  # the episodes of each file that has any, once it is read
+        if not isinstance(spec, ReturnSpec):
+            spec = ranges.shared(list(self.map(operator.attrgetter("spec"))))
+            self._reader = dataclasses.replace(self._reader, spec=spec)
+        self.spec = spec
 
     def first(self) -> Episodes:
         """The first shard that has rows."""

@@ -13,7 +13,7 @@ from safe_rl.data import drivers
 from safe_rl.environment import conditions, independence, recipes, wrappers
 from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec, declared
+from safe_rl.returns import ReturnSpec, SpecLike, of_env
 
 _PLAIN = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 _LIGHT = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "safe_rl.envs")
@@ -72,9 +72,9 @@ class Source:
         """A worker makes its own envs, so the instance need not be picklable."""
         return vars(self) if self._native else vars(self) | {"env": None, "_whole": None}
 
-    def spec(self, spec: ReturnSpec | None) -> ReturnSpec:
-        """The declared spec, or else the env's own."""
-        return declared(spec) or ReturnSpec.for_env(self.env)
+    def spec(self, spec: SpecLike | None) -> ReturnSpec:
+        """The declared spec, or else the env's own, or else an automatic one if that is asked."""
+        return of_env(self.env, spec)
 
     def lacks(self, recipe: recipes.Recipe | None) -> list[str]:
         """The wrappers of a policy's recipe, with their arguments, that the env is not under."""

@@ -91,8 +91,29 @@ def _of_gymnasium(core: Any, limit: int | None) -> Limits:
     return {"horizon": horizon, "reward_range": rewards, "return_range": returns}
 
 
-def _unknown(cause: str) -> ValueError:
-    return ValueError(
-        f"{cause}; pass spec=ReturnSpec(horizon=..., reward_range=(low, high)), "
-        "or --horizon and --reward-range on the command line"
+def horizon(env: Any) -> int:
+    """The time limit of an env whose rewards are unknown; of its copies' limits, the longest."""
+    found = wrappers.by_copy(env, _time_limit)
+    if None in found:
+        raise ValueError(
+            "the env has no time limit, so spec='auto' has no horizon; make it with "
+            "max_episode_steps= (--env-kwargs max_episode_steps:N), wrap it in TimeLimit, or pass "
+            "spec=ReturnSpec(horizon, return_range=(low, high), clip=True)"
+        )
+    return max(filter(None, found))
+
+
+def _time_limit(env: Any) -> int | None:
+    stack = wrappers.shell(env)
+    return wrappers.time_limit(stack) or _OWN_HORIZONS.get(type(stack[-1]).__name__)
+
+
+class Unknown(ValueError):
+    """The env does not say what its limits are."""
+
+
+def _unknown(cause: str) -> Unknown:
+    return Unknown(
+        f"{cause}; pass spec='auto' (--spec auto) to certify a return clipped to a measured range, "
+        "or spec=ReturnSpec(horizon=..., reward_range=(low, high)) (--horizon and --reward-range)"
     )

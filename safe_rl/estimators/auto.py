@@ -16,7 +16,7 @@ from safe_rl.estimators.base import Estimator, Pilot, Plan
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.self_normalised import CWPDIS
+from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.stopped import Stopped, stop
 from safe_rl.estimators.trace import Candidate, Trace, trace
 from safe_rl.estimators.weighted import weighted_mean
@@ -83,7 +83,9 @@ def _earliest(data: Episodes) -> tuple[int, Episodes]:
 def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
     """The choice without data: the thesis's for its bounds, else NPDIS if its floor is cheap."""
     if bound.of_statistic is not None:
-        return CWPDIS
+        return steadiest(spec)
+    if not spec.by_step:
+        return IS
     size = 1000 if bound.anytime else size  # a watched bound must not change as data arrives
     # A floor of −f costs an exact bound about 3f/n.
     costly = bound.needs_floor and -3 * NPDIS.floor(spec) / size > 0.1
@@ -91,8 +93,8 @@ def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
 
 
 def _has_rivals(trace: Trace, spec: ReturnSpec) -> bool:
-    """Whether anything could beat NPDIS. It depends on what was logged, not on what happened."""
-    return trace.log_max_ratios is not None or NPDIS.floor(spec) < -1e-9
+    """Whether anything could beat the default. What happened in the log plays no part."""
+    return trace.log_max_ratios is not None or (spec.by_step and NPDIS.floor(spec) < -1e-9)
 
 
 def _choose(trace: Trace, plan: Plan, predict: Callable[..., np.ndarray], size: int) -> Estimator:
@@ -103,14 +105,15 @@ def _choose(trace: Trace, plan: Plan, predict: Callable[..., np.ndarray], size: 
     """
     outcome, n = plan.quantity.outcome, len(trace.data)
     default = _from_size(plan.bound, outcome.spec, size)
-    options: list[Estimator] = [default, IS if default is NPDIS else NPDIS]
+    options: list[Estimator] = [default]
+    options += [IS if default is NPDIS else NPDIS] * outcome.spec.by_step
     rows = [option.samples(trace, outcome) for option in options]
-    caps, given_up = [np.inf] * 2, [0.0] * 2
+    caps, given_up = [np.inf] * len(rows), [0.0] * len(rows)
     if trace.log_max_ratios is not None:
         value = weighted_mean(trace.final_log_weights, rows[0].outcomes)
         stop_chance = _stop_chance(trace)
         # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
-        given_up = [value * stop_chance(size) / 2] * 2
+        given_up = [value * stop_chance(size) / 2] * len(rows)
         at_stake = max(value, 1 / n)  # rewards too rare to show up here are still worth something
         for cap in 1 + np.geomspace(0.25, max(size / 3, 1), 9):
             at = stop(trace, outcome, cap)

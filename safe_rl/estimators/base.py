@@ -5,7 +5,7 @@ A module of this package adds its estimators to the table by listing them in `ES
 
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -34,7 +34,11 @@ class Quantity:
 
     def samples(self, estimator: "Estimator", trace: Trace, max_ratio: float = np.inf) -> Samples:
         """Samples of this quantity."""
-        return self.of(estimator.samples(trace, self.outcome, max_ratio))
+        estimator.check_applies(self.outcome.spec)
+        samples = estimator.samples(trace, self.outcome, max_ratio)
+        if (excess := self.outcome.excess(trace.data)) is not None:
+            samples = replace(samples, excess=excess)
+        return self.of(samples)
 
     @property
     def least(self) -> float:
@@ -71,6 +75,7 @@ class Estimator(ABC):
         needs_support: Whether that takes a logging policy that covers the candidate's actions.
         takes_rounded: Whether lowering any weight can only lower its samples.
         whole_episode: Whether a sample is the episode's weight times its outcome.
+        by_step: Whether it weighs each reward apart, and so needs a sum of bounded rewards.
         needs_memory: Whether it needs every step at once, and so cannot read shards.
         needs_every_action: Whether it reads the probabilities of actions that were not taken.
         fitted_on: The episodes that it was tuned on, which a gate will not test on.
@@ -81,6 +86,7 @@ class Estimator(ABC):
     needs_support: ClassVar[bool] = True
     takes_rounded: ClassVar[bool] = False
     whole_episode: ClassVar[bool] = False
+    by_step: ClassVar[bool] = False
     needs_memory: ClassVar[bool] = False
     needs_every_action: ClassVar[bool] = False
     fitted_on: identity.Ledger = ()
@@ -97,6 +103,15 @@ class Estimator(ABC):
         if self.needs_support and trace.uncovered:
             warnings.warn(f"{UNCOVERED}{self} may err either way", stacklevel=3)
         return Quantity(outcome).in_user_units(self.samples(trace, outcome).estimate)
+
+    def check_applies(self, spec: ReturnSpec) -> None:
+        """Refuse a return that it cannot estimate."""
+        if self.by_step and not spec.by_step:
+            kind = "is clipped" if spec.clip else "has no reward_range"
+            raise ValueError(
+                f"{self} weighs each reward apart, and this return {kind}; "
+                "use estimator='auto', 'is' or 'wis'"
+            )
 
     def objection(self, bound: BoundMethod) -> str | None:
         """Why it cannot go with that bound, if it cannot."""

@@ -22,15 +22,16 @@ class Normalised(Estimator):
     """NPDIS (3.17), with the ceiling (3.19). Steps after an episode's end enter in closed form."""
 
     name, exact, needs_support, takes_rounded = "npdis", True, False, True
+    by_step = True
 
     @staticmethod
     def floor(spec: ReturnSpec) -> float:
         """§3.7.1, for any return range."""
-        return float(spec.normalise(spec.reward_range[0] * spec.remaining[0]))
+        return float(spec.normalise(spec.step_limits[0] * spec.remaining[0]))
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         data, spec, log_weights = trace.data, outcome.spec, trace.final_log_weights
-        (least, most), low = spec.reward_range, self.floor(spec)
+        (least, most), low = spec.step_limits, self.floor(spec)
         terms = np.maximum(outcome.per_step(data) - least, 0)
         terms *= capped(trace.log_weights)
         if spec.gamma < 1:
@@ -44,14 +45,14 @@ class Normalised(Estimator):
 class PerDecision(Estimator):
     """PDIS: each reward times the weight so far. Its limits are (3.15) and (3.16)."""
 
-    name, exact = "pdis", True
+    name, exact, by_step = "pdis", True, True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         data, spec = trace.data, outcome.spec
         terms = capped(trace.log_weights) * outcome.discounted(data)
         values = spec.normalise(np.add.reduceat(terms, data.offsets[:-1]))
         steps = _weighted_steps(spec, max_ratio)
-        low, high = (float(spec.normalise(r and r * steps)) for r in spec.reward_range)
+        low, high = (float(spec.normalise(r and r * steps)) for r in spec.step_limits)
         return Samples(values, low, high, trace.final_log_weights, outcome.normalised(data))
 
     def objection(self, bound: BoundMethod) -> str | None:
@@ -60,10 +61,10 @@ class PerDecision(Estimator):
         return super().objection(bound)
 
     def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
-        return bound.needs_ceiling or (bound.needs_floor and spec.reward_range[0] < 0)
+        return bound.needs_ceiling or (bound.needs_floor and spec.step_limits[0] < 0)
 
     def valid_without_support(self, spec: ReturnSpec) -> bool:
-        return spec.reward_range[0] >= 0  # the rewards that it misses could only have added
+        return spec.step_limits[0] >= 0  # the rewards that it misses could only have added
 
     def for_forecasts(self, bound: BoundMethod) -> Estimator:
         return NPDIS if bound.needs_floor else self

@@ -15,7 +15,6 @@ from safe_rl.bounds.gaffke import GAFFKE
 from safe_rl.estimators import weighted
 from safe_rl.estimators.trace import capped
 
-_COLUMNS = ("values", "log_weights", "outcomes")
 _FAR = 1e150  # a limit beyond this says nothing, and would overflow
 _MOST_TO_RESAMPLE = 500  # episodes; beyond this the bootstrap's normal limit is forecast enough
 _QUICK_RESAMPLES = 200
@@ -30,6 +29,7 @@ class Samples:
         log_weights: Each episode's final log-weight.
         outcomes: Each episode's own outcome, in [0, 1].
         is_gain: Whether they concern the gain over the policy that logged the episodes.
+        excess: Where outcomes are clipped, what that took off each.
     """
 
     values: np.ndarray
@@ -38,6 +38,7 @@ class Samples:
     log_weights: np.ndarray
     outcomes: np.ndarray
     is_gain: bool = False
+    excess: np.ndarray | None = None
 
     def gain(self) -> Self:
         """The samples less each episode's own outcome, which can be as large as 1."""
@@ -48,16 +49,20 @@ class Samples:
     def _own(self) -> np.ndarray | float:
         return self.outcomes if self.is_gain else 0.0
 
+    @property
+    def _columns(self) -> list[str]:
+        return ["values", "log_weights", "outcomes", *["excess"] * (self.excess is not None)]
+
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, index: Any) -> Self:
-        return self._with({name: getattr(self, name)[index] for name in _COLUMNS})
+        return self._with({name: getattr(self, name)[index] for name in self._columns})
 
     def joined(self, others: Sequence[Self]) -> Self:
         """These samples, followed by those of other parts of the log."""
         parts = (self, *others)
-        columns = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _COLUMNS}
+        columns = {key: np.concatenate([getattr(p, key) for p in parts]) for key in self._columns}
         limits = {"low": min(p.low for p in parts), "high": max(p.high for p in parts)}
         return self._with(columns | limits)
 
@@ -73,6 +78,12 @@ class Samples:
     def steady(self) -> float:
         """WIS, which is biased but steadier than the samples' mean, and always a possible value."""
         return weighted.weighted_mean(self.log_weights, self.outcomes) - float(np.mean(self._own))
+
+    @property
+    def unclipped(self) -> float:
+        """`steady`, had no outcome been clipped."""
+        raw = self.outcomes + (0.0 if self.excess is None else self.excess)
+        return Samples(raw, 0, 1, self.log_weights, raw, self.is_gain).steady
 
     @property
     def steady_terms(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Ratio
 from safe_rl.estimators.trace import Trace
 from safe_rl.outcomes import Outcome
+from safe_rl.returns import ReturnSpec
 
 
 class Whole(Estimator):
@@ -39,7 +40,7 @@ class Whole(Estimator):
 class Consistent(Whole):
     """CWPDIS (3.26)."""
 
-    name, needs_memory = "cwpdis", True
+    name, needs_memory, by_step = "cwpdis", True, True
 
     def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.Weighted:
         return weighted.Weighted.per_decision(trace, outcome)
@@ -48,7 +49,7 @@ class Consistent(Whole):
 class Inconsistent(Estimator):
     """WPDIS (3.25). It tends to the return over Σγᵗ, not to the return."""
 
-    name = "wpdis"
+    name, by_step = "wpdis", True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Ratio:
         raise ValueError("WPDIS gives an estimate only; use cwpdis with bca")
@@ -65,5 +66,10 @@ class Inconsistent(Estimator):
         return "WPDIS is inconsistent, so it bounds nothing; use cwpdis with bca"
 
 
-CWPDIS = Consistent()
-ESTIMATORS = [Whole(), Inconsistent(), CWPDIS]
+WIS, CWPDIS = Whole(), Consistent()
+ESTIMATORS = [WIS, Inconsistent(), CWPDIS]
+
+
+def steadiest(spec: ReturnSpec) -> Estimator:
+    """CWPDIS; or WIS, which it comes to for a return that is known only at the episode's end."""
+    return CWPDIS if spec.by_step else WIS

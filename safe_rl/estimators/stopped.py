@@ -40,10 +40,10 @@ def stop(trace: Trace, outcome: Outcome, cap: float) -> Stop:
     if len(rows):
         rows, starts = rows[first[:-1][stopped]], data.offsets[:-1][stopped]
         earned = running_sum(outcome.discounted(data).copy(), data.offsets)
-        worst = spec.reward_range[0] * spec.remaining[rows - starts]
+        worst = spec.step_limits[0] * spec.remaining[rows - starts]
         worst += np.where(rows > starts, earned[rows - 1], 0)
         log_m[stopped] = trace.log_weights_before[rows]
-        least[stopped] = np.clip(spec.normalise(worst), 0, least[stopped])
+        least[stopped] = np.minimum(np.fmax(spec.normalise(worst), 0), least[stopped])
     weights = np.minimum(capped(log_m), cap)
     return Stop(weights, least, stopped, trace.final_log_weights, outcomes)
 

@@ -80,7 +80,7 @@ class Weighted:
     def per_decision(cls, trace: Trace, outcome: Outcome) -> "Weighted":
         """CWPDIS, normalised."""
         data, spec = trace.data, outcome.spec
-        worst = spec.reward_range[0] * spec.discounts / spec.span
+        worst = spec.step_limits[0] * spec.discounts / spec.span
         rewards = outcome.discounted(data) / spec.span
         return cls(trace.log_weights, rewards, data.offsets, worst, spec.low / spec.span)
 

@@ -4,20 +4,26 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from safe_rl.constraints import Constraint
+from safe_rl.constraints import BEST, INITIAL, Constraint
 from safe_rl.policies import Policy
-from safe_rl.results import Bound
+from safe_rl.results import Bound, Clipping
 
 PASSED, NOT_TESTED = "passed", "not_tested"
 LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
+HIDDEN_LOSS = "hidden_loss"
+_NOTHING = " That certifies nothing: no policy could fall below this threshold."
 _CAUSES = {
+    HIDDEN_LOSS: (
+        "Some returns fell below the automatic range, and with those losses in full the estimate "
+        "misses the threshold. If losses that large do not matter, declare a range with clip=True."
+    ),
     LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely to help.",
     NOT_COVERED: "The logs do not cover this policy: it acts too unlike the one that ran.",
 }
 # The keys of the stored form, which outlive any renaming of a field.
 _KEYS = (
     *("passed", "rho_minus", "threshold", "reason", "delta_spent", "candidate", "data"),
-    *("episodes_needed", "weight", "own_lower", "remedy"),
+    *("episodes_needed", "weight", "own_lower", "remedy", "certifies_nothing"),
 )
 
 
@@ -51,7 +57,14 @@ class Check:
             constraint: What is asked.
             bound: What the episodes showed.
         """
-        return cls(constraint, bound, bool(bound.episodes and bound.lower >= constraint.threshold))
+        reached = bool(bound.episodes and bound.lower >= constraint.threshold)
+        return cls(constraint, bound, reached and not cls(constraint, bound, False).hides_a_loss)
+
+    @property
+    def hides_a_loss(self) -> bool:
+        """Whether the bound reached the threshold only because an automatic range cut losses."""
+        clipping, threshold = self.bound.clipping, self.constraint.threshold
+        return bool(clipping and self.bound.lower >= threshold and clipping.hides_a_loss(threshold))
 
 
 @dataclass(frozen=True)
@@ -63,8 +76,10 @@ class Decision:
         policy: What to ship: a policy, or the name of the tested column. None on a refusal.
         bound: The bound on the return. After a ladder, its `lower` is the threshold itself.
         rho_minus: The gate's setting.
-        threshold: What `bound.lower` had to reach: `rho_minus`, or −margin for "incumbent".
-        reason: "passed", "looks_worse", "too_little_evidence", "not_covered" or "not_tested".
+        threshold: What `bound.lower` had to reach: `rho_minus`, −margin for "incumbent", or the
+            number in force for "initial" and "best".
+        reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss" or
+            "not_tested".
         delta_spent: The sum of δ over the gate's tests so far, this one included.
         candidate: The fingerprint of the policy that the verdict concerns.
         data: The fingerprint of the tested episodes.
@@ -74,6 +89,7 @@ class Decision:
             threshold each hold with that confidence singly; their maximum does not.
         remedy: What else might help after a refusal.
         checks: One for each constraint, the return's first.
+        certifies_nothing: Whether it passed a threshold at or below the least value possible.
 
     Examples:
         >>> import safe_rl as srl
@@ -98,6 +114,7 @@ class Decision:
     own_lower: float | None = None
     remedy: str = ""
     checks: tuple[Check, ...] = ()
+    certifies_nothing: bool = False
 
     def __bool__(self) -> bool:
         return self.passed
@@ -124,12 +141,22 @@ class Decision:
         return f"{cause} {self.remedy}".strip()
 
     def __str__(self) -> str:
+        moves = self.rho_minus in (INITIAL, BEST)
+        floor = f" The floor {self.rho_minus!r} is {self.threshold:.5g}." * moves
+        return (
+            f"{self._verdict}{'.' * (moves and not self.tested)}{floor}"
+            + _NOTHING * self.certifies_nothing
+        )
+
+    @property
+    def _verdict(self) -> str:
         if not self.tested:
             return f"NOT TESTED: {self.bound.notes[0]}"
         goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
         share = "" if self.weight is None else f" The candidate's weight is {self.weight:g}."
         if not self.passed:
-            return f"REFUSED: {self.bound}, short of {goal}.{share} {self.advice}"
+            how = "against" if self.reason == HIDDEN_LOSS else "short of"
+            return f"REFUSED: {self.bound}, {how} {goal}.{share} {self.advice}"
         if self.own_lower is None:
             return f"PASSED: {self.bound}, against {goal}.{share}"
         own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
@@ -165,4 +192,5 @@ class Decision:
 
 
 def _bound(plain: dict[str, Any]) -> Bound:
-    return dataclasses.replace(Bound(**plain), notes=tuple(plain["notes"]))
+    clipping = Clipping(**plain["clipping"]) if plain.get("clipping") else None
+    return dataclasses.replace(Bound(**plain), notes=tuple(plain["notes"]), clipping=clipping)

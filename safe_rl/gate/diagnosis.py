@@ -106,5 +106,6 @@ def _loose_range(evidence: Evidence, threshold: float, delta: float, needed: int
     return (
         f"The loose range is the cause: the bound must allow for returns in [{spec.low:g}, "
         f"{spec.high:g}], and those seen lie in {seen}. If you know tighter limits that always "
-        "hold, declare them as return_range (--return-range), and test on fresh episodes."
+        "hold, declare them as return_range (--return-range); if they may not, add clip=True "
+        "(--clip) to certify the return clipped to them. Then test on fresh episodes."
     )

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safe_rl import _checks, identity
 from safe_rl._types import PathLike
@@ -18,7 +18,7 @@ from safe_rl.evaluation import as_candidate, fitted_on
 from safe_rl.evidence import Evidence, Method, gather
 from safe_rl.gate import diagnosis, looks
 from safe_rl.gate.budget import Budget, Memory
-from safe_rl.gate.decision import NOT_TESTED, PASSED, Check, Decision
+from safe_rl.gate.decision import HIDDEN_LOSS, NOT_TESTED, PASSED, Check, Decision
 from safe_rl.gate.record import Record, Taken
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
@@ -106,7 +106,8 @@ class SafetyGate:
     ) -> None:
         first = Constraint("return", at_least=rho_minus, margin=margin)
         self.constraints: tuple[Constraint, ...] = (first,)
-        self.rho_minus, self.margin, self.threshold = first.at_least, first.margin, first.threshold
+        self.rho_minus, self.threshold = first.at_least, first.threshold
+        self.margin: float | str = first.margin
         self.delta = _checks.fraction("delta", delta)
         self.budget = _checks.choice("budget", budget, ("test", "run"))
         self.method = Method.named(estimator, bound, seed, max_ratio)
@@ -160,7 +161,15 @@ class SafetyGate:
         Args:
             spec: That of the episodes to test.
         """
-        return self.constraints[0].level(spec)
+        return self._levels(spec)[0]
+
+    def _levels(self, spec: ReturnSpec) -> list[float]:
+        allowed = self._may_be_out_of_reach(spec)
+        return [c.level(spec, may_be_out_of_reach=allowed) for c in self.constraints]
+
+    def _may_be_out_of_reach(self, spec: ReturnSpec) -> bool:
+        """A threshold above a range that the user never chose is a refusal, not their mistake."""
+        return spec.automatic
 
     def test(
         self,
@@ -214,7 +223,7 @@ class SafetyGate:
             raise ValueError("there is no candidate to test; pass at least one")
         data = self._logged_by(incumbent, as_log(data))
         rungs = [dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs]
-        levels = [constraint.level(data.spec) for constraint in self.constraints]
+        levels = self._levels(data.spec)
         with self._budget.transaction():
             memory, delta = self._budget.memory, self.next_delta
             found = self._gather(rungs[0], data, delta, n_jobs)
@@ -275,6 +284,8 @@ class SafetyGate:
         passed = len(checks) == len(self.constraints) and all(check.passed for check in checks)
         if isinstance(policy, Policy):
             details["candidate"] = policy.fingerprint
+        if any(check.hides_a_loss for check in checks):
+            reason, details = HIDDEN_LOSS, details | {"episodes_needed": None, "remedy": ""}
         return Decision(
             passed=passed,
             policy=policy if passed else None,
@@ -362,7 +373,7 @@ class SafetyGate:
         return {"settings": settings} | self._budget.memory.to_state()
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "SafetyGate":
+    def from_state(cls, state: dict[str, Any]) -> Self:
         """The inverse of `to_state`.
 
         Args:
@@ -410,6 +421,7 @@ def _explain(
         "candidate": evidence.weights_fingerprint if isinstance(kept.rung.policy, str) else None,
         "data": f"{identity.digest(evidence.log.identities):016x}",
         "weight": kept.rung.weight,
+        "certifies_nothing": kept.passed and levels[0] <= evidence.quantity.least,
     }
     if not kept.passed:
         at = [check.passed for check in checks].index(False)

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from safe_rl.policies import probes
 from safe_rl.policies.acting import Actor
 from safe_rl.policies.acting import Step as Step
 from safe_rl.policies.probes import probe_inputs as probe_inputs
+
+if TYPE_CHECKING:
+    from stable_baselines3 import PPO
 
 _MARKS = ("fitted_on", "env_recipe")
 
@@ -148,6 +151,19 @@ class Policy(Actor):
             path: The file to write.
         """
         _archive.save(path, "policy", self.to_state())
+
+    def to_sb3(self, *, device: str = "auto") -> "PPO":
+        """A plain SB3 model that samples alike, from raw observations. It has no env.
+
+        Only its `predict(deterministic=False)` is what a gate certified.
+
+        Args:
+            device: As in SB3.
+        """
+        raise ValueError(
+            f"a {type(self).__name__} is not an SB3 network; train with SafePPO or search='sb3' "
+            "to get one, or serve this policy's own predict"
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.fingerprint}>"

@@ -31,19 +31,22 @@ def save(figure: Figure, path: _archive.PathLike) -> None:
 
 
 def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
-    """The mean return of each iteration of `agent.history`, with the gate's decisions."""
-    figure, axes = _axes("Episodes", "Mean return of the iteration")
+    """The mean return of each iteration of `agent.history`, with the floor and each verdict."""
+    figure, axes = _axes("Steps", "Mean return of the iteration")
     axes.set_title(title, parse_math=False)
-    axes.plot([r.episodes for r in history], [r.mean_return for r in history], color=BLUE)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    steps = [r.timesteps for r in history]
+    axes.plot(steps, [r.mean_return for r in history], color=BLUE)
     for passed, label, marker, colour in (
         (True, "passed", "^", GREEN),
         (False, "refused", "x", RED),
     ):
         tests = [r for r in history if r.decision.tested and r.decision.passed == passed]
-        x, y = [r.episodes for r in tests], [r.mean_return for r in tests]
+        x, y = [r.timesteps for r in tests], [r.mean_return for r in tests]
         axes.scatter(x, y, marker=marker, color=colour, label=f"candidate {label}", zorder=3)
     if history and not history[0].decision.bound.relative:
-        axes.axhline(history[0].decision.threshold, color=GREY, linestyle="--", label="ρ₋")
+        floors = [r.decision.threshold for r in history]
+        axes.step(steps, floors, where="post", color=GREY, linestyle="--", label="floor ρ₋")
     axes.legend(frameon=False)
     return figure
 

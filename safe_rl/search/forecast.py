@@ -13,7 +13,7 @@ from safe_rl.bounds import cut
 from safe_rl.bounds.classical import student
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.self_normalised import Whole
+from safe_rl.estimators.self_normalised import WIS
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.estimators.weighted import effective_sample_size, relative_weights, weighted_mean
 from safe_rl.search.goal import Goal
@@ -21,7 +21,6 @@ from safe_rl.search.goal import Goal
 _LEAST_SUPPORT = 2.0  # episodes
 _OPTIMISM = 0.5  # standard errors that an estimate is taken to owe to the search's choosing it
 _HOPELESS = -1e100
-_WIS = Whole()
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def forecast(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
     if count < _LEAST_SUPPORT:
         return Forecast(-np.inf, -np.inf, np.inf, count)
     # A weighted estimator is forecast by WIS's normal limit, which needs no resamples.
-    samples = goal.samples(levelled(trace, log_weights), estimator if estimator.exact else _WIS)
+    samples = goal.samples(levelled(trace, log_weights), estimator if estimator.exact else WIS)
     lower, noise = _predicted(samples, goal)
     doubt = standard_error(log_weights, samples.outcomes, count)
     value, needed = samples.steady, goal.threshold + _OPTIMISM * doubt

@@ -1,12 +1,13 @@
 """The test that a search aims at, and forecasts of how a candidate would fare in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.self_normalised import CWPDIS
+from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung, SafetyGate
 from safe_rl.returns import ReturnSpec
@@ -16,10 +17,19 @@ EXPLORE = "More episodes, or a logging policy that explores more, would help."
 
 @dataclass(frozen=True)
 class Proposal:
-    """Candidates in the order in which to test them, and whether the first is predicted to pass."""
+    """Candidates in the order in which to test them, and whether the first is predicted to pass.
+
+    Attributes:
+        memory: What the search wants back next time, as numbers and arrays.
+        figures: For the logger.
+        obstacle: Why there are no rungs, if there are none.
+    """
 
     rungs: list[Rung]
     promising: bool
+    memory: dict[str, Any] | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+    obstacle: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,9 @@ class Goal:
         return self.asked.chosen_on(trace, self.plan, self.size)
 
     def value(self, trace: Trace) -> float:
-        """The candidate's estimated value, or gain, by CWPDIS."""
-        return self.plan.quantity.samples(CWPDIS, trace).estimate
+        """The candidate's estimated value, or gain, by CWPDIS where that applies."""
+        quantity = self.plan.quantity
+        return quantity.samples(steadiest(quantity.outcome.spec), trace).estimate
 
     def samples(self, trace: Trace, estimator: Estimator) -> Samples:
         """The samples to forecast from."""

@@ -8,19 +8,21 @@ import pandas as pd
 from gymnasium import spaces
 
 from safe_rl import _checks, _trees
+from safe_rl.data import ranges
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
 from safe_rl.data.steps import actions, order, probabilities, times
 from safe_rl.data.steps.cells import Steps, as_arrays
 from safe_rl.data.steps.identities import identify
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike, unmeasured
 
 _UNCHECKED_REUSE = (
     "These rows were not used before. Without an episode column, a row is recognised only by its "
     "position and its cells."
 )
 _UNCHECKED_ENDINGS = "Every episode is complete: the log has no done column to check that with."
+_UNCHECKED_ROWS = "Every row is an episode of its own: the log has no episode column."
 _UNCHECKED_ORDER = (
     "The rows of each episode are in the order of its steps: no step or time column settles that."
 )
@@ -35,7 +37,7 @@ _FLAT = ("episode", "step", "time", "done", "action_prob", "action_log_prob")
 class Declared:
     """What the user says of a log. See `Episodes.from_steps` and `read_episodes`."""
 
-    spec: ReturnSpec
+    spec: SpecLike
     behavior: Policy | str | None = None
     prob_decimals: int | None = None
     clipped: Clipped | None = None
@@ -44,15 +46,17 @@ class Declared:
     finds_time: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.spec, ReturnSpec):
-            raise ValueError("pass spec=ReturnSpec(horizon=..., reward_range=(low, high))")
+        if self.spec != AUTO and not isinstance(self.spec, ReturnSpec):
+            raise ValueError(
+                "pass spec=ReturnSpec(horizon=..., reward_range=(low, high)) or 'auto'"
+            )
         if self.clipped is not None:
             _checks.choice("clipped", self.clipped, get_args(Clipped))
 
 
 def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     """The episodes of a log, as an instance of `kind`."""
-    spec, roles = declared.spec, steps.roles
+    roles, given = steps.roles, declared.spec
     arrays = {role: as_arrays(roles[role]) for role in ("obs", "action") if role in roles}
     others = {str(name): as_arrays(values) for name, values in steps.others.items()}
     _check_lengths(roles | arrays | others)
@@ -64,6 +68,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     chances = _probabilities(steps, taken, declared)
     masks = actions.masks(steps, taken)
     rows = _arrange(steps, others, declared, len(rewards))
+    longest = int(np.diff(rows.offsets).max())
+    spec = given if isinstance(given, ReturnSpec) else unmeasured(longest)
     terminated = order.endings(steps, rows, spec.horizon)
     raw = others | {"obs": arrays.get("obs")}
     identities = identify(steps, rows, rewards, chances.logged, raw)
@@ -72,7 +78,7 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     if lengths.max() > spec.horizon:
         kept = kept[step_indices(rows.offsets) < spec.horizon]
         lengths = np.minimum(lengths, spec.horizon)
-    rewards, (low, high) = rewards[kept], spec.reward_range
+    rewards, (low, high) = rewards[kept], spec.step_limits
     steps.refuse(
         "reward",
         outside(rewards, low, high),
@@ -83,6 +89,7 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     unchecked = {
         _UNCHECKED_ENDINGS: "done" not in roles and lengths.min() < spec.horizon,
         _UNCHECKED_REUSE: "episode" not in roles,
+        _UNCHECKED_ROWS: "episode" not in roles and given == AUTO,
         _UNCHECKED_ORDER: rows.assumed,
     } | {text: declared.clipped == name for name, text in _CLIPPED.items()}
     data = kind(
@@ -106,6 +113,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         assumptions=tuple(text for text, applies in unchecked.items() if applies),
         clipped=declared.clipped,
     ).check()
+    if given == AUTO:
+        data = ranges.with_own_range(data)
     return data if declared.behavior is None else declare(data, declared.behavior)
 
 
@@ -135,7 +144,9 @@ def _probabilities(
 
 def _arrange(steps: Steps, others: dict[str, Any], declared: Declared, n: int) -> order.Grouping:
     """The rows in episodes, by step and by time."""
-    rows = order.group(steps, declared.spec.horizon, n)
+    spec = declared.spec
+    longest = 2 if "step" in steps.roles else 1  # all that matters is whether it is one step
+    rows = order.group(steps, spec.horizon if isinstance(spec, ReturnSpec) else longest, n)
     several = len(rows.labels) < n
     if not (several or declared.in_start_order):
         return rows

@@ -22,7 +22,7 @@ from safe_rl.data.tables.dialect import Dialect, fold
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec
+from safe_rl.returns import AUTO, SpecLike
 
 
 class ReadOptions(TypedDict, total=False):
@@ -46,7 +46,7 @@ class ReadOptions(TypedDict, total=False):
 def read_episodes(
     source: PathLike | pd.DataFrame,
     *,
-    spec: ReturnSpec | None = None,
+    spec: SpecLike | None = None,
     **options: Unpack[ReadOptions],
 ) -> Episodes:
     """Read a log from a CSV, JSON Lines or Parquet file, a folder of them, or a DataFrame.
@@ -58,6 +58,8 @@ def read_episodes(
     Args:
         source: The log. Text files may be compressed as `.gz` or `.zip`.
         spec: The horizon and the limits of the rewards. A file from `Episodes.save` has its own.
+            "auto" takes the longest episode for the horizon, and clips returns to a range from a
+            tenth of the episodes, at most 2,000, which bounds then leave out.
         **options: How to read it.
 
     Keyword Args:
@@ -88,7 +90,7 @@ def read_episodes(
     if isinstance(source, str | os.PathLike) and _archive.kind(path := _archive.existing(source)):
         saved = Episodes.load(path)
         usual = Reader(spec=saved.spec)
-        if spec not in (None, saved.spec) or Reader(spec=saved.spec, **options) != usual:
+        if spec not in (None, AUTO, saved.spec) or Reader(spec=saved.spec, **options) != usual:
             raise ValueError(
                 f"{source} holds its own spec and columns; leave a table's options out"
             )
@@ -98,8 +100,8 @@ def read_episodes(
     found = [] if isinstance(source, pd.DataFrame) else folders.find(source)
     if spec is None:
         raise ValueError(
-            "a table does not say how its returns are limited; pass spec=ReturnSpec(horizon=..., "
-            "reward_range=(low, high)), or --horizon and --reward-range on the command line"
+            "a table does not say how its returns are limited; pass spec='auto' (--spec auto), or "
+            "spec=ReturnSpec(horizon=..., reward_range=(low, high)) (--horizon and --reward-range)"
         )
     reader = Reader(spec=spec, **options)
     if isinstance(source, pd.DataFrame):
@@ -113,7 +115,7 @@ def read_episodes(
 class Reader:
     """The options of `read_episodes`, to apply to one table or to many."""
 
-    spec: ReturnSpec
+    spec: SpecLike
     columns: roles.Columns | None = None
     action_labels: Sequence[labels.Label] | None = None
     behavior: Policy | str | None = None

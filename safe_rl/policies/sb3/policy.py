@@ -1,11 +1,18 @@
 """A frozen SB3 network as a Policy. We read its parameters, then sample and score ourselves."""
 
+import dataclasses
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import (
+    ActorCriticCnnPolicy,
+    ActorCriticPolicy,
+    BaseModel,
+    MultiInputActorCriticPolicy,
+)
 
 from safe_rl import _checks, _trees
 from safe_rl.policies.base import Policy
@@ -15,6 +22,10 @@ from safe_rl.policies.sb3 import inputs
 from safe_rl.policies.sb3.network import Blueprint, is_ars
 from safe_rl.policies.view import View, blocks
 
+if TYPE_CHECKING:
+    from stable_baselines3 import PPO
+
+_PLAIN = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
 
 
@@ -32,7 +43,7 @@ class SB3Policy(Policy):
         self.memory = _checks.count("frame_stack", frame_stack)
         space = inputs.unstacked(blueprint.observation_space, self.memory)
         super().__init__(space, blueprint.action_space)
-        self._blueprint, self._statistics, self._network = blueprint, statistics, blueprint.build()
+        self.blueprint, self._statistics, self._network = blueprint, statistics, blueprint.build()
         self._lacks_statistics = statistics is None
         self.needs_masks = any("Maskable" in base.__name__ for base in blueprint.kind.__mro__)
         self.epsilon = (
@@ -58,18 +69,36 @@ class SB3Policy(Policy):
                 f"say how it is run with from_sb3(model, {remedy}=...) or --{remedy}"
             )
 
+    def with_weights(self, weights: dict[str, np.ndarray]) -> "SB3Policy":
+        """The same kind of policy with other weights, and this one's marks."""
+        blueprint = dataclasses.replace(self.blueprint, weights=weights)
+        options = (self.memory, self.epsilon, self.noise)
+        return SB3Policy(blueprint, self._statistics, *options)._standing_for(self)
+
+    def to_sb3(self, *, device: str = "auto") -> "PPO":
+        from safe_rl.policies.sb3.export import to_ppo
+
+        if self.memory > 1 or self.epsilon is not None or self.noise is not None:
+            raise ValueError(
+                "an SB3 model cannot stack frames or add epsilon or noise as this policy does; "
+                "serve the policy's own predict"
+            )
+        return to_ppo(self.blueprint, self._statistics, device)
+
+    def inputs(self, view: View, network: Any) -> Any:
+        """The tensors that such a network takes."""
+        batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
+        if not all(np.isfinite(x).all() for x in _trees.leaves(batch) if x.dtype.kind == "f"):
+            raise ValueError("an observation is NaN or infinite; fix the env or the log")
+        return network.obs_to_tensor(_trees.map(np.array, batch))[0]  # torch may write to them
+
     def outputs(self, view: View, network: Any = None, hidden: bool = False) -> list[np.ndarray]:
         """The parameters that the network gives, and with `hidden` its last hidden layer too."""
         network, pieces = self._network if network is None else network, []
         for rows in blocks(view.observations, self.memory):
-            batch = inputs.prepare(
-                view[rows], self.observation_space, self._statistics, self.memory
-            )
-            if not all(np.isfinite(x).all() for x in _trees.leaves(batch) if x.dtype.kind == "f"):
-                raise ValueError("an observation is NaN or infinite; fix the env or the log")
-            batch = _trees.map(np.array, batch)  # torch wants arrays that it may write to
+            batch = self.inputs(view[rows], network)
             with _LOCK, torch.no_grad():
-                found = _read(network, network.obs_to_tensor(batch)[0], hidden)
+                found = _read(network, batch, hidden)
             pieces.append([tensor.cpu().numpy() for tensor in found])
         return (
             pieces[0]
@@ -121,7 +150,7 @@ class SB3Policy(Policy):
 
     def _state(self) -> dict[str, Any]:
         return {
-            "network": self._blueprint.to_state(),
+            "network": self.blueprint.to_state(),
             "statistics": self._statistics,
             "options": [self.memory, self.epsilon, self.noise],
         }
@@ -151,6 +180,14 @@ def _read(network: Any, observations: Any, hidden: bool) -> list[torch.Tensor]:
 
 def _parameters(network: Any, observations: Any) -> list[torch.Tensor]:
     """Logits or action values for each choice; a Gaussian's mean and deviation; or an action."""
+    plain = type(network) in _PLAIN and not network.use_sde
+    if plain and isinstance(network.action_space, spaces.Discrete | spaces.Box):
+        # Building torch's distribution would cost more than the network does.
+        features = BaseModel.extract_features(network, observations, network.pi_features_extractor)
+        outputs = network.action_net(network.mlp_extractor.forward_actor(features))
+        if isinstance(network.action_space, spaces.Discrete):
+            return [outputs]
+        return [outputs, network.log_std.exp().expand_as(outputs)]
     if hasattr(network, "get_distribution"):
         wrapper = network.get_distribution(observations)
         found = getattr(wrapper, "distributions", None) or wrapper.distribution

@@ -1,0 +1,45 @@
+"""`episodes_per_iteration="auto"`. A size is fixed before its episodes exist, from earlier ones."""
+
+import math
+
+from safe_rl.gate import Decision
+from safe_rl.gate.floors import Tally
+from safe_rl.returns import ReturnSpec
+
+FEWEST, FIRST = 12, 24
+_MOST_STEPS = 100_000  # an iteration's
+_GROWTH = 1.5
+_UNSEEN, _NOISE = 1.6, 2.0
+
+
+def needed(returns: Tally, threshold: float, spec: ReturnSpec, delta: float) -> float:
+    """The episodes at which a test of the running policy would leave slack for a step.
+
+    A bound on n episodes lies about log(1/δ)/n of the way down to the least return, for the
+    failures that it may not have seen, and some standard errors below that.
+    """
+    if threshold <= spec.low:
+        return 0.0
+    if (slack := returns.mean - threshold) <= 0:
+        return math.inf
+    unseen, noise = (returns.mean - spec.low) / slack, (returns.deviation / slack) ** 2
+    return -math.log(delta) * (_UNSEEN * unseen + _NOISE * noise)
+
+
+def next_size(
+    size: int, last: Decision, wanted: float | None, length: float, least_steps: int
+) -> int:
+    """The next iteration's episodes.
+
+    Args:
+        size: The last iteration's.
+        wanted: What `needed` gives; None where only the verdicts can tell.
+        length: The steps of an episode.
+        least_steps: The fewest that the search wants to learn from at a time.
+    """
+    if wanted is None:
+        wanted = size / _GROWTH**0.5 if last.passed else size * _GROWTH
+    elif last.tested and not last.passed:
+        wanted = max(wanted, size * _GROWTH)
+    wanted = min(max(wanted, size / _GROWTH**2), size * _GROWTH, _MOST_STEPS / length)
+    return math.ceil(max(wanted, FEWEST, least_steps / length))

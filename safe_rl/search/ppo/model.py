@@ -1,0 +1,65 @@
+"""Building the learner, and the policy that it starts from."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from safe_rl import _spaces
+from safe_rl.policies.base import Policy
+from safe_rl.policies.sb3.export import new_ppo
+from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3.policy import SB3Policy
+from safe_rl.search.ppo import settings
+
+HEADS = ("action_net.weight", "value_net.weight")
+
+
+def new_policy(
+    kind: Any, observations: spaces.Space, actions: spaces.Space, kwargs: dict[str, Any], seed: int
+) -> SB3Policy:
+    """An untrained network whose heads are 0, so that it acts alike whatever it sees."""
+    _spaces.check_action_space(actions)
+    parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
+    if any(np.any(getattr(part, "start", 0)) for part in parts):
+        raise ValueError(
+            f"PPO numbers observations from 0, and the observation space is "
+            f"{_spaces.one_line(observations)}; shift them in a wrapper"
+        )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = new_ppo(kind, (observations, actions), kwargs, n_steps=2, device="cpu")
+    blueprint = Blueprint.of(vars(model), model.policy.state_dict())
+    heads = {name: np.zeros_like(blueprint.weights[name]) for name in HEADS}
+    blueprint = dataclasses.replace(blueprint, weights=blueprint.weights | heads)
+    return SB3Policy(blueprint, None, 1, None, None)
+
+
+def learnable(policy: Policy) -> SB3Policy:
+    """`policy`, if PPO can train it."""
+    kind = policy.blueprint.kind if isinstance(policy, SB3Policy) else type(policy)
+    if not (isinstance(policy, SB3Policy) and issubclass(kind, ActorCriticPolicy)):
+        raise ValueError(
+            f"PPO cannot train a {kind.__name__} from {kind.__module__}; start from MlpPolicy, "
+            "CnnPolicy or MultiInputPolicy, or from a PPO, A2C or TRPO model. Daedalus with "
+            "search='gradient' takes any policy"
+        )
+    if policy.epsilon is not None or policy.noise is not None:
+        raise ValueError("PPO trains a model's own distribution; leave epsilon and noise out")
+    return policy
+
+
+def learner_for(policy: SB3Policy, options: dict[str, Any], device: str) -> PPO:
+    """A PPO with that policy's kind of network. Each update sets its weights."""
+    plan, (given, optimiser) = policy.blueprint, settings.for_ppo(options)
+    both, least = (plan.observation_space, plan.action_space), given.pop("n_steps")
+    with torch.random.fork_rng(devices=[]):
+        model = new_ppo(plan.kind, both, plan.kwargs | optimiser, n_steps=2, device=device, **given)
+    model.n_steps = least  # only now, so that no buffer of that size is allocated
+    model.set_logger(Logger(None, []))
+    return model

@@ -1,0 +1,56 @@
+"""The ladder between the running weights and the learner's."""
+
+import dataclasses
+
+import numpy as np
+
+from safe_rl.data.behavior import replay
+from safe_rl.data.episodes import Episodes
+from safe_rl.estimators.trace import trace
+from safe_rl.gate import Rung
+from safe_rl.policies.distributions import listed
+from safe_rl.policies.sb3.policy import SB3Policy
+from safe_rl.search.goal import EXPLORE, Goal
+from safe_rl.search.ppo.update import Update
+
+# A rung's height is the standard deviation that it gives an episode's log-weight.
+_LOWEST, _HIGHEST, _SPACING = 0.15, 4.0, 1.35
+_MOST_TRIES = 40
+_ROWS, _FEWEST = 6000, 10  # the latest steps, and episodes, on which heights are measured
+
+
+def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> list[Rung]:
+    """Rungs of growing height, up to the learner's own step."""
+    data, rungs, share = _as_if_played_by(policy, train), [], 1.0
+    for _ in range(_MOST_TRIES):
+        try:
+            step = policy.with_weights(_between(update, share))
+            scored = trace(step, data)
+            height = float(np.sqrt(np.sum(scored.log_ratios.clip(-1e6) ** 2) / len(data)))
+        except ValueError:  # weights so large that the network overflows
+            height = np.inf
+        if height == 0:
+            break
+        if height <= _HIGHEST:
+            rungs.append(Rung(step, goal.estimator(scored), if_uncovered=EXPLORE))
+        if height < _LOWEST * _SPACING:
+            break
+        share /= np.clip(height / _HIGHEST, _SPACING, 10)
+    return rungs[::-1]
+
+
+def _between(update: Update, share: float) -> dict[str, np.ndarray]:
+    return {
+        name: (x + share * (update.target[name] - x)).astype(x.dtype)
+        for name, x in update.origin.items()
+    }
+
+
+def _as_if_played_by(policy: SB3Policy, train: Episodes) -> Episodes:
+    """The latest episodes with the running policy's probabilities, as a test's will have."""
+    first = int(np.searchsorted(train.offsets, len(train.rewards) - _ROWS))
+    data = train[max(min(first, len(train) - _FEWEST), 0) :]
+    scored = [(d.log_prob(data.actions[rows]), listed(d)) for rows, d in replay(policy, data)]
+    log_probs, tables = zip(*scored, strict=True)
+    table = None if tables[0] is None else np.concatenate(tables)
+    return dataclasses.replace(data, log_probs=np.concatenate(log_probs), all_log_probs=table)
