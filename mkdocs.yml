@@ -15,6 +15,7 @@ nav:
   - Tutorial: tutorial.md
   - The guarantee: guarantee.md
   - Guides:
+      - SafePPO: safeppo.md
       - Training an agent: training.md
       - Deploying SB3 models: deployment.md
       - Models as policies: models.md

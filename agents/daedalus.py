@@ -162,7 +162,7 @@ class Daedalus:
     def _attach(
         self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
     ) -> None:
-        self._source = source
+        self._source, self._stalled = source, False
         self._gate.aim(self._progress.floor, self.spec)
         self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
@@ -241,23 +241,21 @@ class Daedalus:
             )
         )
         limits = (total_episodes, total_timesteps)
-        name, warned = tb_log_name or type(self).__name__, False
+        name = tb_log_name or type(self).__name__
         with self.monitor.watch(callback, limits, name, reset_num_timesteps, progress_bar):
             while self.num_timesteps < steps and self.num_episodes < episodes:
                 size = min(self._progress.size, episodes - self.num_episodes)
                 done = max(self.num_timesteps / steps, self.num_episodes / episodes)
                 fresh = self._iterate(self._source, int(size), 1 - done)
-                if not warned and (cause := self._stall()):
+                cause = summary.stall(self.history, self._gate, self.spec)
+                if cause and not self._stalled:
                     warnings.warn(cause, stacklevel=2)
-                    warned = True
+                self._stalled = bool(cause)
                 if not self.monitor.report(fresh, log_interval):
                     break
         if self.verbose:
             print(self.summary())
         return self
-
-    def _stall(self) -> str:
-        return summary.stall(self.history, self._gate, self.spec)
 
     def summary(self) -> str:
         """The run so far in words: its tests, what they certified, and the cause of any stall."""

@@ -110,7 +110,7 @@ def _open(path: PathLike) -> Iterator[zipfile.ZipFile]:
         if unpacked > max(_ALWAYS_ALLOWED, _MOST_GROWTH * os.path.getsize(path)):
             raise _Oversized(
                 f"{path} unpacks to {unpacked / 1e6:,.0f} MB, past the limit of {_MOST_GROWTH} "
-                "times its size; use the file as safe_rl wrote it, without compression"
+                "times its size, so it is damaged or compressed; use it as safe_rl wrote it"
             )
         yield archive
 

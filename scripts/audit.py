@@ -2,9 +2,14 @@
 
 import sys
 
-from experiments import audit, faults, trials
+from experiments import audit, audit_floors, faults, trials
 
-PARTS = {"gates": audit.gates, "wholes": audit.wholes, "faults": faults.faults}
+PARTS = {
+    "gates": audit.gates,
+    "wholes": audit.wholes,
+    "floors": audit_floors.floors,
+    "faults": faults.faults,
+}
 
 if __name__ == "__main__":
     sys.exit(trials.main(__doc__, PARTS, "results/audit"))

@@ -1,4 +1,4 @@
-"""Measure the published figures against their targets."""
+"""Measure the figures of docs/benchmarks.md."""
 
 import sys
 
@@ -6,15 +6,21 @@ from experiments import (
     deployment,
     durability,
     efficiency,
+    fine_tuning,
     growth,
     learning,
+    levels,
     peers,
     scale,
     speed,
+    toy_text,
     trials,
 )
 
 PARTS = {
+    "levels": levels.levels,
+    "toy-text": toy_text.toy_text,
+    "fine-tuning": fine_tuning.fine_tuning,
     "learning": learning.learning,
     "searches": learning.searches,
     "efficiency": efficiency.efficiency,

@@ -102,7 +102,7 @@ def test_subprocess_vector_envs():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: np.nan), "nan is outside"),
+        (gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: np.nan), "reward is NaN"),
         (gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: 2), "2 is outside"),
         (gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), "depend on earlier"),
         ("CartPol-v1", "check the id"),

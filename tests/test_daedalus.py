@@ -49,7 +49,7 @@ def test_an_error_in_mid_iteration_loses_nothing():
     env, spec = Flaky(gym.make(SIMPLE)), srl.ReturnSpec.for_env(SIMPLE)
     agent = srl.Daedalus("baseline", env, -9.12, seed=0, spec=spec).learn(total_episodes=100)
     env.broken = True
-    with pytest.raises(ValueError, match="nan"):
+    with pytest.raises(ValueError, match="NaN"):
         agent.learn(total_episodes=100)
     env.broken = False
     unbroken = srl.Daedalus("baseline", env, -9.12, seed=0, spec=spec).learn(total_episodes=200)

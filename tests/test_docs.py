@@ -36,7 +36,7 @@ def run(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["environments.md", "models.md", "training.md"])
+@pytest.mark.parametrize("page", ["environments.md", "models.md", "safeppo.md", "training.md"])
 def test_the_examples_run(page):
     assert run(page)["data"]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import safe_rl as srl
+from experiments.problems import TRAPS
 from helpers import SIMPLE, baseline_log
 from safe_rl.envs.marketing import expected_clicks
 from safe_rl.estimators.per_decision import NPDIS
@@ -146,3 +147,9 @@ def test_held_out_steps_are_pooled_in_the_logs_order(monkeypatch):
     goal, rng = goal_for(data, -9.12, 160, CUT), np.random.default_rng(0)
     evolution.search_kfold(srl.baseline_policy(SIMPLE), data, goal, rng, 1)
     np.testing.assert_array_equal(seen[0], np.arange(len(data.rewards)) * 1e-6)
+
+
+def test_a_walk_that_saturates_the_policy_stops_there():
+    problem, best = TRAPS["all arms equal"]
+    start = problem.behaviors[0]
+    assert not srl.improve(start, problem.log(45), best + 1e-9, seed=45, search="cma")

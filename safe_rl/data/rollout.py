@@ -1,25 +1,21 @@
 """Running a policy and logging its episodes."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from safe_rl import _checks, _parallel, _random, _trees, identity
 from safe_rl._types import EnvLike
 from safe_rl.data import behavior, ranges
-from safe_rl.data.drivers import Driver
 from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.playing import play
 from safe_rl.data.source import Source
 from safe_rl.environment import independence
 from safe_rl.policies.base import Policy, PolicyLike
-from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.sb3 import as_policy
-from safe_rl.policies.view import View
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 MAX_EPISODES = 20_000_000
-_ROWS_AT_ONCE = 1024
 _FEWEST_FOR_RANGE, _MOST_FOR_RANGE = 20, 200  # episodes
 _ENDED_EARLY = (
     "The env truncated episodes before the horizon, and their returns end there: the bound "
@@ -107,8 +103,7 @@ def _run_block(
     n, env_seed = len(block), _random.derive(seed, "env", block.start)
     rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
     with source.open(block, env_seed) as (driver, assumptions):
-        log = _play(driver, policy, n, spec.horizon, env_seed, rng)
-    offsets, columns = _by_episode(log)
+        offsets, columns = play(driver, policy, n, spec.horizon, env_seed, rng)
     terminated, truncated = columns.pop("terminated"), columns.pop("truncated")
     identities = np.zeros((n, 3), dtype=np.uint64)
     identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
@@ -129,81 +124,3 @@ def _run_block(
         **columns,
     )
     return data.check(), np.arange(n) // driver.size
-
-
-def _by_episode(log: list[dict[str, Any]]) -> tuple[np.ndarray, dict[str, Any]]:
-    """The offsets and the columns, with each episode's rows together. It empties `log`."""
-    episodes, lengths, *flags = (
-        np.concatenate(x) for x in zip(*(e["ended"] for e in log if "ended" in e), strict=True)
-    )
-    order = np.argsort(episodes)
-    offsets, endings = np.append(0, np.cumsum(lengths[order])), np.array(flags)[:, order]
-    columns = _trees.map(
-        lambda x: np.empty((offsets[-1], *x.shape[1:]), x.dtype), log[0]["columns"]
-    )
-    together = max(1, _ROWS_AT_ONCE // len(log[0]["step"]))
-    while log:
-        entries, log[-together:] = log[-together:], []
-        rows = offsets[np.concatenate([e["episode"] for e in entries])]
-        rows += np.concatenate([e["step"] for e in entries])
-        for column, *values in _trees.leaves(columns, *(e["columns"] for e in entries)):
-            column[rows] = np.concatenate(values)
-    if columns["log_probs"] is None:
-        table, taken = columns["all_log_probs"], columns["actions"]
-        columns["log_probs"] = table.take(np.arange(len(taken)) * table.shape[1] + taken)
-    return offsets, columns | {"terminated": endings[0], "truncated": endings[1]}
-
-
-def _play(
-    driver: Driver, policy: Policy, n: int, horizon: int, seed: int, rng: np.random.Generator
-) -> list[dict[str, Any]]:
-    """The columns of each step taken, for `n` episodes.
-
-    Env j plays the episodes j, j + size, …, however long they take: keeping the first n to finish
-    would favour short ones. An env is idle between episodes, past the horizon and past its share.
-    """
-    episode, step = np.arange(driver.size), np.zeros(driver.size, dtype=np.int64)
-    live, view = episode < n, None
-    log: list[dict[str, Any]] = []
-    observations, actions = driver.reset(seed), None
-    while True:
-        rows = live.nonzero()[0]
-        if not len(rows):
-            if episode.min() >= n:
-                return log
-            observations, live, step[:] = driver.reset(None), episode < n, 0
-            continue
-        masks = driver.masks()
-        if masks is None and policy.needs_masks:
-            raise ValueError("this policy uses action masks; give the env an action_masks method")
-        starts = step == 0 if policy.memory > 1 else None
-        view = View.after(view, observations, masks, starts, policy.memory)
-        seen = view[rows]
-        distribution = policy.at(seen)
-        chosen = policy.shaped(distribution.sample(rng))
-        if actions is None:
-            actions = np.repeat(chosen[:1], driver.size, axis=0)
-        actions[rows] = chosen
-        if policy.needs_masks and masks is not None and (idle := ~live & masks.any(axis=1)).any():
-            actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
-        observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
-        table = listed(distribution)
-        in_table = table is not None and isinstance(distribution, Categorical) and chosen.ndim == 1
-        columns = {
-            "observations": seen.observations,
-            "masks": seen.masks,
-            "actions": chosen,
-            # Where the table holds it, one look-up at the end is far cheaper than one a step.
-            "log_probs": None if in_table else distribution.log_prob(chosen),
-            "all_log_probs": table,
-            "rewards": rewards[rows].astype(float, copy=False),
-        }
-        log.append({"episode": episode[rows], "step": step[rows], "columns": columns})
-        step += 1
-        over = rows[(terminated | truncated | (step == horizon))[rows]]
-        if len(over):
-            log[-1]["ended"] = (episode[over], step[over], terminated[over], truncated[over])
-            episode[over] += driver.size
-            live[over] = False
-        if len(begun := fresh.nonzero()[0]):
-            step[begun], live[begun] = 0, episode[begun] < n

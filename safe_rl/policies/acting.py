@@ -167,8 +167,10 @@ class Actor:
         Args:
             actions: As a distribution's `sample` gives them.
         """
-        shape = self.action_space.shape or ()
-        return actions.reshape(-1, *shape).astype(self.action_space.dtype, copy=False)
+        space = self.action_space
+        if actions.ndim > 1 or space.shape:
+            actions = actions.reshape(-1, *(space.shape or ()))
+        return actions.astype(space.dtype, copy=False)
 
     def check_spaces(
         self, observation_space: spaces.Space | None, action_space: spaces.Space | None

@@ -137,9 +137,9 @@ class Categorical(Movable):
             totals = np.cumsum(probs.T, axis=1)
             draw = rng.random(len(totals)) * totals[:, -1]
             return np.count_nonzero(totals[:, :-1] <= draw[:, None], axis=1).astype(np.int64)
-        passed = list(itertools.accumulate(probs))
+        passed = list(itertools.accumulate([probs[action] for action in range(self.size)]))
         draw = rng.random(probs.shape[1]) * passed.pop()
-        actions = np.zeros(len(draw), dtype=np.int64)
+        actions = (draw >= (passed.pop() if passed else np.inf)).astype(np.int64)
         for total in passed:
             actions += draw >= total
         return actions

@@ -35,7 +35,8 @@ class Search(ABC):
     def configured(self, options: dict[str, Any], device: str) -> "Search":
         """The search for one agent, with its `learner_kwargs` and its device."""
         if options or device not in ("auto", "cpu"):
-            raise ValueError("learner_kwargs and device go with search='sb3'; leave them out")
+            name = min(options, default="device")
+            raise ValueError(f"{name} is for the learner of search='sb3'; leave it out")
         return self
 
     def resumed(self, memory: dict[str, Any] | None, remaining: float) -> "Search":

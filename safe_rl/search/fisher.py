@@ -100,4 +100,6 @@ class Fisher:
             return self._summed(weights * self.times(step)) + ridge * step
 
         operator = LinearOperator((size, size), product, dtype=float)
-        return cg(operator, gradient, rtol=1e-3, maxiter=_ITERATIONS)[0]
+        with np.errstate(all="ignore"):  # F underflows where the policy is all but certain
+            solution = cg(operator, gradient, rtol=1e-3, maxiter=_ITERATIONS)[0]
+        return solution if np.isfinite(solution).all() else np.zeros(size)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,7 @@ def _iterations(env: str, relative: bool, seed: int) -> list[float]:
     rho_minus = "incumbent" if relative else BASELINE_VALUES[env]
     agent, seconds, sizes = srl.Daedalus("baseline", env, rho_minus, seed=seed), [], []
     with tempfile.TemporaryDirectory() as folder, _parallel.one_thread():
+        warnings.filterwarnings("ignore", "The agent has stalled")  # at the optimum
         for iteration in range(1, 206):
             began = time.process_time()
             agent.learn(total_episodes=100)

@@ -1,0 +1,136 @@
+"""The loop that steps a driver's envs with a policy. It is written for few calls a step."""
+
+from typing import Any
+
+import numpy as np
+
+from safe_rl import _trees
+from safe_rl.data.drivers import Driver
+from safe_rl.policies.base import Policy
+from safe_rl.policies.distributions import Categorical, listed
+from safe_rl.policies.view import View
+
+_ROWS_AT_ONCE = 1024
+_Entry = tuple[np.ndarray, int, dict[str, Any]]  # the episodes at a tick, the tick, their columns
+
+
+class _Schedule:
+    """Which episode each env plays.
+
+    Env j plays the episodes j, j + size, …, however long they take: keeping the first n to finish
+    would favour short ones. An env is idle between episodes, past the horizon and past its share.
+
+    Attributes:
+        rows: The envs that are not idle.
+        playing: Their episodes.
+        began: The tick at which each env's episode began.
+        endings: Episodes that have ended, with their first tick, their last and their two flags.
+    """
+
+    def __init__(self, size: int, n: int, horizon: int) -> None:
+        self._size, self._n, self._horizon = size, n, horizon
+        self._episode, self.began = np.arange(size), np.zeros(size, dtype=np.int64)
+        self.tick, self._due = 0, horizon
+        self.endings: list[tuple[Any, ...]] = []
+        self.restart()
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._episode.min() >= self._n)
+
+    def restart(self) -> None:
+        """Every env has been reset."""
+        self.live, self.began[:] = self._episode < self._n, self.tick
+        self._look()
+
+    def _look(self) -> None:
+        self.rows = self.live.nonzero()[0]
+        self.playing = self._episode[self.rows]
+
+    def advance(self, terminated: np.ndarray, truncated: np.ndarray, fresh: np.ndarray) -> None:
+        """Every env has been stepped; those in `fresh` now show an episode's first observation."""
+        self.tick += 1
+        ended = terminated | truncated
+        if self.tick == self._due:  # the earliest at which an episode could reach the horizon
+            ended |= self.began == self.tick - self._horizon
+            self._due = self._horizon + int(
+                self.began.min(initial=self.tick, where=self.live > ended)
+            )
+        over, begun = (ended & self.live).nonzero()[0], fresh.nonzero()[0]
+        if len(over):
+            episodes, flags = self._episode[over], (terminated[over], truncated[over])
+            self.endings.append((episodes, self.began[over], self.tick, *flags))
+            self._episode[over], self.live[over] = episodes + self._size, False
+        if len(begun):
+            self.began[begun], self.live[begun] = self.tick, self._episode[begun] < self._n
+        if len(over) or len(begun):
+            self._look()
+
+
+def play(
+    driver: Driver, policy: Policy, n: int, horizon: int, seed: int, rng: np.random.Generator
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The offsets and the columns of `n` episodes."""
+    schedule, view, memory = _Schedule(driver.size, n, horizon), None, policy.memory
+    log: list[_Entry] = []
+    observations, actions = driver.reset(seed), None
+    while True:
+        rows = schedule.rows
+        if not len(rows):
+            if schedule.finished:
+                return _by_episode(log, schedule.endings)
+            observations = driver.reset(None)
+            schedule.restart()
+            continue
+        masks = driver.masks()
+        if masks is None and policy.needs_masks:
+            raise ValueError("this policy uses action masks; give the env an action_masks method")
+        if masks is None and memory == 1:
+            seen = View(_trees.take(observations, rows))
+        else:
+            view = View.after(view, observations, masks, schedule.began == schedule.tick, memory)
+            seen = view[rows]
+        distribution = policy.at(seen)
+        chosen = policy.shaped(distribution.sample(rng))
+        if actions is None:
+            actions = np.repeat(chosen[:1], driver.size, axis=0)
+        actions[rows] = chosen
+        if policy.needs_masks and view and (idle := ~schedule.live & np.any(masks, axis=1)).any():
+            actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
+        observations, rewards, *flags = driver.step(actions, rows)
+        table = listed(distribution)
+        in_table = table is not None and type(distribution) is Categorical and chosen.ndim == 1
+        columns = {
+            "observations": seen.observations,
+            "masks": seen.masks,
+            "actions": chosen,
+            # Where the table holds it, one look-up at the end is far cheaper than one a step.
+            "log_probs": None if in_table else distribution.log_prob(chosen),
+            "all_log_probs": table,
+            "rewards": rewards[rows],
+        }
+        log.append((schedule.playing, schedule.tick, columns))
+        schedule.advance(*flags)
+
+
+def _by_episode(
+    log: list[_Entry], endings: list[tuple[Any, ...]]
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """The offsets and the columns, with each episode's rows together. It empties `log`."""
+    episodes, firsts, lasts, *flags = zip(*endings, strict=True)
+    order = np.argsort(np.concatenate(episodes))
+    first, terminated, truncated = (np.concatenate(x)[order] for x in (firsts, *flags))
+    lengths = np.repeat(lasts, list(map(len, episodes)))[order] - first
+    offsets = np.append(0, np.cumsum(lengths))
+    columns = _trees.map(lambda x: np.empty((offsets[-1], *x.shape[1:]), x.dtype), log[0][2])
+    columns["rewards"], at_tick_0 = np.empty(offsets[-1]), offsets[:-1] - first
+    together = max(1, _ROWS_AT_ONCE // len(log[0][0]))
+    while log:
+        (playing, ticks, parts), log[-together:] = zip(*log[-together:], strict=True), []
+        rows = at_tick_0[np.concatenate(playing)] + np.repeat(ticks, list(map(len, playing)))
+        for column, *values in _trees.leaves(columns, *parts):
+            column[rows] = np.concatenate(values)
+    if columns["log_probs"] is None:
+        table, taken = columns["all_log_probs"], columns["actions"]
+        columns["log_probs"] = table.take(np.arange(len(taken)) * table.shape[1] + taken)
+    return offsets, columns | {"terminated": terminated, "truncated": truncated}
