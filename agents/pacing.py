@@ -6,7 +6,7 @@ from safe_rl.gate import Decision
 from safe_rl.gate.floors import Tally
 from safe_rl.returns import ReturnSpec
 
-FEWEST, FIRST = 12, 24
+FEWEST, FIRST = 6, 24
 _MOST_STEPS = 100_000  # an iteration's
 _GROWTH = 1.5
 _UNSEEN, _NOISE = 1.6, 2.0

@@ -21,7 +21,7 @@ from safe_rl.search.ppo import settings
 _BATCHES, _WINDOW, _WINDOW_BYTES = 2, (3000, 24_000), 256e6
 # Where nearly all returns are the same: how many other episodes it keeps, within how many steps,
 # and how much longer it waits between updates.
-_RARE_KEPT, _LONGEST_WINDOW, _RARE_PATIENCE = 200, 100_000, 6
+_RARE_KEPT, _LONGEST_WINDOW, _RARE_PATIENCE = 200, 100_000, 12
 
 
 class PPOSearch(Search):

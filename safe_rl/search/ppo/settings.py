@@ -12,7 +12,7 @@ from safe_rl import _checks
 # Where these differ from PPO's own, it is because the learner sees many steps at once.
 DEFAULTS: dict[str, Any] = {
     "learning_rate": 1e-3,
-    "n_steps": 1024,
+    "n_steps": 512,
     "batch_size": 512,
     "n_epochs": 10,
     "gamma": 0.99,

@@ -15,7 +15,7 @@ from safe_rl.search.ppo.scaling import Scaling, Weights
 
 _CRITIC = ("mlp_extractor.value_net.", "value_net.")
 _ROWS_FOR_SCALING = 4096
-_CRITIC_ROUNDS, _FIRST_CRITIC_ROUNDS = 1, 5
+_CRITIC_ROUNDS, _FIRST_CRITIC_ROUNDS = 2, 5
 _CRITIC_SHARE = 0.5
 _MOST_FRESH = 8000
 
