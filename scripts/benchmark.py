@@ -19,6 +19,7 @@ from experiments import (
 
 PARTS = {
     "levels": levels.levels,
+    "curve": levels.curve,
     "toy-text": toy_text.toy_text,
     "fine-tuning": fine_tuning.fine_tuning,
     "learning": learning.learning,

@@ -12,6 +12,7 @@ import numpy as np
 import safe_rl as srl
 from experiments.trials import Study
 from safe_rl.policies.sb3 import zoo
+from safe_rl.report import plots
 from safe_rl.returns import of_env
 
 LANDER, HOPPER = "LunarLander-v3", "Hopper-v5"
@@ -139,6 +140,16 @@ def levels(study: Study) -> bool:
     rows.append(["Geometric mean over PPO's, without Hopper", "", "", *cells, met])
     header = ["Environment", "Level", "PPO", "`SafePPO`", '`"initial"`, 5%', "Time a step"]
     return study.table("levels", header, rows)
+
+
+def curve(study: Study) -> None:
+    """The README's example, and its figure."""
+    _one_thread()
+    agent = srl.SafePPO("MlpPolicy", "CartPole-v1", seed=0).learn(study.size(5000, 100_000))
+    plots.save(
+        plots.learning_curve(agent.history, "SafePPO on CartPole-v1"), study.out / "safeppo.png"
+    )
+    print(agent.summary())
 
 
 def _steps(runs: np.ndarray) -> str:

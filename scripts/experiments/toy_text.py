@@ -51,7 +51,7 @@ def toy_text(study: Study) -> bool:
     """The steps to close half the gap between the starting policy and the optimum."""
     rows = []
     for name in ENVS[: study.size(1, None)]:
-        runs = np.array(study.map(run, [(name, seed) for seed in study.seeds(1, 5)], name))
+        runs = np.array(study.map(run, [(name, seed) for seed in study.seeds(1, 3)], name))
         first, last, best, half, steps = np.median(runs, axis=0)
         values = (f"{value:.4g}" for value in (first, best))
         thousands = (f"{n / 1000:,.0f}" for n in (half, runs[:, 3].max(), steps))
