@@ -27,6 +27,7 @@ LEVELS = {
     HOPPER: (1000, None, 1_000_000),
 }
 _IN_THE_ZOO = {"InvertedPendulum-v5": "InvertedPendulum-v2", HOPPER: "Hopper-v4"}
+_ZOO_RUN = 1_000_000  # the most steps that rl-zoo gives PPO on any of these
 _GIVE_UP, _SPACING, _EPISODES = 3_000_000, 1.07, 50
 
 
@@ -120,8 +121,10 @@ def levels(study: Study) -> bool:
     rows, ratios, costs = [], [], []
     for env, (level, most, most_initial) in list(LEVELS.items())[: study.size(1, None)]:
         seeds = study.seeds(1, 5)
-        plain = np.array(study.map(ppo_steps, [(env, seed) for seed in seeds], f"{env} PPO"))
+        few = study.seeds(1, 3) if env == LANDER else seeds  # each takes about a million steps
+        plain = np.array(study.map(ppo_steps, [(env, seed) for seed in few], f"{env} PPO"))
         row, met, ratio = [env, level, _steps(plain)], True, []
+        plain = np.minimum(plain, _ZOO_RUN)  # PPO gets the benefit of the doubt
         for initial, limit in ((False, most), (True, most_initial)):
             if env == HOPPER and not initial:
                 row.append("")
@@ -154,4 +157,4 @@ def curve(study: Study) -> None:
 
 def _steps(runs: np.ndarray) -> str:
     low, middle, high = np.sort(runs[:, 0])[[0, len(runs) // 2, -1]] / 1000
-    return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})".replace("inf", "never")
+    return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})".replace("inf", "not reached")
