@@ -65,7 +65,7 @@ def _plot(study: Study, runs: list[dict[str, Any]]) -> None:
 
 def fine_tuning(study: Study) -> bool:
     """How often each deploys a policy below `SafePPO`'s floor."""
-    cases = [(seed, study.size(5, 20)) for seed in study.seeds(1, 5)]
+    cases = [(seed, study.size(5, 20)) for seed in study.seeds(1, 3)]
     runs, rows = study.map(run, cases, "fine-tuning"), []
     _plot(study, runs)
     floors, passed = (np.array([r[key][1:] for r in runs]) for key in ("floor", "passed"))

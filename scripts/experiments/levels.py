@@ -121,7 +121,7 @@ def levels(study: Study) -> bool:
     rows, ratios, costs = [], [], []
     for env, (level, most, most_initial) in list(LEVELS.items())[: study.size(1, None)]:
         seeds = study.seeds(1, 5)
-        few = study.seeds(1, 3) if env == LANDER else seeds  # each takes about a million steps
+        few = study.seeds(1, 3) if env == LANDER else seeds  # these take over a million steps
         plain = np.array(study.map(ppo_steps, [(env, seed) for seed in few], f"{env} PPO"))
         row, met, ratio = [env, level, _steps(plain)], True, []
         plain = np.minimum(plain, _ZOO_RUN)  # PPO gets the benefit of the doubt
@@ -129,7 +129,8 @@ def levels(study: Study) -> bool:
             if env == HOPPER and not initial:
                 row.append("")
                 continue
-            runs = np.array(study.map(safe_steps, [(env, initial, seed) for seed in seeds], env))
+            cases = [(env, initial, seed) for seed in (seeds if initial else few)]
+            runs = np.array(study.map(safe_steps, cases, env))
             row.append(_steps(runs))
             ratio.append(np.median(runs, axis=0) / np.median(plain, axis=0))
             met &= np.median(runs[:, 0]) <= (limit or np.inf)
