@@ -34,7 +34,7 @@ from safe_rl.search.goal import Goal
 from safe_rl.search.ppo.settings import OPTIMISER
 
 if TYPE_CHECKING:
-    from stable_baselines3 import PPO
+    from stable_baselines3.common.base_class import BaseAlgorithm
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.type_aliases import MaybeCallback
 
@@ -428,7 +428,7 @@ class Daedalus:
         self._search.check(self.policy)
         self._source, self._vec_env = source, None
 
-    def to_sb3(self) -> "PPO":
+    def to_sb3(self) -> "BaseAlgorithm":
         """The running policy as a plain SB3 model; see `Policy.to_sb3`."""
         return self.policy.to_sb3()
 

@@ -121,6 +121,9 @@ def layout(space: spaces.Space) -> Any:
 
 def batched(space: spaces.Space, observations: Any) -> tuple[_trees.Tree, bool]:
     """The observations as a batch of arrays, and whether they came as one."""
+    is_array = isinstance(observations, np.ndarray) and observations.dtype.kind in "biuf"
+    if is_array and observations.shape == space.shape:  # a server's usual call
+        return observations[None], False
     try:
         tree = _trees.map(lambda _, leaf: np.asarray(leaf), space, observations)
     except (KeyError, IndexError, TypeError, ValueError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import ARS, QRDQN, TQC, TRPO, MaskablePPO, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, MaskablePPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete, InvalidActionEnvMultiDiscrete
 from scipy import stats
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3, HerReplayBuffer
@@ -175,7 +175,6 @@ def test_refusals():
     for model, message in (
         (greedy, "epsilon="),
         (TD3("MlpPolicy", "Pendulum-v1", buffer_size=1), "noise="),
-        (RecurrentPPO("MlpLstmPolicy", "CartPole-v1"), "recurrent"),
         (changed, "cannot be copied"),
         (__file__, "not an SB3 model"),
     ):

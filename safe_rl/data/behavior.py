@@ -10,9 +10,11 @@ from gymnasium import spaces
 
 from safe_rl import _spaces
 from safe_rl.data.ragged import Ragged
+from safe_rl.policies import point
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution, listed
 from safe_rl.policies.tabular import probability_table
+from safe_rl.policies.view import View
 
 Data = TypeVar("Data", bound=Ragged)
 _AGREEMENT = 2e-4  # nats: batch size alone moves a network's log-probabilities by about 2e-5
@@ -37,6 +39,8 @@ def tables(policy: Policy) -> dict[str, np.ndarray]:
 def readable(policy: Policy, data: Data) -> Data:
     """`data` with observations shaped for `policy`, or an error that says why it cannot be."""
     policy.check_spaces(data.observation_space, data.action_space)
+    if policy._is_a_point or np.isclose(data.log_probs.max(initial=0), point.LOG_DENSITY):
+        raise ValueError(point.REFUSAL)
     if data.observations is None or data.actions is None:
         raise ValueError(
             "scoring a policy needs the log's obs and action columns; add them, "
@@ -110,7 +114,19 @@ def replay(policy: Policy, data: Ragged) -> Iterator[tuple[slice, Distribution]]
     """The policy's distributions at the logged steps, a block of rows at a time."""
     data = readable(policy, data)
     for rows in policy.row_blocks(data.observations):
-        yield rows, policy.at(data.view(rows, policy.memory))
+        yield rows, policy.at(view(policy, data, rows))
+
+
+def view(policy: Policy, data: Ragged, rows: slice = slice(None)) -> View:
+    """What the policy sees at some logged steps, with any recurrent state replayed."""
+    steps = data.steps if policy._has_state else None
+    return policy._replaying(data.observations, data.masks, steps, rows)
+
+
+def is_own_point(policy: Policy | str, data: Ragged) -> bool:
+    """Whether a deterministic continuous policy wrote the log, which then tests that one alone."""
+    is_point = isinstance(policy, Policy) and policy._is_a_point
+    return is_point and bool((data.behaviors == tag(policy)).all())  # type: ignore[arg-type]
 
 
 def declare(data: Data, behavior: Policy | str) -> Data:

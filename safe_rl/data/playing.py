@@ -71,7 +71,7 @@ def play(
     driver: Driver, policy: Policy, n: int, horizon: int, seed: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The offsets and the columns of `n` episodes."""
-    schedule, view, memory = _Schedule(driver.size, n, horizon), None, policy.memory
+    schedule, view, has_state = _Schedule(driver.size, n, horizon), None, policy._has_state
     log: list[_Entry] = []
     observations, actions = driver.reset(seed), None
     while True:
@@ -85,10 +85,10 @@ def play(
         masks = driver.masks()
         if masks is None and policy.needs_masks:
             raise ValueError("this policy uses action masks; give the env an action_masks method")
-        if masks is None and memory == 1:
+        if masks is None and not has_state:
             seen = View(_trees.take(observations, rows))
         else:
-            view = View.after(view, observations, masks, schedule.began == schedule.tick, memory)
+            view = policy._stepping(view, observations, masks, schedule.began == schedule.tick)
             seen = view[rows]
         distribution = policy.at(seen)
         chosen = policy.shaped(distribution.sample(rng))

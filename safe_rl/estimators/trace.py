@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from safe_rl.data.behavior import replay
+from safe_rl.data.behavior import is_own_point, replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution
@@ -105,6 +105,8 @@ def _largest(candidate: np.ndarray, behavior: np.ndarray) -> np.ndarray:
 
 def trace(candidate: Candidate, data: Episodes) -> Trace:
     """Score a candidate on logged episodes, in bounded memory."""
+    if is_own_point(candidate, data):
+        return Trace(data, np.zeros(len(data.rewards)))
     if isinstance(candidate, str):
         result = _from_columns(candidate, data)
     else:

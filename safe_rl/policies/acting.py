@@ -1,5 +1,8 @@
 """What a policy does: draw actions, and give their probabilities."""
 
+import dataclasses
+import functools
+import os
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +16,16 @@ from safe_rl._trees import Batch, Tree
 from safe_rl._types import Observation, RngLike
 from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.view import View, blocks
+
+
+@functools.cache
+def _unseeded(process: int) -> np.random.Generator:
+    return np.random.default_rng()
+
+
+def _generator(rng: RngLike) -> np.random.Generator:
+    """Seeding one from the system costs as much as a small network. A forked child gets its own."""
+    return _unseeded(os.getpid()) if rng is None else np.random.default_rng(rng)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class Actor:
 
     memory: int = 1
     needs_masks: bool = False
+    deterministic: bool = False
+    _recurrent: tuple[Any, ...] = ()  # the recurrent networks that it holds
     _open_ended: bool = False  # its Discrete spaces were read off a log, and may be too small
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -88,12 +103,13 @@ class Actor:
             taken = taken.reshape(1, -1)
         if taken.shape[:1] != (n,):
             raise ValueError(f"got {n} observations and actions of shape {taken.shape}")
-        if self.memory > 1 and steps is None:
-            raise ValueError("this policy stacks frames; pass whole episodes and their steps=")
+        if self._has_state and steps is None:
+            raise ValueError(
+                "this policy stacks frames or is recurrent; pass whole episodes and their steps="
+            )
         masks, steps, result = self._masks(action_masks, n), np.asarray(steps), np.empty(n)
         for rows in self.row_blocks(batch):
-            view = View.of_rows(batch, masks, steps, rows, self.memory)
-            result[rows] = self.at(view).log_prob(taken[rows])
+            result[rows] = self.at(self._replaying(batch, masks, steps, rows)).log_prob(taken[rows])
         return result
 
     def act(
@@ -117,7 +133,7 @@ class Actor:
         view, was_batch = self._view(observation, state, None, action_masks)
         distribution = self.at(view)
         actions = self._draw(distribution, view, rng)
-        log_prob, state = distribution.log_prob(actions), view if self.memory > 1 else None
+        log_prob, state = distribution.log_prob(actions), view if self._has_state else None
         if was_batch:
             return Step(actions, log_prob, state)
         return Step(actions[0] if actions.ndim > 1 else int(actions[0]), float(log_prob[0]), state)
@@ -138,11 +154,11 @@ class Actor:
             observation: One observation, or a batch.
             state: What the previous call returned.
             episode_start: Which rows of the batch begin an episode.
-            deterministic: Ignored with a warning, because the policy that was certified samples.
+            deterministic: Changes nothing, since it acts as it was tested. One that samples warns.
             action_masks: As in `act`.
             rng: A seed or a generator.
         """
-        if deterministic and not vars(self).get("_warned"):
+        if deterministic and not self.deterministic and not vars(self).get("_warned"):
             self._warned = True
             warnings.warn(
                 "deterministic=True is ignored: the guarantee covers only the policy that samples "
@@ -151,7 +167,7 @@ class Actor:
             )
         view, was_batch = self._view(observation, state, episode_start, action_masks)
         actions = self._draw(self.at(view), view, rng)
-        return actions if was_batch else actions[0], view if self.memory > 1 else None
+        return actions if was_batch else actions[0], view if self._has_state else None
 
     def row_blocks(self, observations: Batch) -> list[slice]:
         """Slices that cover a batch in pieces that this policy can score in bounded memory.
@@ -206,9 +222,42 @@ class Actor:
 
     def _view(self, observation: Tree, state: Any, starts: Any, masks: Any) -> tuple[View, bool]:
         observations, was_batch = _spaces.batched(self.observation_space, observation)
-        masks = self._masks(masks, len(View(observations)))
+        masks = self._masks(masks, 0 if masks is None else len(View(observations)))
         starts = False if starts is None else starts
-        return View.after(state, observations, masks, starts, self.memory), was_batch
+        return self._stepping(state, observations, masks, starts), was_batch
+
+    @property
+    def _has_state(self) -> bool:
+        return self.memory > 1 or bool(self._recurrent)
+
+    @property
+    def _is_a_point(self) -> bool:
+        """Whether its actions have neither a probability nor a density."""
+        return self.deterministic is True and isinstance(self.action_space, spaces.Box)
+
+    def _stepping(self, previous: View | None, observations: Tree, masks: Any, starts: Any) -> View:
+        """The view one step after `previous`; the rows marked in `starts` begin an episode."""
+        view = View.after(previous, observations, masks, starts, self.memory)
+        if not self._recurrent:
+            return view
+        if previous is not None and not (isinstance(previous, View) and len(previous) == len(view)):
+            raise ValueError("state is not what the last call for these envs returned; pass that")
+        before, states = (previous and previous.states) or {}, {}
+        for network in self._recurrent:
+            state = before.get(network.fingerprint)
+            state = state if state is None else np.where(np.reshape(starts, (-1, 1, 1)), 0, state)
+            states[network.fingerprint] = network.stepped(view, state)
+        return dataclasses.replace(view, states=states)
+
+    def _replaying(self, observations: Tree, masks: Any, steps: Any, rows: slice) -> View:
+        """The view at some rows of a table that holds whole episodes, one after another."""
+        if not self._recurrent:
+            return View.of_rows(observations, masks, steps, rows, self.memory)
+        start, stop, _ = rows.indices(len(steps))
+        rows = slice(start - steps[start], stop)
+        view = View.of_rows(observations, masks, steps, rows, self.memory)
+        states = {n.fingerprint: n.replayed(view, steps[rows]) for n in self._recurrent}
+        return dataclasses.replace(view, states=states)[steps[start] :]
 
     def _masks(self, masks: Any, n: int) -> np.ndarray | None:
         if masks is None:
@@ -224,7 +273,7 @@ class Actor:
         return masks.reshape(n, -1)
 
     def _draw(self, distribution: Distribution, view: View, rng: RngLike) -> np.ndarray:
-        actions = self.shaped(distribution.sample(np.random.default_rng(rng)))
+        actions = self.shaped(distribution.sample(_generator(rng)))
         if view.masks is not None and _spaces.forbidden(self.action_space, actions, view.masks):
             warnings.warn(
                 "the policy drew an action that action_masks forbids: all or part of it was built "

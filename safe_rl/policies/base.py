@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import importlib
 import json
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
@@ -10,13 +11,13 @@ import numpy as np
 
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._types import CustomObjects, PathLike, SB3Model
-from safe_rl.policies import probes
+from safe_rl.policies import point, probes
 from safe_rl.policies.acting import Actor
 from safe_rl.policies.acting import Step as Step
 from safe_rl.policies.probes import probe_inputs as probe_inputs
 
 if TYPE_CHECKING:
-    from stable_baselines3 import PPO
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
 _MARKS = ("fitted_on", "env_recipe")
 
@@ -31,6 +32,7 @@ class Policy(Actor):
     Attributes:
         memory: How many of the latest observations it reads.
         needs_masks: Whether it must be told which actions are allowed.
+        deterministic: Whether it is known always to take one action in a given situation.
         fitted_on: The episodes that it is known to depend on, which a gate will not test it on.
         env_recipe: For a policy from an rl-zoo run, how that run built its env.
 
@@ -51,6 +53,10 @@ class Policy(Actor):
     _lacks_statistics: bool = False  # holds an SB3 network, but no VecNormalize statistics
 
     def _built_from(self, *parts: "Policy") -> None:
+        if any(part._is_a_point for part in parts):
+            raise ValueError(point.REFUSAL)
+        networks = {n.fingerprint: n for part in parts for n in part._recurrent}
+        self._recurrent = tuple(networks.values())
         self.memory = max(part.memory for part in parts)
         self.needs_masks = any(part.needs_masks for part in parts)
         self.fitted_on = identity.merge(*(part.fitted_on for part in parts))
@@ -152,10 +158,10 @@ class Policy(Actor):
         """
         _archive.save(path, "policy", self.to_state())
 
-    def to_sb3(self, *, device: str = "auto") -> "PPO":
+    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
         """A plain SB3 model that samples alike, from raw observations. It has no env.
 
-        Only its `predict(deterministic=False)` is what a gate certified.
+        Call its `predict` with `deterministic=policy.deterministic`: only that was tested.
 
         Args:
             device: As in SB3.
@@ -164,6 +170,14 @@ class Policy(Actor):
             f"a {type(self).__name__} is not an SB3 network; train with SafePPO or search='sb3' "
             "to get one, or serve this policy's own predict"
         )
+
+    def export(self, path: PathLike) -> None:
+        """Write an ONNX model that acts alike on raw observations. It needs the `onnx` extra.
+
+        Args:
+            path: The file to write, such as "policy.onnx".
+        """
+        importlib.import_module("safe_rl.policies.onnx").export(self, path)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.fingerprint}>"

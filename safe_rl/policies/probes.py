@@ -7,6 +7,8 @@ from gymnasium import spaces
 
 from safe_rl import _spaces, _trees
 from safe_rl.policies.acting import Actor
+from safe_rl.policies.distributions import Distribution
+from safe_rl.policies.point import Point
 from safe_rl.policies.view import View
 
 _PROBES = 32
@@ -18,7 +20,7 @@ def probe_inputs(policy: Actor) -> tuple[View, np.ndarray]:
     observations = _trees.map(_spread, policy.observation_space)
     width = _spaces.choices(policy.action_space)
     masks = np.ones((_PROBES, width), dtype=bool) if policy.needs_masks else None
-    view = View.of_rows(observations, masks, np.arange(_PROBES), slice(None), policy.memory)
+    view = policy._replaying(observations, masks, np.arange(_PROBES), slice(None))
     return view, _spread(policy.action_space)
 
 
@@ -26,7 +28,14 @@ def probe(policy: Actor, *, whole: bool) -> np.ndarray:
     """The log-probabilities of those actions, from one batch if `whole`, else from several."""
     view, actions = probe_inputs(policy)
     pieces = [slice(None)] if whole else _pieces(probe_bytes(policy) // _PROBES)
-    return np.concatenate([policy.at(view[rows]).log_prob(actions[rows]) for rows in pieces])
+    return np.concatenate([_shown(policy.at(view[rows]), actions[rows]) for rows in pieces])
+
+
+def _shown(distribution: Distribution, actions: np.ndarray) -> np.ndarray:
+    """Any two points would give those actions the same probability, 0, so they show their own."""
+    if isinstance(distribution, Point):
+        return distribution.actions.astype(float).ravel()
+    return distribution.log_prob(actions)
 
 
 def probe_bytes(policy: Actor) -> int:

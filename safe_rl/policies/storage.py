@@ -21,6 +21,7 @@ _CLASSES: dict[str, type[Policy]] = {
     kind.__name__: kind
     for kind in (TabularPolicy, LinearPolicy, MlpPolicy, AdjustedPolicy, Mixture, Shifted, Masked)
 }
+_NETWORKS = {"SB3Policy": "policy", "RecurrentPolicy": "recurrent"}  # and their modules
 
 
 def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) -> Policy:
@@ -99,10 +100,10 @@ class _Reader:
             state["observation_space"], state["action_space"] = both
         if stored["custom"]:
             return self._custom(name, state)
-        if name != "SB3Policy":
+        if name not in _NETWORKS:
             return _CLASSES[name]._from_state(state, self._custom_objects)
         with Allowance(state).network():
-            return _sb3("policy").SB3Policy._from_state(state, self._custom_objects)
+            return getattr(_sb3(_NETWORKS[name]), name)._from_state(state, self._custom_objects)
 
     def _custom(self, name: str, state: dict[str, Any]) -> Policy:
         if name not in self._custom_objects:

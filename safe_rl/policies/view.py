@@ -19,18 +19,22 @@ class View:
         frames: For policies with memory, the latest observations, shape (n, memory, ...), the
             current one last. Those from before the episode began hold anything.
         steps: With `frames`, how many steps of its episode came before each situation.
+        states: For each recurrent network by its fingerprint, its state after these observations.
     """
 
     observations: Tree
     masks: np.ndarray | None = None
     frames: Tree = None
     steps: np.ndarray | None = None
+    states: dict[str, np.ndarray] | None = None
 
     def __len__(self) -> int:
+        if isinstance(self.observations, np.ndarray):
+            return len(self.observations)
         return len(_trees.leaves(self.observations)[0])
 
     def __getitem__(self, index: Any) -> "View":
-        if self.masks is None and self.frames is None:
+        if self.masks is None and self.frames is None and self.states is None:
             return View(_trees.take(self.observations, index))
         return View(*[None if x is None else _trees.take(x, index) for x in vars(self).values()])
 
@@ -52,7 +56,9 @@ class View:
         """The view one step after `previous`; the rows marked in `starts` begin an episode."""
         if memory == 1:
             return cls(observations, masks)
-        kept = previous and _trees.leaves(previous.frames)[0].shape[1]
+        kept = (
+            previous and previous.frames is not None and _trees.leaves(previous.frames)[0].shape[1]
+        )
         if previous is None or previous.steps is None or kept != memory:
             frames = _trees.map(lambda now: np.repeat(now[:, None], memory, 1), observations)
             return cls(observations, masks, frames, np.zeros(len(cls(observations)), dtype=int))

@@ -13,7 +13,10 @@ from safe_rl.search.base import Search
 from safe_rl.search.goal import Goal, Proposal
 
 _WEIGHTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-_STAGE = "More episodes may cover a mixture, and a staged rollout needs no cover."
+_STAGE = (
+    "More episodes may cover a mixture. Running the candidate in a simulator (run_candidate=True, "
+    "--run-candidate) and a staged rollout need no cover."
+)
 
 
 class Blend(Search):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _parallel
+from safe_rl.data import behavior
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace, ratios
@@ -53,7 +54,7 @@ class Objective:
 
     def __init__(self, policy: Parametric, data: Episodes, goal: Goal) -> None:
         self.data, self.goal, self.size = data, goal, policy.n_parameters
-        self._near = policy.neighbourhood(data.view(slice(None), policy.memory))
+        self._near = policy.neighbourhood(behavior.view(policy, data))
         self._start = self._near.at()
 
     def trace(self, step: np.ndarray, mixing: float, *, full: bool = True) -> Trace:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from safe_rl.data import behavior
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, ratios
 from safe_rl.policies import network
@@ -43,7 +44,7 @@ def _directions(
     """
     inputs, log_probs, slopes = [], [], []
     for rows in pieces(policy, train):
-        near = policy.neighbourhood(train.view(rows, policy.memory))
+        near = policy.neighbourhood(behavior.view(policy, train, rows))
         here = near.at()
         inputs.append(near.inputs)
         log_probs.append(here.log_prob(train.actions[rows]))
@@ -78,7 +79,7 @@ def _forecaster(
     cuts, folds = pieces(policy, data), np.repeat(folds, data.lengths)
 
     def line(rows: slice) -> tuple[Movable, np.ndarray]:
-        near = policy.neighbourhood(data.view(rows, policy.memory))
+        near = policy.neighbourhood(behavior.view(policy, data, rows))
         here, push = near.at(), network.pushforward(near.layers, near.inputs)
         change = np.zeros((len(folds[rows]), here.size), order="F")
         for fold, direction in enumerate(by_fold):

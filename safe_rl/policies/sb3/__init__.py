@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def from_sb3(
     model: SB3Model | PathLike,
     *,
+    deterministic: bool = False,
     vec_normalize: "VecNormalize | PathLike | Literal[False] | None" = None,
     epsilon: float | None = None,
     noise: float | None = None,
@@ -27,6 +28,8 @@ def from_sb3(
     Args:
         model: A model, a path to its zip, or an rl-zoo run folder. Files of SB3 hold pickles,
             so load only those that you trust.
+        deterministic: Take exactly the actions of `model.predict(deterministic=True)`. With Box
+            actions, only `run_candidate=True` and a staged rollout can then test it.
         vec_normalize: A VecNormalize or a path to one. By default it is the live model's, the
             run's or the one saved beside the zip. False says that the model takes raw observations.
         epsilon: For DQN, QR-DQN and ARS, the chance of a uniform action; 0 means greedy.
@@ -44,7 +47,9 @@ def from_sb3(
     """
     from safe_rl.policies.sb3.convert import convert
 
-    return convert(model, vec_normalize, epsilon, noise, frame_stack, custom_objects or {})
+    return convert(
+        model, vec_normalize, epsilon, noise, frame_stack, custom_objects or {}, deterministic
+    )
 
 
 def as_policy(policy: PolicyLike) -> Policy:

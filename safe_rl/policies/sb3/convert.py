@@ -5,13 +5,15 @@ import warnings
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from safe_rl import _archive
+from safe_rl import _archive, _checks
 from safe_rl.environment.wrappers import is_a, shell
 from safe_rl.policies.base import probe_inputs
 from safe_rl.policies.sb3 import files, inputs, normalisers, zoo
-from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3.network import Blueprint, is_recurrent
 from safe_rl.policies.sb3.policy import SB3Policy
+from safe_rl.policies.sb3.recurrent import RecurrentPolicy
 
 
 def convert(
@@ -21,8 +23,13 @@ def convert(
     noise: float | None,
     frame_stack: int | None,
     custom_objects: dict[str, Any],
+    deterministic: bool,
 ) -> SB3Policy:
     """`from_sb3`."""
+    if _checks.flag("deterministic", deterministic) and (epsilon or noise is not None):
+        raise ValueError("a deterministic policy has no epsilon or noise; pass one or the other")
+    if noise == 0:
+        raise ValueError("noise must be positive; for none at all, pass deterministic=True")
     live, run = not isinstance(model, str | os.PathLike), None
     if live:
         if not hasattr(model, "policy_class"):
@@ -41,7 +48,9 @@ def convert(
         normaliser = files.read_pickle(_archive.existing(normaliser))
     raw = normaliser is None or normaliser is False
     statistics = None if raw else inputs.statistics_of(normaliser)
-    policy = SB3Policy(
+    if deterministic:
+        epsilon, noise = (None, 0.0) if isinstance(blueprint.action_space, Box) else (0.0, None)
+    policy = (RecurrentPolicy if is_recurrent(blueprint.kind) else SB3Policy)(
         blueprint, statistics, depth if frame_stack is None else frame_stack, epsilon, noise
     )
     if run:
@@ -71,6 +80,9 @@ def _stack_over_normaliser(env: Any) -> int:
 
 def _check_copy(policy: SB3Policy, original: Any) -> None:
     view, training = probe_inputs(policy)[0], original.training
+    view = (
+        policy._stepping(None, view.observations, view.masks, True) if policy._recurrent else view
+    )
     original.set_training_mode(False)
     try:
         pairs = zip(policy.outputs(view), policy.outputs(view, original), strict=True)

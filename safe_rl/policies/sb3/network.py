@@ -34,10 +34,6 @@ class Blueprint:
         from stable_baselines3.common.policies import ActorCriticPolicy
 
         kind, given = attributes["policy_class"], attributes.get("policy_kwargs") or {}
-        if any("Recurrent" in base.__name__ for base in kind.__mro__):
-            raise ValueError(
-                "recurrent policies are not supported yet; use a feed-forward one on stacked frames"
-            )
         kwargs = {key: value for key, value in given.items() if key not in _TRAINING_ONLY}
         if kwargs.get("sde_net_arch", 0) is None:
             del kwargs["sde_net_arch"]
@@ -91,6 +87,11 @@ class Blueprint:
         kind, kwargs = (_decode(state[key], custom_objects) for key in ("kind", "kwargs"))
         observations, actions = map(_spaces.from_state, state["spaces"])
         return cls(kind, kwargs, observations, actions, state["weights"])
+
+
+def is_recurrent(kind: type) -> bool:
+    """Whether it is one of RecurrentPPO's networks."""
+    return any(base.__name__ == "RecurrentActorCriticPolicy" for base in kind.__mro__)
 
 
 def is_ars(kind: type) -> bool:

@@ -7,30 +7,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import (
-    ActorCriticCnnPolicy,
-    ActorCriticPolicy,
-    BaseModel,
-    MultiInputActorCriticPolicy,
-)
 
 from safe_rl import _checks, _trees
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored
 from safe_rl.policies.gaussian import Gaussian, centre_and_radius
-from safe_rl.policies.sb3 import inputs
-from safe_rl.policies.sb3.network import Blueprint, is_ars
+from safe_rl.policies.point import Point
+from safe_rl.policies.sb3 import inputs, outputs
+from safe_rl.policies.sb3.network import Blueprint
 from safe_rl.policies.view import View, blocks
 
 if TYPE_CHECKING:
-    from stable_baselines3 import PPO
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
-_PLAIN = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
+_FEW = 16  # rows, which are never cut into blocks
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
 
 
 class SB3Policy(Policy):
-    """Built by `from_sb3`."""
+    """Built by `from_sb3`. With an `epsilon` or a `noise` of 0, it is SB3's deterministic one."""
 
     def __init__(
         self,
@@ -44,67 +39,87 @@ class SB3Policy(Policy):
         space = inputs.unstacked(blueprint.observation_space, self.memory)
         super().__init__(space, blueprint.action_space)
         self.blueprint, self._statistics, self._network = blueprint, statistics, blueprint.build()
+        self._shortcut = outputs.shortcut(self._network)
         self._lacks_statistics = statistics is None
         self.needs_masks = any("Maskable" in base.__name__ for base in blueprint.kind.__mro__)
         self.epsilon = (
             None if epsilon is None else _checks.fraction("epsilon", epsilon, closed=True)
         )
         self.noise = None if noise is None else _checks.finite("noise", noise)
+        self.deterministic = 0 in (self.epsilon, self.noise)
         self._check_randomness()
 
     def _check_randomness(self) -> None:
         network, actions = self._network, self.action_space
-        if self.epsilon is not None and not isinstance(actions, spaces.Discrete):
+        is_box = isinstance(actions, spaces.Box)
+        if self.epsilon is not None and (is_box or (self.epsilon and actions.shape)):
             raise ValueError("epsilon goes with Discrete actions; for a Box, pass noise=")
-        if self.noise is not None and not (isinstance(actions, spaces.Box) and self.noise > 0):
+        if self.noise is not None and not (is_box and self.noise >= 0):
             raise ValueError(
-                "noise goes with Box actions, and must be positive for actions to have a density; "
-                "pass a small one such as 0.01, or epsilon= for Discrete actions"
+                "noise goes with Box actions, and must be positive; otherwise pass epsilon="
             )
-        stochastic = hasattr(network, "get_distribution") or _has_gaussian_actor(network)
-        if not stochastic and self.epsilon is None and self.noise is None:
+        if not outputs.is_stochastic(network) and self.epsilon is None and self.noise is None:
             remedy = "epsilon" if isinstance(actions, spaces.Discrete) else "noise"
             raise ValueError(
                 f"a {type(network).__name__} is deterministic, so it gives no probabilities; "
-                f"say how it is run with from_sb3(model, {remedy}=...) or --{remedy}"
+                f"say how it is run with from_sb3(model, deterministic=True) or {remedy}=..., "
+                f"which are --deterministic and --{remedy} on the command line"
             )
 
     def with_weights(self, weights: dict[str, np.ndarray]) -> "SB3Policy":
         """The same kind of policy with other weights, and this one's marks."""
         blueprint = dataclasses.replace(self.blueprint, weights=weights)
         options = (self.memory, self.epsilon, self.noise)
-        return SB3Policy(blueprint, self._statistics, *options)._standing_for(self)
+        return type(self)(blueprint, self._statistics, *options)._standing_for(self)
 
-    def to_sb3(self, *, device: str = "auto") -> "PPO":
-        from safe_rl.policies.sb3.export import to_ppo
+    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+        from safe_rl.policies.sb3.export import to_model
 
-        if self.memory > 1 or self.epsilon is not None or self.noise is not None:
+        if self.memory > 1:
+            raise ValueError("an SB3 model cannot stack frames itself; serve the policy's predict")
+        if self.noise or (
+            self.epsilon and not any(hasattr(self._network, n) for n in ("q_net", "quantile_net"))
+        ):
             raise ValueError(
-                "an SB3 model cannot stack frames or add epsilon or noise as this policy does; "
-                "serve the policy's own predict"
+                "this kind of SB3 model cannot add epsilon or noise as the policy does; serve the "
+                "policy's own predict, or export it to ONNX"
             )
-        return to_ppo(self.blueprint, self._statistics, device)
+        return to_model(self.blueprint, self._statistics, self.epsilon, device)
+
+    def _prepared(self, view: View) -> Any:
+        batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
+        for x in [batch] if isinstance(batch, np.ndarray) else _trees.leaves(batch):
+            if x.dtype.kind == "f" and not np.isfinite(x).all():
+                raise ValueError("an observation is NaN or infinite; fix the env or the log")
+        return batch
 
     def inputs(self, view: View, network: Any) -> Any:
         """The tensors that such a network takes."""
-        batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
-        if not all(np.isfinite(x).all() for x in _trees.leaves(batch) if x.dtype.kind == "f"):
-            raise ValueError("an observation is NaN or infinite; fix the env or the log")
-        return network.obs_to_tensor(_trees.map(np.array, batch))[0]  # torch may write to them
+        copied = _trees.map(np.array, self._prepared(view))  # torch may write to them
+        return network.obs_to_tensor(copied)[0]
 
     def outputs(self, view: View, network: Any = None, hidden: bool = False) -> list[np.ndarray]:
         """The parameters that the network gives, and with `hidden` its last hidden layer too."""
+        if self._shortcut and network is None and not hidden and len(view) <= _FEW:
+            batch = torch.from_numpy(self._prepared(view).astype(np.float32))
+            return [tensor.numpy() for tensor in self._shortcut(batch)]
         network, pieces = self._network if network is None else network, []
-        for rows in blocks(view.observations, self.memory):
-            batch = self.inputs(view[rows], network)
+        for rows in blocks(view.observations, self.memory) if len(view) > _FEW else [None]:
             with _LOCK, torch.no_grad():
-                found = _read(network, batch, hidden)
+                read = self._with_hidden if hidden else self._parameters
+                found = read(view if rows is None else view[rows], network)
             pieces.append([tensor.cpu().numpy() for tensor in found])
-        return (
-            pieces[0]
-            if len(pieces) == 1
-            else [np.concatenate(p) for p in zip(*pieces, strict=True)]
-        )
+        if len(pieces) == 1:
+            return pieces[0]
+        return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+
+    def _parameters(self, view: View, network: Any) -> list[torch.Tensor]:
+        return outputs.parameters(network, self.inputs(view, network))
+
+    def _with_hidden(self, view: View, network: Any) -> list[torch.Tensor]:
+        seen: list[torch.Tensor] = []
+        with outputs.last_layer(network).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+            return [*self._parameters(view, network), seen[-1]]
 
     def at(self, view: View) -> Distribution:
         return self._distribution(self.outputs(view), view.masks)
@@ -117,7 +132,7 @@ class SB3Policy(Policy):
     def _distribution(self, parameters: list[np.ndarray], masks: Any) -> Distribution:
         space = self.action_space
         if isinstance(space, spaces.Box):
-            return self._gaussian(parameters, space)
+            return (self._point if self.deterministic else self._gaussian)(parameters, space)
         allowed = masks if self.needs_masks else None
         if allowed is not None:
             widths = [logits.shape[1] for logits in parameters]
@@ -125,16 +140,20 @@ class SB3Policy(Policy):
                 raise ValueError(f"an action mask must have {sum(widths)} entries; check the masks")
             parts = np.split(allowed, np.cumsum(widths)[:-1], axis=1)
             parameters = [np.where(m, x, -np.inf) for m, x in zip(parts, parameters, strict=True)]
-        choices = [Categorical(logits=logits) for logits in parameters]
-        if not isinstance(space, spaces.Discrete):
-            return Factored(choices)
         if self.epsilon is None:
-            return choices[0]
-        allowed = np.ones(parameters[0].shape) if allowed is None else allowed
-        probs = self.epsilon * allowed / allowed.sum(axis=1, keepdims=True)
-        probs[np.arange(len(probs)), parameters[0].argmax(axis=1)] += 1 - self.epsilon
-        with np.errstate(divide="ignore"):
-            return Categorical.normalised(np.asfortranarray(np.log(probs)))
+            choices = [Categorical(logits=logits) for logits in parameters]
+        else:
+            choices = [_greedy(values, self.epsilon) for values in parameters]
+        return choices[0] if isinstance(space, spaces.Discrete) else Factored(choices)
+
+    def _point(self, parameters: list[np.ndarray], space: spaces.Box) -> Point:
+        """By SB3's own arithmetic, so that the actions are the same to the last bit."""
+        network, actions = self._network, parameters[0].reshape(-1, *space.shape)
+        if not network.squash_output:
+            return Point(actions.clip(space.low, space.high).reshape(len(actions), -1))
+        if len(parameters) == 2:  # a deterministic actor's output has been through tanh already
+            actions = torch.from_numpy(actions).tanh().numpy()
+        return Point(network.unscale_action(actions).reshape(len(actions), -1))
 
     def _gaussian(self, parameters: list[np.ndarray], space: spaces.Box) -> Gaussian:
         squash = bool(self._network.squash_output)
@@ -161,50 +180,17 @@ class SB3Policy(Policy):
         return cls(blueprint, state["statistics"], *state["options"])
 
 
-def _has_gaussian_actor(network: Any) -> bool:
-    return hasattr(getattr(network, "actor", None), "get_action_dist_params")
-
-
-def _read(network: Any, observations: Any, hidden: bool) -> list[torch.Tensor]:
-    if not hidden:
-        return _parameters(network, observations)
-    names = ("action_net", "q_net", "quantile_net")
-    head = (
-        next((getattr(network, n) for n in names if hasattr(network, n)), None) or network.actor.mu
-    )
-    last = [layer for layer in head.modules() if isinstance(layer, torch.nn.Linear)][-1]
-    seen: list[torch.Tensor] = []
-    with last.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
-        return [*_parameters(network, observations), seen[-1]]
-
-
-def _parameters(network: Any, observations: Any) -> list[torch.Tensor]:
-    """Logits or action values for each choice; a Gaussian's mean and deviation; or an action."""
-    plain = type(network) in _PLAIN and not network.use_sde
-    if plain and isinstance(network.action_space, spaces.Discrete | spaces.Box):
-        # Building torch's distribution would cost more than the network does.
-        features = BaseModel.extract_features(network, observations, network.pi_features_extractor)
-        outputs = network.action_net(network.mlp_extractor.forward_actor(features))
-        if isinstance(network.action_space, spaces.Discrete):
-            return [outputs]
-        return [outputs, network.log_std.exp().expand_as(outputs)]
-    if hasattr(network, "get_distribution"):
-        wrapper = network.get_distribution(observations)
-        found = getattr(wrapper, "distributions", None) or wrapper.distribution
-    elif _has_gaussian_actor(network):
-        mean, log_std, latent = network.actor.get_action_dist_params(observations)
-        found = network.actor.action_dist.proba_distribution(mean, log_std, **latent).distribution
-    elif hasattr(network, "q_net"):
-        return [network.q_net(observations)]
-    elif hasattr(network, "quantile_net"):
-        return [network.quantile_net(observations).mean(dim=1)]
-    elif is_ars(type(network)):
-        features = network.extract_features(observations, network.features_extractor)
-        return [network.action_net(features)]
-    else:
-        return [network.actor(observations)]
-    if isinstance(found, torch.distributions.Normal):
-        return [found.loc, found.scale]
-    if isinstance(found, torch.distributions.Bernoulli):
-        return [torch.stack([torch.zeros_like(bit), bit], dim=1) for bit in found.logits.T]
-    return [part.logits for part in (found if isinstance(found, list) else [found])]
+def _greedy(values: np.ndarray, epsilon: float) -> Categorical:
+    """The best action, or with chance ε any that is allowed. A forbidden one has the value −∞."""
+    best = np.arange(len(values)), values.argmax(axis=1)
+    if not np.isfinite(values[best]).all():  # argmax finds a NaN too
+        raise ValueError("the policy gives NaN, or allows no action; check its weights and masks")
+    if not epsilon:
+        log_probs = np.full(values.shape, -np.inf, order="F")
+        log_probs[best] = 0
+        return Categorical.normalised(log_probs)
+    allowed = values > -np.inf
+    probs = epsilon * allowed / allowed.sum(axis=1, keepdims=True)
+    probs[best] += 1 - epsilon
+    with np.errstate(divide="ignore"):
+        return Categorical.normalised(np.asfortranarray(np.log(probs)))

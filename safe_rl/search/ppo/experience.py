@@ -10,6 +10,7 @@ from scipy.special import log_ndtr, ndtri_exp
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from safe_rl import _trees
+from safe_rl.data import behavior
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.gaussian import Gaussian
@@ -73,7 +74,7 @@ class Experience:
             log_probs.append(distribution.log_prob(taken))
             is_gaussian = isinstance(distribution, Gaussian)
             actions.append(unclipped(distribution, taken, rng) if is_gaussian else taken)  # type: ignore[arg-type]
-            inputs.append(policy.inputs(data.view(rows, policy.memory), network))
+            inputs.append(policy.inputs(behavior.view(policy, data, rows), network))
         log_ratios = np.concatenate(log_probs) - data.log_probs
         self.ratios = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO)))
         self._observations = _trees.map(lambda *parts: torch.cat(parts), *inputs)

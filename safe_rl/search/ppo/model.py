@@ -43,14 +43,16 @@ def new_policy(
 def learnable(policy: Policy) -> SB3Policy:
     """`policy`, if PPO can train it."""
     kind = policy.blueprint.kind if isinstance(policy, SB3Policy) else type(policy)
-    if not (isinstance(policy, SB3Policy) and issubclass(kind, ActorCriticPolicy)):
+    if type(policy) is not SB3Policy or not issubclass(kind, ActorCriticPolicy):
         raise ValueError(
             f"PPO cannot train a {kind.__name__} from {kind.__module__}; start from MlpPolicy, "
             "CnnPolicy or MultiInputPolicy, or from a PPO, A2C or TRPO model. Daedalus with "
             "search='gradient' takes any policy"
         )
     if policy.epsilon is not None or policy.noise is not None:
-        raise ValueError("PPO trains a model's own distribution; leave epsilon and noise out")
+        raise ValueError(
+            "PPO trains a model's own distribution; leave deterministic, epsilon and noise out"
+        )
     return policy
 
 
