@@ -18,6 +18,7 @@ nav:
       - SafePPO: safeppo.md
       - Training an agent: training.md
       - Deploying SB3 models: deployment.md
+      - From comparison to rollback: lifecycle.md
       - Models as policies: models.md
       - Environments: environments.md
       - From a log to a report: logs.md

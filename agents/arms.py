@@ -17,6 +17,7 @@ INCUMBENT, CANDIDATE = ARMS = ("incumbent", "candidate")
 # Bounds are recomputed when the episodes have grown by this factor or this number. A stale one is
 # still valid.
 _GROWTH, _MOST_UNCOUNTED = 1.03, 128
+LOST = -np.inf  # in place of the return of an episode that was abandoned
 SCHEMA = (
     "CREATE TABLE episodes (trial INTEGER, arm TEXT, position INTEGER, ticket TEXT, value REAL, "
     "checksum INTEGER, PRIMARY KEY (trial, arm, position)) WITHOUT ROWID",
@@ -34,6 +35,7 @@ class Arm:
         total: The sum of those returns, clipped to [0, 1].
         below, above: How many of them were clipped.
         excess: What that took off their sum.
+        lost: How many of them were abandoned. They count as 0.
     """
 
     started: int = 0
@@ -45,15 +47,19 @@ class Arm:
     below: int = 0
     above: int = 0
     excess: float = 0.0
+    lost: int = 0
 
     def summing(self, returns: np.ndarray) -> "Arm":
         """With more returns in its sums."""
+        lost = returns == LOST
+        returns = np.where(lost, 0, returns)
         clipped = returns.clip(0, 1)
         return dataclasses.replace(
             self,
             total=self.total + float(clipped.sum()),
             below=self.below + int((returns < 0).sum()),
             above=self.above + int((returns > 1).sum()),
+            lost=self.lost + int(lost.sum()),
             excess=self.excess + float((returns - clipped).sum()),
         )
 
@@ -105,6 +111,10 @@ class Arms:
         """Each unfinished episode's arm and position by its ticket, each arm's oldest first."""
         return {ticket: [arm, at] for arm, at, ticket, _ in sorted(self._unfinished())}
 
+    def is_open(self, ticket: str) -> bool:
+        """Whether that episode has begun and not been reported."""
+        return bool(self._unfinished("ticket = ?", ticket))
+
     def returns(self, name: str) -> list[float | None]:
         """Every episode's return, in starting order; None while it runs."""
         return self._returns(name, 0, self[name].started)
@@ -140,8 +150,11 @@ class Arms:
         self._put_tally(name, counts)
         # The bounds hold at every moment, so the best of them so far does too.
         lower = max(arm.lower, betting.from_counts(betting.GRID, counts, delta))
+        arm = arm.summing(x)
+        if name == INCUMBENT:  # its upper bound is what the candidate must match
+            counts[[0, -1]] += -arm.lost, arm.lost
         upper = min(arm.upper, 1 - betting.from_counts(1 - betting.GRID, counts, delta))
-        arm = dataclasses.replace(arm.summing(x), counted=arm.finished, lower=lower, upper=upper)
+        arm = dataclasses.replace(arm, counted=arm.finished, lower=lower, upper=upper)
         return self._put(name, arm)
 
     def to_state(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
 from safe_rl.constraints import Constraint
 from safe_rl.environment.wrappers import layers
-from safe_rl.policies import Policy
+from safe_rl.policies import Policy, point
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import from_sb3
 from safe_rl.returns import SpecLike
@@ -33,13 +33,15 @@ class SafetyCallback(BaseCallback):
 
     Args:
         eval_env: Anything that `collect` takes, but not the learner's own env.
-        rho_minus: With a number, each checkpoint runs its own test episodes. With "incumbent", the
-            last certified policy runs them, and the largest safe step to the checkpoint passes.
+        rho_minus: A return in the env's units, or "incumbent" for the last certified policy's.
         delta: The chance that a test passes a policy that falls short.
         save_path: A folder for the two files.
         gate_freq: The learner's steps between tests.
-        episodes: How many each test runs.
+        episodes: The most that a test runs of each policy.
+        run_candidate: Whether a checkpoint runs in `eval_env` itself; by default, only against a
+            number. Otherwise the last certified policy runs, and the largest safe blend passes.
         incumbent: Where to start; by default the learner as it is when training starts.
+        deterministic: As in `from_sb3`.
         epsilon: As in `from_sb3`.
         noise: As in `from_sb3`.
         custom_objects: As in `load_policy`.
@@ -67,7 +69,9 @@ class SafetyCallback(BaseCallback):
         save_path: PathLike,
         gate_freq: int = 10_000,
         episodes: int = 200,
+        run_candidate: bool | None = None,
         incumbent: PolicyLike | None = None,
+        deterministic: bool = False,
         epsilon: float | None = None,
         noise: float | None = None,
         custom_objects: CustomObjects | None = None,
@@ -75,11 +79,18 @@ class SafetyCallback(BaseCallback):
         **options: Unpack[DeploymentOptions],
     ) -> None:
         super().__init__(verbose)
-        self._relative = Constraint("return", at_least=rho_minus).relative
+        usual = not Constraint("return", at_least=rho_minus).relative
+        self._runs = _checks.flag(
+            "run_candidate", usual if run_candidate is None else run_candidate
+        )
         self._options: dict[str, Any] = {"rho_minus": rho_minus, **options}
         self._options["delta"] = _checks.fraction("delta", delta)
         self._env, self._incumbent = eval_env, incumbent
-        self._randomness: dict[str, Any] = {"epsilon": epsilon, "noise": noise}
+        self._randomness: dict[str, Any] = {
+            "epsilon": epsilon,
+            "noise": noise,
+            "deterministic": deterministic,
+        }
         self._custom_objects, self.save_path = custom_objects, Path(save_path).absolute()
         self.gate_freq = _checks.count("gate_freq", gate_freq)
         self.episodes = _checks.count("episodes", episodes, least=2)
@@ -92,6 +103,8 @@ class SafetyCallback(BaseCallback):
             raise ValueError("eval_env is the learner's own env; make a separate one for the gate")
         _archive.check_writable(self._certified)
         learner = self._snapshot()
+        if learner._is_a_point and not self._runs:
+            raise ValueError(point.REFUSAL)
         self.deployment = resume_or_start(
             self.save_path / "deployment.zip",
             learner if self._incumbent is None else self._incumbent,
@@ -123,9 +136,9 @@ class SafetyCallback(BaseCallback):
         candidate, self._last_step = self._snapshot(), self.num_timesteps
         if candidate.fingerprint == self._last_tested:  # a retry would only spend δ
             return False
-        self._last_tested, relative = candidate.fingerprint, self._relative
+        self._last_tested = candidate.fingerprint
         decision = self.deployment.propose(
-            candidate, self.episodes, blend=relative, run_candidate=not relative
+            candidate, self.episodes, blend=not self._runs, run_candidate=self._runs
         )
         if decision:
             self._write_certified()

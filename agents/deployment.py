@@ -1,10 +1,8 @@
 """A running policy that is replaced only by one that the gate has passed."""
 
 import contextlib
-import copy
 import dataclasses
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -14,25 +12,23 @@ from numpy.typing import ArrayLike
 
 from safe_rl import _archive, _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
-from safe_rl.agents import snapshot
+from safe_rl.agents import proposals, snapshot
 from safe_rl.agents.history import Event, State, stored_event
 from safe_rl.agents.serving import Server
+from safe_rl.agents.simulator import Simulator
 from safe_rl.agents.staging import Trial
+from safe_rl.agents.watching import Terms, Watch
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.log import Log, as_log
-from safe_rl.data.rollout import draw, measured
-from safe_rl.data.source import Source
+from safe_rl.data.log import Log
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate import record as records
 from safe_rl.gate.budget import Budget
-from safe_rl.improvement import find
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike, Step
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec, SpecLike, declared
-from safe_rl.search.blend import Blend
 
 Record = Event  # the name that the first release gave it
 
@@ -107,20 +103,18 @@ class SafeDeployment:
             raise _taken(path) from error
 
     def _connect(
-        self, policy: Policy, env: Any, spec: Any, n_envs: int | None, n_jobs: int | None
+        self, policy: Policy | None, env: Any, spec: Any, n_envs: int | None, n_jobs: int | None
     ) -> None:
-        if env is None and policy.env_recipe:
-            env = policy.env_recipe["id"]
-        self._source, self.n_jobs = None if env is None else Source(env, policy, n_envs), n_jobs
-        self._playing = threading.Lock()  # one env serves one collection at a time
-        self.spec = declared(spec) if self._source is None else self._source.spec(spec)
-        if self._source is not None:
-            policy.check_spaces(self._source.observation_space, self._source.action_space)
+        self._simulator, self.n_jobs = Simulator(env, policy, n_envs), n_jobs
+        self.spec = declared(spec)
+        if policy is not None and self._simulator.env is not None:
+            self.spec = self._simulator.source(policy).spec(spec)
 
     def _attach(self, record: records.Record) -> None:
         terms = record.database.get("terms")
         self._record, self._followed, self._server = record, State(), Server()
         self._trials: dict[int, Trial] = {}
+        self._watch = Watch(self)
         self.seed, self.path = terms["seed"], record.path
         self.gate = SafetyGate(**terms["gate"]["settings"])
         self.gate._budget = Budget(record=record)
@@ -141,7 +135,7 @@ class SafeDeployment:
 
     @property
     def history(self) -> list[Event]:
-        """Every decision and rollback, oldest first."""
+        """Every decision, rollback and alarm, oldest first."""
         return [self._event(plain) for plain in self._state.events]
 
     def _event(self, plain: dict[str, Any]) -> Event:
@@ -152,6 +146,54 @@ class SafeDeployment:
         """The staged rollout in progress, if any."""
         entry = self._state.trial
         return None if entry is None else self._trial_of(entry)
+
+    @property
+    def watching(self) -> Watch | None:
+        """The watch that `watch` began, if any, in whichever process."""
+        return self._watch if self._watch._terms else None
+
+    def policy_with(self, fingerprint: str) -> Policy:
+        """A policy of this deployment, so that any process can go on with an episode of it.
+
+        Args:
+            fingerprint: That of a policy which runs, has run or has been on trial.
+        """
+        state = self._state
+        for key in [*state.stack[::-1], *state.offered[::-1]]:
+            if self._record.fingerprint(key) == fingerprint:
+                return self._record.policy(key)
+        raise ValueError(f"this deployment has no policy with the fingerprint {fingerprint!r:.40}")
+
+    def record(self, ticket: str, outcome: ArrayLike) -> str:
+        """Report an episode to the trial or the watch that it began under, even one that is over.
+
+        Args:
+            ticket: An assignment's id, or what a watch's `start` gave.
+            outcome: The episode's return, or the list of its rewards.
+
+        Returns:
+            The status of that trial or watch.
+        """
+        trials = map(self._trial_of, self._state.trials[::-1])
+        return next((t for t in trials if t._takes(ticket)), self._watch).record(ticket, outcome)
+
+    def status(self) -> dict[str, object]:
+        """What runs, since when and on what evidence; the δ spent; any trial and watch. As JSON."""
+        with self._record.reading():
+            state, trial, watch = self._state, self.trial, self.watching
+            previous, running = [None, *map(self._record.fingerprint, state.stack[-2:])][-2:]
+            return {
+                "running": running,
+                "since": state.since or self._record.database.get("terms").get("began"),
+                "evidence": state.evidence,
+                "previous": previous,
+                "terms": self.gate.terms,
+                "tests": self.gate.tests,
+                "delta_spent": self.gate.delta_spent,
+                "trial": trial and trial.summary(),
+                "watch": watch and watch.summary(),
+                "last_event": state.last_event,
+            }
 
     def _trial_of(self, entry: records.Entry) -> Trial:
         if entry["index"] not in self._trials:
@@ -188,7 +230,7 @@ class SafeDeployment:
             state: What the last call for these envs returned.
             episode_start: Which rows begin an episode. Given this, every episode keeps to the
                 policy that ran when it began. Without it, each call uses the one that runs now.
-            deterministic: Ignored with a warning, as in `Policy.predict`.
+            deterministic: Changes nothing, as in `Policy.predict`.
             action_masks: Which actions are allowed.
             rng: A seed or a generator.
         """
@@ -227,10 +269,12 @@ class SafeDeployment:
 
         Args:
             candidate: A policy, an SB3 model, a zip or an rl-zoo run.
-            episodes: How many fresh episodes of the incumbent to run.
+            episodes: How many fresh episodes of the incumbent to run; with `run_candidate`, the
+                most of each policy.
             data: Logged episodes to use instead.
             blend: Find the largest step towards the candidate, as a mixture, that can be certified.
-            run_candidate: Run the candidate for those episodes. For simulators only.
+            run_candidate: Run the candidate, and against "incumbent" that one too from the same
+                seeds, until the test is settled. It acts uncertified, so for simulators only.
             reuse: As in `SafetyGate.test`.
         """
         return self._propose(candidate, episodes, data, blend, run_candidate, reuse)
@@ -245,43 +289,34 @@ class SafeDeployment:
         reuse: bool = False,
         *,
         expected: Policy | None = None,
-        prepare: Callable[[Decision], object] = bool,
+        prepare: Callable[[Decision, proposals.Grounds], object] = lambda *_: None,
     ) -> Decision:
         """`propose`, against the incumbent `expected`. If `prepare` fails, nothing is committed."""
         for name, value in (("blend", blend), ("run_candidate", run_candidate)):
             _checks.flag(name, value)
         if (episodes is None) == (data is None):
             raise ValueError("pass either episodes=, to run the incumbent, or data=")
-        if run_candidate and (self.gate.relative or blend or data is not None):
-            raise ValueError(
-                "run_candidate goes with episodes= and a numeric rho_minus, without blend"
-            )
+        if run_candidate and (blend or data is not None):
+            raise ValueError("run_candidate goes with episodes=, and not with data= or blend")
         self._require_no_trial()
-        incumbent = expected or self.policy
-        candidate = self._admit(offered, incumbent)
-        if episodes is not None:  # other processes are not kept waiting for this
-            data = self._collect(candidate if run_candidate else incumbent, episodes)
-        elif not self._takes(as_log(data).spec):
-            raise ValueError("the data's ReturnSpec is not the deployment's; give both the same")
-        found = find(Blend(candidate), incumbent, data, self.gate, self.seed) if blend else None
-        with self._record.transaction():
+        incumbent, candidate = expected or self.policy, as_policy(offered).frozen()
+        if run_candidate:
+            most = _checks.count("episodes", episodes, least=2)
+            candidate, test = proposals.by_running(self, candidate, incumbent, most)
+        else:
+            how = (episodes, data, blend, reuse)
+            candidate, test = proposals.off_policy(self, candidate, incumbent, *how)
+        with self._record.transaction():  # other processes were not kept waiting for the above
             self._require_no_trial()
             if self.policy.fingerprint != incumbent.fingerprint:
                 raise ValueError(
-                    "the running policy was replaced meanwhile, so nothing was tested; "
+                    "the running policy was replaced meanwhile, so nothing was decided; "
                     "propose again, against the one that runs now"
                 )
-            if found is not None:
-                decision = found.test(self.gate, reuse=reuse)[0]
-            else:
-                decision = self.gate.test(candidate, data, incumbent=incumbent, reuse=reuse)
+            decision, grounds = test()
             self._settle("propose", candidate, decision)
-            prepare(decision)
+            prepare(decision, grounds)
         return decision
-
-    def _takes(self, spec: ReturnSpec) -> bool:
-        own = self.spec or spec
-        return own == spec or (own.automatic and (own.horizon, 1) == (spec.horizon, spec.gamma))
 
     def stage(
         self, candidate: PolicyLike, *, max_episodes: int = 1000, max_share: float = 1.0
@@ -293,73 +328,100 @@ class SafeDeployment:
             max_episodes: The candidate is withdrawn after this many episodes of its own.
             max_share: A cap on its share of the traffic.
         """
-        if self.gate.relative or self.spec is None:
+        if self.gate.relative and self.gate.threshold >= 0:
             raise ValueError(
-                "stage needs a numeric rho_minus below the incumbent's value, and an env or spec=; "
-                "build the deployment with them"
+                "against 'incumbent' only a margin can pay for the candidate's share; build the "
+                "deployment with margin= above 0, or with a numeric rho_minus"
             )
         settings: dict[str, Any] = {
             "max_episodes": _checks.count("max_episodes", max_episodes),
             "max_share": _checks.fraction("max_share", max_share, closed=True),
         }
-        spec = self.spec
-        if spec.seen == (0, 0):  # only the incumbent may run before the trial has begun
-            source, seed = self._env()[0], self._seed()
-            with self._playing:
-                spec = measured(source, self.policy, max_episodes, seed, spec, self.n_jobs)
-        settings["spec"] = dataclasses.asdict(spec)
+        candidate = as_policy(candidate).frozen()
+        settings["spec"] = dataclasses.asdict(self._live_spec(max_episodes))
         with self._record.transaction():
             self._require_no_trial()
-            key = self._record.keep(self._admit(candidate, self.policy))
+            key = self._record.keep(self._simulator.admit(candidate, self.policy))
             settings["seed"] = _random.derive(self.seed, "trial", self.gate.tests)
             settings["delta"] = self.gate.spend()
             entry = snapshot.begin_trial(self._record, self._state.stack[-1], key, settings)
         return self._trial_of(entry)
 
+    def watch(
+        self,
+        rho_minus: float | None = None,
+        episodes: int = 100_000,
+        *,
+        rollback: bool = False,
+        delta: float | None = None,
+        patience: int = 1000,
+    ) -> Watch:
+        """Watch whichever policy runs, for a fall below a floor.
+
+        A watch with these same terms goes on as it is, so every server may call this as it starts.
+        One whose alarm was answered by a rollback begins anew, on the policy that now runs.
+
+        Args:
+            rho_minus: The floor, in the env's units; by default the deployment's, if a number.
+            episodes: The length of a period. After each, another begins with a new δ.
+            rollback: On an alarm, withdraw any trial and go back to the policy that ran before.
+            delta: The chance of a false alarm in a period; by default the deployment's.
+            patience: An episode stays the best return for good, if it is still unreported when
+                so many later ones have begun.
+        """
+        if rho_minus is None and self.gate.relative:
+            raise ValueError("a watch needs a floor in the env's units; pass rho_minus=")
+        terms = Terms(
+            _checks.finite("rho_minus", self.gate.threshold if rho_minus is None else rho_minus),
+            _checks.count("episodes", episodes),
+            _checks.fraction("delta", self.gate.delta if delta is None else delta),
+            _checks.flag("rollback", rollback),
+            _checks.count("patience", patience),
+        )
+        if not self._watch._goes_on_with(terms):
+            spec = self._live_spec(1000)
+            with self._record.transaction():
+                if not self._watch._goes_on_with(terms):  # else another process was quicker
+                    self._watch._begin(terms, spec)
+        return self._watch
+
     def rollback(self) -> Policy:
         """Go back to the policy that ran before this one, and return it."""
         with self._record.transaction():
             self._require_no_trial()
-            stack = self._state.stack[:-1]
-            if not stack:
-                raise ValueError("the first incumbent is running; there is nothing to roll back to")
-            earlier = self._record.policy(stack[-1])
-            self._enter("rollback", earlier, None, stack)
-        return earlier
+            return self._record.policy(self._step_back(""))
+
+    def _step_back(self, note: str) -> str:
+        stack = self._state.stack
+        if len(stack) == 1:
+            raise ValueError("the first incumbent is running; there is nothing to roll back to")
+        self._enter("rollback", self._record.fingerprint(stack[-2]), None, stack[:-1], note)
+        self._watch._mark_rollback()
+        return stack[-2]
+
+    def _retreat(self, note: str) -> None:
+        if trial := self.trial:
+            trial.cancel()
+        if len(self._state.stack) > 1:
+            self._step_back(note)
 
     def _require_no_trial(self) -> None:
         if self._state.trial is not None:
             raise ValueError("a staged rollout is running; let it finish, or call trial.cancel()")
 
-    def _admit(self, offered: PolicyLike, incumbent: Policy) -> Policy:
-        candidate = as_policy(offered).frozen()
-        candidate.check_spaces(incumbent.observation_space, incumbent.action_space)
-        if candidate.env_recipe and incumbent.env_recipe not in (None, candidate.env_recipe):
-            raise ValueError(
-                "the two runs differ in their env, its arguments or its wrappers; "
-                "compare policies that were trained on the same one"
-            )
-        if self._source is not None and (lacking := self._source.lacks(candidate.env_recipe)):
-            raise ValueError(
-                f"the candidate runs under {', '.join(lacking)}, and the deployment's env does "
-                "not, so a test here would not be of what runs; give the env those wrappers"
-            )
-        if incumbent.env_recipe and not candidate.env_recipe:  # it is tested in that env
-            candidate = copy.copy(candidate)
-            vars(candidate)["env_recipe"] = incumbent.env_recipe
-        return candidate
+    def _check_env(self, policy: Policy) -> None:
+        self._simulator.source(policy)
 
-    def _env(self) -> tuple[Source, ReturnSpec]:
-        if self._source is None or self.spec is None:
-            raise ValueError("this deployment has no env; give it one, or pass data=")
-        return self._source, self.spec
-
-    def _collect(self, policy: Policy, episodes: int) -> Episodes:
-        (source, spec), seed = self._env(), self._seed()
-        if spec.seen == (0, 0):
-            with self._playing:
-                spec = measured(source, policy, episodes, seed, spec, self.n_jobs)
-        return self._play(policy, episodes, seed, spec)
+    def _live_spec(self, episodes: int) -> ReturnSpec:
+        """For reported returns. Only the running policy plays to set an automatic range."""
+        spec, evidence = self.spec, self._state.evidence
+        if spec is None:
+            raise ValueError("live episodes need a range of returns; give it an env, or spec=")
+        if spec.seen != (0, 0):
+            return spec
+        if self._simulator.env is None and evidence and (last := evidence["bound"]["clipping"]):
+            return spec.around(last["low"], last["high"])
+        return self._simulator.measured(self.policy, episodes, self._seed(), spec, self.n_jobs)
 
     def _seed(self) -> int:
         """One that no process has had."""
@@ -369,20 +431,34 @@ class SafeDeployment:
         return seed
 
     def _play(self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec) -> Episodes:
-        with self._playing:
-            return draw(self._env()[0], policy, episodes, seed, spec, self.n_jobs)
+        return self._simulator.play(policy, episodes, seed, spec, self.n_jobs)
 
     def _settle(self, action: str, candidate: Policy, decision: Decision) -> None:
         passed = [self._record.keep(p) for p in [decision.policy] if isinstance(p, Policy)]
-        self._enter(action, candidate, decision, (*self._state.stack, *passed))
+        stack = (*self._state.stack, *passed)
+        self._enter(action, candidate.fingerprint, decision, stack)
+        if passed:
+            self._watch._follow_the_policy()
+
+    def _note(self, action: str, note: str) -> None:
+        self._enter(action, None, None, None, note)
 
     def _enter(
-        self, action: str, candidate: Policy, decision: Decision | None, stack: tuple[str, ...]
+        self,
+        action: str,
+        candidate: str | None,
+        decision: Decision | None,
+        stack: tuple[str, ...] | None,
+        note: str = "",
     ) -> None:
-        prints = [p.fingerprint for p in (self.policy, candidate, self._record.policy(stack[-1]))]
-        event = stored_event(action, prints, decision) | {"policy": stack[-1] if decision else None}
+        """With no stack, whatever runs goes on, though it was put there in this transaction."""
+        old = self._record.database.get("running")
+        new = stack[-1] if stack else old
+        before, after = map(self._record.fingerprint, (old, new))
+        event = stored_event(action, [before, candidate or after, after], decision, note)
+        event["policy"] = new if decision else None
         self._record.append({"type": "event", "event": event, "stack": stack})
-        self._record.mark_running(stack[-1])
+        self._record.mark_running(new)
 
     def save(self, path: PathLike) -> None:
         """Write one portable zip: the policies, the history, the gate's memory and any trial.
@@ -425,11 +501,18 @@ class SafeDeployment:
 
     @classmethod
     def _holding(
-        cls, record: records.Record, env: Any, n_envs: int | None, n_jobs: int | None
+        cls,
+        record: records.Record,
+        env: Any,
+        n_envs: int | None,
+        n_jobs: int | None,
+        plays: bool = True,
     ) -> "SafeDeployment":
         live, spec = cls.__new__(cls), record.database.get("terms")["spec"]
         live._attach(record)
-        live._connect(live.policy, env, spec and ReturnSpec(**spec), n_envs, n_jobs)
+        live._connect(
+            live.policy if plays else None, env, spec and ReturnSpec(**spec), n_envs, n_jobs
+        )
         return live
 
 
@@ -451,6 +534,16 @@ def resume_or_start(
     if not live.has_terms_of(asked):
         raise ValueError(f"{path} was made with other settings; pass those, or start a new record")
     return live
+
+
+def for_operators(path: Path, *, writing: bool) -> SafeDeployment:
+    """A deployment that builds no env and no policy, and so needs none of the user's code."""
+    content = None if writing else records.read_zip(path, snapshot.KIND)
+    if content is None:
+        record = _open(path, None, always_durable=True)
+    else:
+        record = records.Record.create(None, snapshot.KIND, snapshot.fill, content)
+    return SafeDeployment._holding(record, None, None, None, plays=False)
 
 
 def _open(path: Path, custom_objects: Any, *, always_durable: bool) -> records.Record:

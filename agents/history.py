@@ -20,13 +20,14 @@ class Event:
     """One entry of `SafeDeployment.history`.
 
     Attributes:
-        action: "propose", "stage" or "rollback".
+        action: "propose", "stage" or "rollback"; or from a watch, "watch" and "alarm".
         time: In UTC, as ISO 8601.
         incumbent: The fingerprint of the policy that ran before.
         candidate: That of the policy on offer.
         running: That of the policy that ran afterwards.
-        decision: The gate's verdict; None for a rollback.
+        decision: The gate's verdict; None if nothing was tested.
         versions: Of the libraries that the decision rested on.
+        note: For an event of a watch, what happened.
 
     Examples:
         >>> import safe_rl as srl
@@ -44,6 +45,7 @@ class Event:
     running: str
     decision: Decision | None
     versions: dict[str, str]
+    note: str = ""
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any], passed: Policy | None) -> "Event":
@@ -54,14 +56,22 @@ class Event:
             passed: The policy that passed, if one did.
         """
         decision = plain["decision"] and Decision.from_dict(plain["decision"], passed)
-        return cls(**{key: plain[key] for key in _KEYS}, decision=decision)
+        return cls(
+            **{key: plain[key] for key in _KEYS}, decision=decision, note=plain.get("note", "")
+        )
 
 
-def stored_event(action: str, prints: list[str], decision: Decision | None) -> dict[str, Any]:
+def now() -> str:
+    """The time, as an event holds it."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+def stored_event(
+    action: str, prints: list[str], decision: Decision | None, note: str
+) -> dict[str, Any]:
     """The stored form of what happens now, to the incumbent, the candidate and what then runs."""
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    plain = dict(zip(_KEYS, (action, now, *prints, _versions()), strict=True))
-    return plain | {"decision": None if decision is None else decision.to_dict()}
+    plain = dict(zip(_KEYS, (action, now(), *prints, _versions()), strict=True))
+    return plain | {"decision": None if decision is None else decision.to_dict(), "note": note}
 
 
 @functools.cache
@@ -81,6 +91,8 @@ class State:
         collections: How many seeds have been handed out for collecting.
         trial: The entry that began the staged rollout in progress, if any.
         verdicts: The place in `events` of each finished rollout, by the index of its first entry.
+        trials: The entries that began every staged rollout.
+        offered: The policies that have been promoted or put on trial.
     """
 
     stack: tuple[str, ...] = ()
@@ -88,18 +100,45 @@ class State:
     collections: int = 0
     trial: Entry | None = None
     verdicts: dict[int, int] = dataclasses.field(default_factory=dict)
+    trials: tuple[Entry, ...] = ()
+    offered: tuple[str, ...] = ()
+
+    @property
+    def evidence(self) -> dict[str, Any] | None:
+        """The stored decision that passed the running policy; None for the first incumbent."""
+        passes = (e["decision"] for e in reversed(self.events) if e["policy"] == self.stack[-1])
+        return next(passes, None) if len(self.stack) > 1 else None
+
+    @property
+    def last_event(self) -> dict[str, Any] | None:
+        """As it is stored, but for the key of its policy."""
+        last = self.events[-1] if self.events else None
+        return last and {key: last.get(key, "") for key in (*_KEYS, "decision", "note")}
+
+    @property
+    def since(self) -> str | None:
+        """When the running policy took over; None if it has run from the start."""
+        changes = (e for e in reversed(self.events) if e["policy"] or e["action"] == "rollback")
+        return next((event["time"] for event in changes), None)
 
     def after(self, entry: Entry) -> "State":
         """The state once an entry has taken effect. The gate's entries leave it as it is."""
         match entry["type"]:
             case "start":
-                return State(tuple(entry["stack"]), tuple(entry["events"]), entry["collections"])
+                events = tuple(entry["events"])
+                offered = tuple(event["policy"] for event in events if event["policy"])
+                return State(tuple(entry["stack"]), events, entry["collections"], offered=offered)
             case "collection":
                 return dataclasses.replace(self, collections=self.collections + 1)
             case "trial":
-                return dataclasses.replace(self, trial=entry)
+                trials, offered = (*self.trials, entry), (*self.offered, entry["candidate"])
+                return dataclasses.replace(self, trial=entry, trials=trials, offered=offered)
             case "event":
-                ended = {} if self.trial is None else {self.trial["index"]: len(self.events)}
-                events, stack = (*self.events, entry["event"]), tuple(entry["stack"])
-                return State(stack, events, self.collections, None, self.verdicts | ended)
+                events, stack = (*self.events, entry["event"]), tuple(entry["stack"] or self.stack)
+                offered = (*self.offered, *filter(None, [entry["event"]["policy"]]))
+                state = dataclasses.replace(self, stack=stack, events=events, offered=offered)
+                if self.trial is None or not entry["event"]["decision"]:
+                    return state
+                verdicts = self.verdicts | {self.trial["index"]: len(self.events)}
+                return dataclasses.replace(state, trial=None, verdicts=verdicts)
         return self

@@ -30,6 +30,18 @@ class Server:
         """`Policy.predict`, in which only the rows marked in `starts` turn to `running`."""
         if starts is None and not isinstance(state, Serving):
             return running.predict(observation, state, None, *args, **kwargs)
+        if (
+            isinstance(state, Serving)
+            and state.states.keys() == {id(running)}
+            and np.size(starts) == len(state.policies)
+        ):
+            # The usual step, with no swap under way.
+            actions, own = running.predict(
+                observation, state.states[id(running)], starts, *args, **kwargs
+            )
+            state = state if own is None else Serving(state.policies, {id(running): own})
+            self._threads.last = self._last = state
+            return actions, state
         begins = np.ravel(False if starts is None else starts).astype(bool)
         if begins.all():
             state = Serving((running,), {})
@@ -41,12 +53,12 @@ class Server:
         rows = [
             running if new else state.policies[i] for i, new in zip(before, begins, strict=True)
         ]
-        actions, states = None, {}
+        merged, states = None, {}
         for key, policy in {id(policy): policy for policy in rows}.items():
             # Each sees the whole batch, so that its state keeps one row an env.
             own = state.states.get(key)
             chosen, states[key] = policy.predict(observation, own, starts, *args, **kwargs)
             mine = [row is policy for row in rows]
-            actions = chosen if actions is None else np.where(mine, chosen.T, actions.T).T
+            merged = chosen if merged is None else np.where(mine, chosen.T, merged.T).T
         self._threads.last = self._last = Serving(tuple(rows), states)
-        return actions, self._threads.last  # type: ignore[return-value]
+        return merged, self._threads.last  # type: ignore[return-value]

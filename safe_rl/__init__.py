@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from safe_rl.agents.progress import Iteration
     from safe_rl.agents.safe_ppo import SafePPO
     from safe_rl.agents.staging import Assignment, Trial
+    from safe_rl.agents.watching import Watch
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
     from safe_rl.data.shards import Shards
@@ -56,6 +57,7 @@ _HOMES = {
     "agents.progress": "Iteration",
     "agents.safe_ppo": "SafePPO",
     "agents.staging": "Assignment Trial",
+    "agents.watching": "Watch",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
     "data.shards": "Shards",
@@ -98,6 +100,7 @@ __all__ = [
     "TabularPolicy",
     "Trial",
     "UpperBound",
+    "Watch",
     "__version__",
     "baseline_policy",
     "bounds",

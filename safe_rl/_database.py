@@ -149,6 +149,15 @@ class Database:
         """Whether there is such a document."""
         return bool(self.execute("SELECT 1 FROM documents WHERE key = ?", key))
 
+    def keys(self, prefix: str) -> list[str]:
+        """Those of the documents that begin so."""
+        query = "SELECT key FROM documents WHERE key >= ? AND key < ?"
+        return [key for (key,) in self.execute(query, prefix, f"{prefix}~")]
+
+    def delete(self, key: str) -> None:
+        """Remove a document."""
+        self.execute("DELETE FROM documents WHERE key = ?", key)
+
     def put(self, key: str, content: Any) -> None:
         """Store nested dicts, lists, scalars and arrays. Equal arrays are stored once."""
         body = json.dumps(content, default=self._refer).encode()

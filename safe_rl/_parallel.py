@@ -29,12 +29,24 @@ def _call(function: Callable[[Any], T], item: Any) -> T:
         return function(item)
 
 
+def _check(n_jobs: int | None) -> None:
+    if n_jobs is not None and (not isinstance(n_jobs, int) or n_jobs == 0):
+        raise ValueError(f"n_jobs is {n_jobs!r}; pass a number of workers, or -1 for one a core")
+
+
+def workers(n_jobs: int | None) -> int:
+    """How many items `imap` works on at a time."""
+    import joblib
+
+    _check(n_jobs)
+    return max(joblib.effective_n_jobs(n_jobs), 1)
+
+
 def imap(function: Callable[[Any], T], items: Iterable[Any], n_jobs: int | None) -> Iterator[T]:
     """Yield `function(item)` in order. With `n_jobs=None`, an enclosing `cluster` decides."""
     import joblib
 
-    if n_jobs is not None and (not isinstance(n_jobs, int) or n_jobs == 0):
-        raise ValueError(f"n_jobs is {n_jobs!r}; pass a number of workers, or -1 for one a core")
+    _check(n_jobs)
     parallel = joblib.Parallel(n_jobs=n_jobs, return_as="generator", batch_size=1)
     return parallel(joblib.delayed(_call)(function, item) for item in items)
 

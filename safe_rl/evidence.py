@@ -166,7 +166,7 @@ class Evidence:
         )
         notes = [f"{UNCOVERED}{estimator} is not valid."] * self._lacks_support
         notes += [
-            f"The return sums the first {spec.horizon:,} rewards, discounted by {spec.gamma:g}.",
+            f"The return sums {spec.described}.",
             *self.log.assumptions,
         ]
         if (clipping := self.clipping) is not None:

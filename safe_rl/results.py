@@ -33,13 +33,15 @@ class Clipping:
     automatic: bool
     unclipped_estimate: float
 
-    def hides_a_loss(self, threshold: float) -> bool:
+    def hides_a_loss(self, threshold: float, relative: bool = False) -> bool:
         """Whether a range that the user did not choose is what lifts the estimate to a threshold.
 
         Args:
             threshold: What the bound has to reach.
+            relative: Whether it concerns a gain, which cutting the incumbent's wins lifts too.
         """
-        return self.automatic and self.below > 0 and not self.unclipped_estimate >= threshold
+        cut = self.below > 0 or (relative and self.above > 0)
+        return self.automatic and cut and not self.unclipped_estimate >= threshold
 
     def negated(self) -> "Clipping":
         """The same for the negated rewards."""
@@ -93,6 +95,33 @@ class Bound:
     relative: bool = False
     notes: tuple[str, ...] = ()
     clipping: Clipping | None = None
+
+    @classmethod
+    def on_policy(
+        cls,
+        lower: float,
+        mean: float,
+        episodes: int,
+        delta: float,
+        relative: bool,
+        notes: tuple[str, ...],
+        clipping: Clipping | None,
+        method: str = "betting",
+    ) -> "Bound":
+        """An exact bound from episodes that the candidate ran itself, and so need no weights.
+
+        Args:
+            lower: The bound.
+            mean: Of the samples.
+            episodes: Their number.
+            delta: The chance that `lower` is too high.
+            relative: Whether they are gains.
+            notes: What it assumes.
+            clipping: What was clipped.
+            method: The bound's name.
+        """
+        how = ("on-policy", method, episodes, float(episodes), 1.0)
+        return cls(lower, mean, mean, True, delta, *how, relative, notes, clipping)
 
     @property
     def steady_estimate(self) -> float:

@@ -114,6 +114,11 @@ class ReturnSpec:
         """The width of the return range."""
         return self.high - self.low
 
+    @property
+    def described(self) -> str:
+        """What the return sums, in words."""
+        return f"the first {self.horizon:,} rewards, discounted by {self.gamma:g}"
+
     @cached_property
     def discounts(self) -> np.ndarray:
         """γᵗ for t below the horizon."""
@@ -131,6 +136,16 @@ class ReturnSpec:
             value: A return, or an array of them.
         """
         return (value - self.low) / self.span
+
+    def around(self, low: float, high: float) -> "ReturnSpec":
+        """The automatic spec that has this range.
+
+        Args:
+            low: Its least return.
+            high: Its greatest.
+        """
+        room = (high - low) * _PADDING / (1 + 2 * _PADDING)
+        return replace(self, seen=(low + room, high - room))
 
     def negated(self) -> "ReturnSpec":
         """The spec of the same episodes with every reward negated."""

@@ -7,6 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import safe_rl as srl
+from experiments import audit_live
 from experiments.audit import within_delta
 from helpers import SIMPLE
 from safe_rl.bounds import betting, lower_bound
@@ -136,3 +137,51 @@ def test_swaps_under_evaluate_policy_wait_for_the_episodes_end():
 
     evaluate_policy(live, make_vec_env(SIMPLE, 2), 6, deterministic=False, callback=watch)
     assert [set(episode) for episode in seen[1][:3]] == [{1}, {3}, {1}]
+
+
+def against_incumbent(margin=0.1, **options):
+    live = srl.SafeDeployment(DOWN, None, margin=margin, spec=COIN, seed=0, **options)
+    return live.stage(RIGHT)
+
+
+@pytest.mark.parametrize(("value", "status"), [(0.75, "promoted"), (0.2, "withdrawn")])
+def test_against_the_incumbent_the_margin_pays_for_the_share(value, status, tmp_path):
+    trial, returns = (
+        against_incumbent(path=tmp_path / "live"),
+        {"incumbent": 0.7, "candidate": value},
+    )
+    assert trial.share == pytest.approx(0.1)
+    while trial.status == "running":
+        gap = trial.upper_bounds["incumbent"] - trial.lower_bounds["candidate"]
+        assert trial.share == pytest.approx(min(0.1 / gap, 0.5))
+        assignment = trial.assign()
+        trial.record(assignment, returns[assignment.arm])
+    bound = srl.SafeDeployment.load(tmp_path / "live").history[-1].decision.bound
+    assert (trial.status, bound.relative, bound.delta) == (status, True, 0.05)
+    assert bound.lower == pytest.approx(
+        trial.lower_bounds["candidate"] - trial.upper_bounds["incumbent"]
+    )
+    assert bound.estimate == pytest.approx(value - 0.7)
+    trial.record(trial.assign(), 1)
+    with pytest.raises(ValueError, match="exactly once"):
+        trial.record(assignment, 1)
+
+
+def test_a_lost_episode_of_the_incumbent_counts_as_its_best(tmp_path):
+    live = srl.SafeDeployment(DOWN, None, margin=0.1, spec=COIN, seed=0)
+    trial = live.stage(RIGHT)
+    for _ in range(60):
+        trial.abandon(trial.assign())
+    live.save(tmp_path / "copy.zip")
+    trial = srl.SafeDeployment.load(tmp_path / "copy.zip").trial
+    for _ in range(20):
+        trial.abandon(trial.assign())
+    assert (trial.lower_bounds["incumbent"], trial.upper_bounds["incumbent"]) == (0, 1)
+    assert set(trial.returns["incumbent"]) == {0}
+    with pytest.raises(ValueError, match="margin= above 0"):
+        against_incumbent(0)
+
+
+@pytest.mark.parametrize("scenario", audit_live.ROLLOUTS)
+def test_a_candidate_just_past_the_margin_is_rarely_promoted(scenario):
+    assert within_delta(audit_live.passes(scenario, range(5)), 5)

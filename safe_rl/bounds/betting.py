@@ -87,8 +87,7 @@ def _predict(x: Shifted, delta: float, size: int) -> float:
     return from_counts(values, counts * (size / len(x.values)), delta)
 
 
-BOUNDS = [
-    BoundMethod(
-        name="betting", lower=_lower, exact=True, predict=_predict, least_samples=1, anytime=True
-    )
-]
+BETTING = BoundMethod(
+    name="betting", lower=_lower, exact=True, predict=_predict, least_samples=1, anytime=True
+)
+BOUNDS = [BETTING]

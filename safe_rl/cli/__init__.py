@@ -18,6 +18,8 @@ _COMMANDS = {
     "train": "train a safe agent on an environment",
     "enjoy": "run a trained agent",
     "deploy": "test a candidate model against the incumbent, and write what is certified",
+    "status": "show what a deployment runs, since when and on what evidence",
+    "rollback": "put a deployment back on the policy that ran before",
     "collect": "run a policy and write its episodes",
     "evaluate": "test a candidate on a log",
     "improve": "search a log for a better policy, and test it",
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _Exit:
         raise
     except (ValueError, OSError) as error:
-        _say("error", error)
+        _say("error", ". ".join([str(error), *getattr(error, "__notes__", ())]))
     except KeyboardInterrupt:
         _say("error", "interrupted")
         return _INTERRUPTED

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from safe_rl import _archive
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 
@@ -94,6 +95,18 @@ def add_parallel(parser: argparse.ArgumentParser) -> None:
     """Where parallel work goes."""
     parser.add_argument("--n-jobs", type=int, help="worker processes; -1 for one a core")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler to send work to")
+
+
+def add_record(parser: argparse.ArgumentParser) -> None:
+    """A deployment's record, with or without the flag that `deploy` takes it by."""
+    group = parser.add_mutually_exclusive_group(required=True)
+    group.add_argument("file", nargs="?", type=Path, metavar="RECORD", help="a deployment's record")
+    group.add_argument("--record", type=Path, help="the same")
+
+
+def record_from(args: argparse.Namespace) -> Path:
+    """The file that those name."""
+    return _archive.existing(args.file or args.record)
 
 
 def add_spec(parser: argparse.ArgumentParser) -> None:

@@ -45,9 +45,5 @@ def decide(
         with gate._budget.transaction():
             decision, evidence = test()
             drafts.add_policy(decision, policy)
-            if report:
-                from safe_rl.report.page import write_report
-
-                described = {"Log": str(args.log)} | inputs
-                write_report(drafts.path_for(report), decision, evidence, described)
+            drafts.add_report(decision, evidence, {"Log": str(args.log)} | inputs, report)
     return verdict.announce(decision, args, output)

@@ -17,6 +17,7 @@ from safe_rl.policies.sb3 import as_policy, from_sb3, zoo
 def add_sb3(parser: argparse.ArgumentParser) -> None:
     """How to run SB3 models."""
     add = parser.add_argument
+    add("--deterministic", action="store_true", help="run SB3 models by their likeliest action")
     add("--epsilon", type=float, help="run SB3 models ε-greedily (DQN needs it)")
     add("--noise", type=float, help="add Gaussian action noise (TD3, DDPG need it)")
     add(
@@ -35,11 +36,13 @@ def load(path: str, args: argparse.Namespace, vec_normalize: Path | str | None =
     if _archive.kind(zoo.locate(path)[0]):
         if statistics:
             warnings.warn(f"{path} is a saved policy, and keeps its own statistics", stacklevel=1)
-        return as_policy(path)
+        policy = as_policy(path)
+        if args.deterministic and not policy.deterministic:
+            warnings.warn(f"{path} is a saved policy, and goes on sampling", stacklevel=1)
+        return policy
     raw = statistics and str(statistics).lower() == "none"
-    return from_sb3(
-        path, epsilon=args.epsilon, noise=args.noise, vec_normalize=False if raw else statistics
-    )
+    how = {name: getattr(args, name) for name in ("deterministic", "epsilon", "noise")}
+    return from_sb3(path, vec_normalize=False if raw else statistics, **how)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from safe_rl.search.ppo.settings import storable
 Values = dict[str, Any]
 
 _ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2, "safeppo": SafePPO}
-_SB3_FLAGS = ("epsilon", "noise", "vec_normalize")
+_SB3_FLAGS = ("deterministic", "epsilon", "noise", "vec_normalize")
 # What changes no result, and so may differ when an agent goes on.
 _FREE = ("verbose", "progress", "n_jobs", "scheduler", "device", "num_threads", "tensorboard_log")
 

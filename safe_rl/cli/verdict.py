@@ -56,6 +56,15 @@ class Drafts(contextlib.ExitStack):
         if path is not None and isinstance(decision.policy, Policy):
             decision.policy.save(self.path_for(path))
 
+    def add_report(
+        self, decision: Decision, grounds: Any, inputs: dict[str, str], path: Path | None
+    ) -> None:
+        """The page for sign-off, if it is wanted."""
+        if path is not None:
+            from safe_rl.report.page import write_report
+
+            write_report(self.path_for(path), decision, grounds, inputs)
+
 
 def announce(decision: Decision, args: argparse.Namespace, output: Path | None = None) -> int:
     """Print the verdict, and return the exit code."""

@@ -85,7 +85,7 @@ def draw(
     policy.check_spaces(source.observation_space, source.action_space)
     size = source.block or episodes
     blocks = [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
-    run = functools.partial(_run_block, source, policy, seed, spec)
+    run = functools.partial(run_block, source, policy, seed, spec)
     parts, turns = zip(*_parallel.imap(run, blocks, n_jobs if len(blocks) > 1 else 1), strict=True)
     data = concatenate(parts)
     if not source.known:
@@ -96,12 +96,21 @@ def draw(
     return data
 
 
-def _run_block(
-    source: Source, policy: Policy, seed: int, spec: ReturnSpec, block: range
+def run_block(
+    source: Source,
+    policy: Policy,
+    seed: int,
+    spec: ReturnSpec,
+    block: range,
+    stream: str = "actions",
 ) -> tuple[Episodes, np.ndarray]:
-    """The episodes, and for each how many its copy of the env had played before it."""
+    """The episodes, and for each how many its copy of the env had played before it.
+
+    Args:
+        stream: Names the draws of the actions. The env's follow from the seed alone.
+    """
     n, env_seed = len(block), _random.derive(seed, "env", block.start)
-    rng = np.random.default_rng(_random.derive(seed, "actions", block.start))
+    rng = np.random.default_rng(_random.derive(seed, stream, block.start))
     with source.open(block, env_seed) as (driver, assumptions):
         offsets, columns = play(driver, policy, n, spec.horizon, env_seed, rng)
     terminated, truncated = columns.pop("terminated"), columns.pop("truncated")

@@ -17,6 +17,7 @@ from safe_rl.returns import ReturnSpec, SpecLike, of_env
 
 _PLAIN = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 _LIGHT = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "safe_rl.envs")
+_FEW = 16
 
 
 class Source:
@@ -62,6 +63,7 @@ class Source:
             self._factory = functools.partial(copy.deepcopy, self.env)
         elif not plain:
             self._factory = None
+        self._asked = n_envs
         usual = 8192 if self._native else 64 if light else 16
         self._n_envs = usual if n_envs is None else _checks.count("n_envs", n_envs)
         self.block = None if self._factory is None else 16 * self._n_envs
@@ -78,7 +80,31 @@ class Source:
 
     def lacks(self, recipe: recipes.Recipe | None) -> list[str]:
         """The wrappers of a policy's recipe, with their arguments, that the env is not under."""
+        return [recipes.describe(entry) for entry in self.extra(recipe)]
+
+    def extra(self, recipe: recipes.Recipe | None) -> list[recipes.Entry]:
+        """The same, as the recipe has them."""
         return recipes.lacks(self._whole, recipe)
+
+    def plain(self, copies: int = _FEW) -> "Source":
+        """The same env, stepped as few separate copies, unless `n_envs` said how many."""
+        other, size = object.__new__(Source), self._asked or copies
+        changes = {"_native": False, "_n_envs": size, "block": self.block and 16 * size}
+        vars(other).update(vars(self) | changes)
+        return other
+
+    @property
+    def width(self) -> int:
+        """How many episodes run side by side."""
+        return self._n_envs if self._factory else getattr(self.env, "num_envs", 1)
+
+    def seeds_each_copy(self) -> bool:
+        """Whether a seed gives each copy noise that does not depend on what the others do."""
+        if not wrappers.is_made_of_copies(self.env):
+            return self.width == 1
+        with self.open(range(1, 3), 0) as (driver, _):
+            copies = list(driver.envs) if isinstance(driver, drivers.Pool) else self.env
+            return not any(wrappers.by_process(copies, independence.reset_together))
 
     @contextmanager
     def open(self, block: range, seed: int) -> Iterator[tuple[drivers.Driver, list[str]]]:

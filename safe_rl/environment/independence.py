@@ -111,6 +111,17 @@ def _end(copies: list[Any], _: int) -> tuple[bool, bool]:
     return watch.streak >= _STREAK, watch.replays
 
 
+def reset_together(copies: list[Any], _: int) -> bool:
+    """Whether seeding one copy moves a generator that another reaches, as a global one."""
+    others = _generators(copies[1:]) if copies[1:] else []
+    before = [_state(generator) for generator in others]
+    copies[0].reset(seed=0)
+    after = [_state(generator) for generator in others]
+    for generator, state in zip(others, before, strict=True):
+        _restore(generator, state)
+    return before != after
+
+
 class _Watch:
     """Stands in for an env's `reset`, and sees whether it puts a generator back where it was.
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from safe_rl.environment import wrappers
@@ -45,6 +46,13 @@ def of(env: Any) -> Limits:
     if any(other != first for other in others):
         raise _unknown("the copies of this env differ in their limits")
     return first
+
+
+def keeps_returns(wrapper: type) -> bool:
+    """Whether a class of wrappers leaves rewards and endings as they are."""
+    name = wrappers.library_name(object.__new__(wrapper))
+    translators = (gym.ObservationWrapper.step, gym.ActionWrapper.step)
+    return name in _KEEP_REWARDS - {"TimeLimit"} or getattr(wrapper, "step", None) in translators
 
 
 def _check_wrappers(stack: list[Any]) -> None:

@@ -96,20 +96,20 @@ def wrap(env: Any, recipe: Recipe | None) -> Any:
     for remaining in wrappers.by_copy(env, _remaining_in_copy, recipe["env_wrapper"]):
         if remaining and not isinstance(env, gym.Env):
             raise ValueError(
-                f"the policy was trained under {_describe(remaining[0])}; wrap each env in it, "
+                f"the policy was trained under {describe(remaining[0])}; wrap each env in it, "
                 "or pass an id or a factory of plain envs"
             )
         env = _apply(env, remaining)
     return _apply_to_vector(env, _remaining(wrappers.over_copies(env), recipe["vec_env_wrapper"]))
 
 
-def lacks(env: Any, recipe: Recipe | None) -> list[str]:
+def lacks(env: Any, recipe: Recipe | None) -> list[Entry]:
     """The recipe's wrappers, with their arguments, that the env or a copy of it is not under."""
     if recipe is None:
         return []
     inner = max(wrappers.by_copy(env, _absent_in_copy, recipe["env_wrapper"]), key=len)
     outer = _absent(wrappers.over_copies(env), recipe["vec_env_wrapper"])
-    return [_describe(entry) for entry in inner + outer]
+    return inner + outer
 
 
 def built_with(layer: Any) -> dict[str, Any] | None:
@@ -117,7 +117,8 @@ def built_with(layer: Any) -> dict[str, Any] | None:
     return vars(layer).get(_BUILT_WITH)
 
 
-def _describe(entry: Entry) -> str:
+def describe(entry: Entry) -> str:
+    """A wrapper as it would be called."""
     name, kwargs = entry
     arguments = ", ".join(f"{key}={value!r}" for key, value in kwargs.items())
     return name.rpartition(".")[2] + (f"({arguments})" if arguments else "")
@@ -126,10 +127,10 @@ def _describe(entry: Entry) -> str:
 def _apply(env: Any, entries: list[Entry]) -> Any:
     for name, kwargs in entries:
         try:
-            env = _wrapper_class(name)(env, **kwargs)
+            env = wrapper_class(name)(env, **kwargs)
         except (TypeError, AssertionError) as error:
             raise ValueError(
-                f"cannot put the env under {_describe([name, kwargs])} ({error}); "
+                f"cannot put the env under {describe([name, kwargs])} ({error}); "
                 "correct the wrapper's entry"
             ) from error
         vars(env)[_BUILT_WITH] = kwargs
@@ -144,7 +145,8 @@ def _apply_to_vector(env: Any, entries: list[Entry]) -> Any:
     return _apply(env, entries)
 
 
-def _wrapper_class(name: str) -> type:
+def wrapper_class(name: str) -> type:
+    """The class at that path."""
     module, _, short = _modern(name).rpartition(".")
     try:
         found = getattr(importlib.import_module(module), short)
@@ -178,11 +180,11 @@ def _remaining(stack: list[Any], entries: list[Entry]) -> list[Entry]:
     done = [*places, None].index(None)
     spare = [layer for index, layer in enumerate(stack) if index not in places[:done]]
     for entry in entries[done:]:
-        kind = wrappers.unpatched(_wrapper_class(entry[0]))
+        kind = wrappers.unpatched(wrapper_class(entry[0]))
         # Two time limits make the tighter one. Any other wrapper would act twice.
         if kind.__name__ != "TimeLimit" and any(isinstance(layer, kind) for layer in spare):
             raise ValueError(
-                f"the policy was trained under {_describe(entry)}, and the env has that wrapper "
+                f"the policy was trained under {describe(entry)}, and the env has that wrapper "
                 "with other arguments or in another place; pass the env without it, or its id"
             )
     return entries[done:]
@@ -197,7 +199,7 @@ def _remaining_in_copy(env: Any, entries: list[Entry]) -> list[Entry]:
 
 
 def _is_entry(layer: Any, entry: Entry) -> bool:
-    kind, given = wrappers.unpatched(_wrapper_class(entry[0])), entry[1]
+    kind, given = wrappers.unpatched(wrapper_class(entry[0])), entry[1]
     own = wrappers.unpatched(type(layer))
     if (own.__module__, own.__name__) != (kind.__module__, kind.__name__):
         return False

@@ -72,6 +72,12 @@ def _copies(core: Any) -> list[Any]:
     return list(core.envs) if local else [core]
 
 
+def is_made_of_copies(env: Any) -> bool:
+    """Whether it is a plain env or a vector of them, and not one that steps arrays of its own."""
+    core = shell(env)[-1]
+    return isinstance(_copies(core)[0], gym.Env) or has_workers(env)
+
+
 def by_process(env: Any, function: Callable[..., T], *arguments: Any) -> list[T]:
     """`function(copies, number, *arguments)` in each process that runs copies of the env.
 

@@ -14,7 +14,7 @@ HIDDEN_LOSS = "hidden_loss"
 _NOTHING = " That certifies nothing: no policy could fall below this threshold."
 _CAUSES = {
     HIDDEN_LOSS: (
-        "Some returns fell below the automatic range, and with those losses in full the estimate "
+        "Some returns fell outside the automatic range, and with those in full the estimate "
         "misses the threshold. If losses that large do not matter, declare a range with clip=True."
     ),
     LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely to help.",
@@ -64,7 +64,8 @@ class Check:
     def hides_a_loss(self) -> bool:
         """Whether the bound reached the threshold only because an automatic range cut losses."""
         clipping, threshold = self.bound.clipping, self.constraint.threshold
-        return bool(clipping and self.bound.lower >= threshold and clipping.hides_a_loss(threshold))
+        reached = self.bound.lower >= threshold
+        return bool(clipping and reached and clipping.hides_a_loss(threshold, self.bound.relative))
 
 
 @dataclass(frozen=True)

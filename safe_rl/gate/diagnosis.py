@@ -72,12 +72,14 @@ def _episodes_needed(evidence: Evidence, threshold: float, delta: float) -> int 
     plain = Samples(few.values, few.low, few.high, few.log_weights, few.outcomes)
     target = threshold - (mean - plain.estimate)
     n = len(evidence.log.identities)
-    return _least_size(plain, bound if bound.needs_floor else STUDENT, target, delta, n)
+    return least_size(plain, bound if bound.needs_floor else STUDENT, target, delta, n)
 
 
-def _least_size(
+def least_size(
     samples: Samples, bound: BoundMethod, target: float, delta: float, above: int
 ) -> int | None:
+    """Roughly how many such samples, more than `above`, would bring the bound to `target`."""
+
     def passes(size: float) -> bool:
         return samples.predict(bound, delta, int(size), 0) >= target
 

@@ -31,7 +31,10 @@ _LADDER = (
     "that passed, not that step's own bound at δ."
 )
 _REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
-_MIX = "Try a mixture with that one (blend), or a staged rollout against a numeric rho_minus."
+_MIX = (
+    "Run the candidate in a simulator (run_candidate=True, --run-candidate), or try a mixture with "
+    "that one (blend) or a staged rollout."
+)
 _PATIENCE = 3600  # seconds: another job's test of a large log takes a while
 
 
@@ -322,6 +325,11 @@ class SafetyGate:
             bound: At no more than the δ that `spend` returned.
             reason_to_refuse: The decision's `reason`, if it is a refusal.
         """
+        return self._conclude(policy, bound, reason_to_refuse)
+
+    def _conclude(
+        self, policy: Policy | None, bound: Bound, reason_to_refuse: str, **details: Any
+    ) -> Decision:
         if bound.relative != self.constraints[0].relative:
             raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
         with self._budget.transaction():
@@ -333,7 +341,7 @@ class SafetyGate:
                     "before the test, and bound at the δ that it returns"
                 )
             checks = (Check.of(self.constraints[0], bound),)
-            decision = self._decision(policy, checks, memory.spent, reason_to_refuse)
+            decision = self._decision(policy, checks, memory.spent, reason_to_refuse, **details)
             self._enter({"type": "settle", "delta": paid}, decision)
         return decision
 

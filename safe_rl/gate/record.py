@@ -4,7 +4,9 @@ Nothing changes in a process's memory but by following committed entries. So wha
 effect is on disk, and a failed write has no effect.
 """
 
+import os
 import shutil
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,6 +37,7 @@ class Record:
         self._followers: dict[Callable[[Entry], None], int] = {}  # and the entries each has seen
         self._custom_objects = custom_objects or {}
         self._policies: dict[str, Policy] = {}
+        self._read_at: tuple[int, ...] | None = None  # the file's stamp at the last refresh
 
     @classmethod
     def create(
@@ -129,8 +132,10 @@ class Record:
         """
         if self.path is not None and self.database.lock.acquire(blocking=False):
             try:
-                if not self.database.in_transaction:
+                stamp = _stamp(self.path)
+                if (stamp is None or stamp != self._read_at) and not self.database.in_transaction:
                     self._follow()
+                    self._read_at = stamp
             except (OSError, ValueError) as error:
                 warnings.warn(f"going on from the last state read: {error}", stacklevel=2)
             finally:
@@ -162,8 +167,19 @@ class Record:
         key = next(known, None) or f"policy/{uuid.uuid4().hex}"
         if self.path is not None and not self.database.has(key):
             self.database.put(key, policy.to_state())
+        self.database.put(f"fingerprint/{key}", policy.fingerprint)
         self._policies[key] = policy
         return key
+
+    def fingerprint(self, key: str) -> str:
+        """A stored policy's, which needs none of the classes that it was built from."""
+        if self.database.has(f"fingerprint/{key}"):
+            return self.database.get(f"fingerprint/{key}")
+        return key if "/" not in key else self.policy(key).fingerprint  # format 1's keys are those
+
+    def write_policy(self, key: str, path: PathLike) -> None:
+        """Write a stored policy to a file of its own."""
+        _archive.save(path, "policy", self.stored(key))
 
     def mark_running(self, key: str) -> None:
         """Name the policy that `load_policy` finds in this record."""
@@ -189,6 +205,20 @@ def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
         if _database.is_record(path):
             return None
         raise
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """What any later write will change, which is far cheaper to ask for than a query is.
+
+    None if the last write was so recent that the next could fall in the same tick of the clock.
+    """
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    tick = 5 * 10**7 if found.st_mtime_ns % 10**9 else 3 * 10**9  # some disks count in seconds
+    recent = time.time_ns() - found.st_mtime_ns < tick
+    return None if recent else (found.st_mtime_ns, found.st_ctime_ns, found.st_size)
 
 
 def _exclusive(path: Path) -> FileLock:

@@ -4,30 +4,31 @@ import base64
 import datetime
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
 from safe_rl._version import __version__
+from safe_rl.estimators.trace import capped
 from safe_rl.evaluation import curve
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision
+from safe_rl.gate.sequential import Runs
 from safe_rl.report import plots
 
 
 def write_report(
-    path: _archive.PathLike, decision: Decision, evidence: Evidence, inputs: Mapping[str, str]
+    path: _archive.PathLike,
+    decision: Decision,
+    evidence: Evidence | Runs,
+    inputs: Mapping[str, str],
 ) -> None:
     """Write the page. `inputs` names the user's files and columns, and is shown as text."""
-    label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
-    threshold, delta = decision.threshold, decision.bound.delta
-    spec = evidence.quantity.outcome.spec
-    figures = {
-        "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
-        "growth": plots.bound_by_episodes(evidence, delta, threshold, label),
-        "weights": plots.weights(evidence),
-    }
+    figures, facts = (
+        _of_runs(decision, evidence) if isinstance(evidence, Runs) else _of_log(decision, evidence)
+    )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("safe_rl.report", "."),
         autoescape=True,
@@ -37,17 +38,45 @@ def write_report(
     page = templates.get_template("page.html").render(
         decision=decision,
         bound=decision.bound,
-        spec=spec,
-        observed=spec.low + spec.span * evidence.samples.outcomes.mean(),
-        may_look_again=evidence.method.bound.anytime,
-        confidence=f"{100 * (1 - delta):.6g}%",
-        behaviors=[f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
+        **facts,
+        confidence=f"{100 * (1 - decision.bound.delta):.6g}%",
         images={name: _png(figure) for name, figure in figures.items()},
         inputs=inputs,
         version=__version__,
         time=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
     _archive.write_text(path, page)
+
+
+def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], dict[str, Any]]:
+    label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
+    threshold, spec, samples = decision.threshold, evidence.quantity.outcome.spec, evidence.samples
+    returns = spec.low + spec.span * samples.outcomes
+    weights = {"logging policy": None, "candidate, by reweighting": capped(samples.log_weights)}
+    figures = {
+        "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
+        "returns": plots.distributions({name: (returns, w) for name, w in weights.items()}),
+        "growth": plots.bound_by_episodes(evidence, decision.bound.delta, threshold, label),
+        "weights": plots.weights(evidence),
+    }
+    return figures, {
+        "ran": False,
+        "spec": spec,
+        "observed": {"in the log": returns.mean()},
+        "may_look_again": evidence.method.bound.anytime,
+        "behaviors": [f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
+    }
+
+
+def _of_runs(decision: Decision, runs: Runs) -> tuple[dict[str, Figure], dict[str, Any]]:
+    label = "Gain over the incumbent" if decision.bound.relative else "Expected return"
+    returns = dict(list(zip(("candidate", "incumbent"), runs.returns.T, strict=False))[::-1])
+    figures = {
+        "returns": plots.distributions({name: (x, None) for name, x in returns.items()}),
+        "growth": plots.bounds_over_time(runs.looks, decision.threshold, label),
+    }
+    observed = {f"of the {name}, unclipped": x.mean() for name, x in returns.items()}
+    return figures, {"ran": True, "spec": runs.spec, "observed": observed}
 
 
 def _png(figure: Figure) -> str:

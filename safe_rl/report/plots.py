@@ -1,6 +1,6 @@
 """Figures. They are built without pyplot, so they need no display and touch no global state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,34 @@ def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label:
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def bounds_over_time(looks: np.ndarray, threshold: float, label: str) -> Figure:
+    """A sequential test's rows of episodes, lower bound and upper bound."""
+    figure, axes = _axes("Episodes of each policy", label)
+    episodes, lower, upper = looks.T
+    axes.plot(episodes, upper, ".-", color=GREY, label="upper bound")
+    axes.plot(episodes, lower, ".-", color=BLUE, label="lower bound")
+    axes.axhline(threshold, color="black", linestyle="--", label="must reach")
+    axes.set_xlim(left=0)
+    axes.legend(frameon=False)
+    return figure
+
+
+def distributions(returns: Mapping[str, tuple[np.ndarray, np.ndarray | None]]) -> Figure:
+    """Histograms of the returns of some policies, each with any weights; the candidate's last."""
+    figure, axes = _axes("Return", "Share of episodes")
+    edges = np.histogram_bin_edges(np.concatenate([x for x, _ in returns.values()]), 30)
+    for (name, (x, weight)), colour in zip(
+        returns.items(), (RED, BLUE)[-len(returns) :], strict=True
+    ):
+        counts = np.histogram(x, edges, weights=weight)[0]
+        axes.stairs(
+            counts / (counts.sum() or 1), edges, fill=True, alpha=0.5, color=colour, label=name
+        )
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.legend(frameon=False)
     return figure
 
 

@@ -18,16 +18,21 @@ def _value(env: str, policy: srl.Policy, episodes: int) -> float:
     return float(srl.collect(env, policy, episodes, seed=10**9).returns.mean())
 
 
-def _checkpoints(
+def checkpoints(
     folder: Path,
     name: str,
     env: str,
     make: Callable[[], Any],
     stride: int,
     wanted: list,
+    confirm: int = 0,
     **options: Any,
 ) -> list[Path]:
-    """Train until each range of values in `wanted` has had a checkpoint; keep the first of each."""
+    """Train until each range of values in `wanted` has had a checkpoint; keep the first of each.
+
+    Args:
+        confirm: Episodes that measure a checkpoint again, if 64 put it near a range.
+    """
     files = [folder / "models" / f"{name}_{index}.zip" for index in range(len(wanted))]
     if all(file.exists() for file in files):
         return files
@@ -37,7 +42,11 @@ def _checkpoints(
     model = make()
     for _ in range(300):
         policy = srl.from_sb3(model.learn(stride, reset_num_timesteps=False), **options)
-        value = srl.collect(env, policy, 64, seed=0).returns.mean()
+        returns = srl.collect(env, policy, 64, seed=0).returns
+        value, error = returns.mean(), returns.std() / 8
+        missing = (ends for file, ends in zip(files, wanted, strict=True) if not file.exists())
+        if confirm and any(low - error <= value <= high + error for low, high in missing):
+            value = srl.collect(env, policy, confirm, seed=1).returns.mean()
         for file, (low, high) in zip(files, wanted, strict=True):
             if low <= value <= high and not file.exists():
                 policy.save(file)
@@ -64,7 +73,7 @@ def blend(study: Study) -> bool:
     from stable_baselines3 import PPO
 
     make = functools.partial(PPO, "MlpPolicy", CARTPOLE, n_steps=512, seed=0, device="cpu")
-    early, late = _checkpoints(study.out, "ppo", CARTPOLE, make, 512, [(180, 220), (475, 500)])
+    early, late = checkpoints(study.out, "ppo", CARTPOLE, make, 512, [(180, 220), (475, 500)])
     seeds = study.seeds(3, 20)
     forward = study.map(_blend_trial, [(early, late, seed) for seed in seeds], "blend")
     swapped = study.map(_blend_trial, [(late, early, seed) for seed in seeds], "blend, swapped")
@@ -127,7 +136,7 @@ def stage(study: Study) -> bool:
     settings |= {"gradient_steps": 64, "target_update_interval": 10, "exploration_final_eps": 0.1}
     make = functools.partial(DQN, "MlpPolicy", CARTPOLE, seed=0, device="cpu", **settings)
     wanted = [(130, 180), (210, 500), (15, 80)]
-    files = _checkpoints(study.out, "dqn", CARTPOLE, make, 256, wanted, epsilon=0)
+    files = checkpoints(study.out, "dqn", CARTPOLE, make, 256, wanted, epsilon=0)
     pools, runs, rows = (
         study.map(_returns, [(file,) for file in files], "returns"),
         len(study.seeds(10, 100)),
@@ -176,7 +185,7 @@ def pendulum(study: Study) -> bool:
 
     settings = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
     make = functools.partial(SAC, "MlpPolicy", PENDULUM, seed=0, device="cpu", **settings)
-    (file,) = _checkpoints(study.out, "sac", PENDULUM, make, 200, [(-800, -500)])
+    (file,) = checkpoints(study.out, "sac", PENDULUM, make, 200, [(-800, -500)])
     runs = study.map(_pendulum_trial, [(file, seed) for seed in study.seeds(1, 4)], "Pendulum")
     rows = [
         [

@@ -1,0 +1,92 @@
+"""A deployment's env, under the wrappers of whichever policy plays in it."""
+
+import copy
+import threading
+from typing import Any
+
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.rollout import draw, measured
+from safe_rl.data.source import Source
+from safe_rl.environment import limits, recipes
+from safe_rl.policies import Policy
+from safe_rl.returns import ReturnSpec
+
+
+class Simulator:
+    """The env may be None, and then only says so when it is asked for episodes.
+
+    Attributes:
+        lock: Held while playing: one env serves one collection at a time.
+    """
+
+    def __init__(self, env: Any, running: Policy | None, n_envs: int | None) -> None:
+        recipe = running and running.env_recipe
+        self.env = recipe["id"] if env is None and recipe else env
+        self._n_envs, self.lock = n_envs, threading.Lock()
+        self._sources: dict[str, Source] = {}
+
+    def source(self, policy: Policy) -> Source:
+        """The env as that policy needs it."""
+        if self.env is None:
+            raise ValueError("this deployment has no env; give it one, or pass data=")
+        key = repr([policy.env_recipe, policy.memory > 1, policy._lacks_statistics])
+        if key not in self._sources:
+            self._sources[key] = Source(self.env, policy, self._n_envs)
+        source = self._sources[key]
+        policy.check_spaces(source.observation_space, source.action_space)
+        return source
+
+    def play(
+        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+    ) -> Episodes:
+        """`collect`, under a range that has been measured."""
+        with self.lock:
+            return draw(self.source(policy), policy, episodes, seed, spec, n_jobs)
+
+    def measured(
+        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+    ) -> ReturnSpec:
+        """The spec for so many episodes, with an automatic range set by others of that policy."""
+        if spec.seen != (0, 0):
+            return spec
+        with self.lock:
+            return measured(self.source(policy), policy, episodes, seed, spec, n_jobs)
+
+    def admit(self, candidate: Policy, incumbent: Policy) -> Policy:
+        """The candidate, if it can take the incumbent's place in the very same env."""
+        candidate.check_spaces(incumbent.observation_space, incumbent.action_space)
+        if candidate.env_recipe and incumbent.env_recipe not in (None, candidate.env_recipe):
+            raise ValueError(
+                "the two runs differ in their env, its arguments or its wrappers; "
+                "compare policies that were trained on the same one, or use run_candidate=True"
+            )
+        if self.env is not None and (lacking := self.source(incumbent).lacks(candidate.env_recipe)):
+            raise ValueError(
+                f"the candidate runs under {', '.join(lacking)}, and the deployment's env does "
+                "not, so a test here would not be of what runs; give the env those wrappers"
+            )
+        if incumbent.env_recipe and not candidate.env_recipe:  # it is tested in that env
+            candidate = copy.copy(candidate)
+            vars(candidate)["env_recipe"] = incumbent.env_recipe
+        return candidate
+
+    def admit_apart(self, candidate: Policy, incumbent: Policy) -> tuple[Policy, tuple[str, ...]]:
+        """The candidate, if it earns the same rewards under its own wrappers; and what to state."""
+        new, old = candidate.env_recipe, incumbent.env_recipe
+        if new is None or new == old:
+            return self.admit(candidate, incumbent), ()
+        if old and (old["id"], old["kwargs"]) != (new["id"], new["kwargs"]):
+            raise ValueError(
+                "the two runs differ in their env or its arguments; compare runs of the same one"
+            )
+        added, dropped = self.source(incumbent).extra(new), self.source(candidate).extra(old)
+        for entry in added + dropped:
+            if not limits.keeps_returns(recipes.wrapper_class(entry[0])):
+                raise ValueError(
+                    f"only one of the two runs under {recipes.describe(entry)}, which may change "
+                    "rewards or endings, so returns cannot be compared; give both that wrapper"
+                )
+        changes = [f"add {recipes.describe(e)}" for e in added]
+        changes += [f"drop {recipes.describe(e)}" for e in dropped]
+        note = f"The candidate ran under its own wrappers. To serve it, {' and '.join(changes)}."
+        return candidate, (note,) * bool(changes)
