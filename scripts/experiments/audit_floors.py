@@ -83,7 +83,7 @@ def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
 def floors(study: Study) -> bool:
     """With a margin of 1%, so that the floor often lies just beside the true value."""
     rows = []
-    batches = [range(s, s + _BATCH) for s in range(0, len(study.seeds(_BATCH, 100)), _BATCH)]
+    batches = [range(s, s + _BATCH) for s in range(0, len(study.seeds(_BATCH, 40)), _BATCH)]
     for agent, name in itertools.product(AGENTS, ARMS):
         cases = [(name, agent, batch) for batch in batches]
         tests, passes, false, raw, tempting = np.sum(study.map(floor_trials, cases, agent), axis=0)

@@ -116,13 +116,22 @@ def ppo_steps(env: str, seed: int) -> list[float]:
     return watch.result
 
 
+def _plain_runs(study: Study, env: str, seeds: range) -> np.ndarray:
+    """Once most seeds have not reached the level, the others could not change the median."""
+    for some in (seeds[: len(seeds) // 2 + 1], seeds):
+        runs = np.array(study.map(ppo_steps, [(env, seed) for seed in some], f"{env} PPO"))
+        if np.isinf(runs[:, 0]).all():
+            break
+    return runs
+
+
 def levels(study: Study) -> bool:
     """The medians over seeds, and their ratios to PPO's."""
     rows, ratios, costs = [], [], []
     for env, (level, most, most_initial) in list(LEVELS.items())[: study.size(1, None)]:
         seeds = study.seeds(1, 5)
         few = study.seeds(1, 3) if env == LANDER else seeds  # these take over a million steps
-        plain = np.array(study.map(ppo_steps, [(env, seed) for seed in few], f"{env} PPO"))
+        plain = _plain_runs(study, env, few)
         row, met, ratio = [env, level, _steps(plain)], True, []
         plain = np.minimum(plain, _ZOO_RUN)  # PPO gets the benefit of the doubt
         for initial, limit in ((False, most), (True, most_initial)):
@@ -158,4 +167,6 @@ def curve(study: Study) -> None:
 
 def _steps(runs: np.ndarray) -> str:
     low, middle, high = np.sort(runs[:, 0])[[0, len(runs) // 2, -1]] / 1000
+    if np.isinf(low):
+        return "not reached"
     return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})".replace("inf", "not reached")
