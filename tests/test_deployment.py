@@ -154,7 +154,7 @@ def test_the_deployment_page_runs(models, monkeypatch):
     names = {}
     for code in re.findall(r"```python\n(.*?)```", page, re.S):
         exec(code, names)
-    assert [record.action for record in names["live"].history] == ["propose", "rollback"]
+    assert [record.action for record in names["live"].history] == ["propose", "rollback", "watch"]
     assert names["trial"].status == "promoted"
     assert names["policy"].fingerprint == names["gate"].deployment.policy.fingerprint
 

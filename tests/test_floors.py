@@ -134,7 +134,7 @@ def test_sizes_grow_after_a_refusal_and_with_less_slack():
     data = srl.collect(SIMPLE, policy, 100, seed=0)
     passed, refused = (srl.SafetyGate(rho).test(policy, data) for rho in (-9.9, -7))
     assert pacing.next_size(40, refused, 20, 10, 0) > 40 > pacing.next_size(40, passed, 20, 10, 0)
-    assert pacing.next_size(14, passed, 0, 10, 0) == 12
+    assert pacing.next_size(8, passed, 0, 10, 0) == 6
     assert pacing.next_size(100, refused, np.inf, 1000, 0) == 100
     tally = Tally().after(1, data.returns)
     sizes = [pacing.needed(tally, floor, data.spec, 0.05) for floor in (-10, -9.8, -9.5, -8)]

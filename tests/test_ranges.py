@@ -137,7 +137,7 @@ def test_a_loss_that_an_automatic_range_would_hide_is_a_refusal():
         assert srl.SafetyGate(rho_minus).test(SECOND, data).passed  # the user chose that range
         decision = srl.SafetyGate(rho_minus).test(SECOND, automatic)
         assert (decision.passed, decision.reason, decision.policy) == (False, "hidden_loss", None)
-        assert "below the automatic range" in str(decision)
+        assert "outside the automatic range" in str(decision)
     mild = srl.collect(lottery(0.01, -1.0), FAIR, 2000, seed=0, spec=automatic.spec)
     decision = srl.SafetyGate(1.5).test(SECOND, mild)
     assert (decision.passed, decision.bound.clipping.below > 0) == (True, True)
