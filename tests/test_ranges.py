@@ -227,3 +227,13 @@ def test_the_commands_take_auto_and_clip(cli, tmp_path, monkeypatch):
     assert [cli(*deploy, "--incumbent", name)[0] for name in ("old.zip", "record")] == [0, 1]
     assert cli("train", *env, "--spec", "auto", "--n-episodes", 300)[0] == 0
     assert srl.Daedalus.load("logs/daedalus/Lottery-v0_1/Lottery-v0.zip").spec.seen == (0, 2)
+
+
+def test_the_episodes_that_set_the_range_are_not_among_those_returned():
+    def env():
+        short = gym.make("Pendulum-v1", max_episode_steps=1)
+        return gym.wrappers.TransformReward(short, abs)
+
+    data = srl.collect(env, srl.baseline_policy("Pendulum-v1"), 100, spec="auto", seed=0, n_envs=20)
+    assert data.spec.seen[1] > 0
+    assert not np.isclose(data.returns, data.spec.seen[1], rtol=1e-9).any()
