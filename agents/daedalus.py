@@ -418,7 +418,9 @@ class Daedalus:
         return self._vec_env
 
     def set_env(self, env: EnvLike) -> None:
-        """Give a loaded agent its env. The floor and the range concern the one that it learnt in.
+        """Give a loaded agent its env, or replace the env and drop any episodes awaiting a test.
+
+        The floor and the range stay as they were measured.
 
         Args:
             env: Anything that `collect` takes.
@@ -426,6 +428,8 @@ class Daedalus:
         source = Source(env, self.policy, self.settings.n_envs)
         self.policy.check_spaces(source.observation_space, source.action_space)
         self._search.check(self.policy)
+        if self._source is not None:  # episodes of the old env cannot test a policy for this one
+            self._progress = dataclasses.replace(self._progress, test=None, waited=0)
         self._source, self._vec_env = source, None
 
     def to_sb3(self) -> "BaseAlgorithm":

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from experiments import audit
+from experiments import audit, audit_floors
 from experiments.problems import PROBLEMS, TRAPS
 from helpers import assert_mean
 
@@ -39,3 +39,10 @@ def test_the_audit_can_fail():
     assert not audit.within_delta(*audit.whole_trials("all arms equal", "leaky", range(30)))
     passes = audit.gate_trials("rare large loss", ["WIS, BCa"], range(50))[:, 0, 0]
     assert not audit.within_delta(passes.sum(), 50)
+
+
+def test_an_agent_that_sets_its_own_range_floor_and_sizes_keeps_its_error_rate():
+    sound, *_, lax = audit_floors.AGENTS
+    for agent, held in ((sound, True), (lax, False)):
+        tests, _, false, *_ = audit_floors.floor_trials("all arms equal", agent, range(4))
+        assert audit.within_delta(false, tests) == held

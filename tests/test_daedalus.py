@@ -182,3 +182,10 @@ def test_a_long_run_keeps_bounded_sets_and_few_marks(tmp_path):
     assert max(len(now.trained_on), len(agent.policy.fitted_on)) <= 8
     resumed = srl.Daedalus.load(tmp_path / "agent", SIMPLE).learn(total_episodes=900)
     assert story(resumed) == story(agent)
+
+
+def test_episodes_of_a_replaced_env_test_nothing():
+    agent = srl.Daedalus("baseline", SIMPLE, -6.5, seed=0).learn(total_episodes=100)
+    assert len(agent._progress.test) == 65
+    agent.set_env(SIMPLE)
+    assert len(agent.learn(total_episodes=100)._progress.test) == 65

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,8 @@ from experiments.audit import within_delta
 from experiments.trials import Study
 
 _HORIZON, _STATES, _BATCH = 3, 4, 10
+_LAX = "`SafePPO` with δ = 0.95, which must exceed 0.05"
+_LUCK = 0.3  # standard deviations: about what a level takes off the first batch's mean
 _LEARNER = {"n_steps": 32, "batch_size": 64, "n_epochs": 3, "learning_rate": 0.02}
 # Each arm's chances of the rewards. No policy is better than the uniform one by much, or at all.
 ARMS = {
@@ -22,6 +25,7 @@ AGENTS: dict[str, dict[str, Any]] = {
     '`SafePPO`, `"best"`': {"search": "sb3", "rho_minus": "best"},
     '`SafePPO`, `"initial"`': {"search": "sb3", "rho_minus": "initial"},
     '`Daedalus`, `"best"`': {"search": "gradient", "rho_minus": "best"},
+    _LAX: {"search": "sb3", "rho_minus": "best", "delta": 0.95},
 }
 
 
@@ -49,9 +53,12 @@ class Arms(gym.Env):
         return float(chances[paths].prod(axis=1) @ self.rewards[paths].sum(axis=1).clip(low, high))
 
 
-def limited(name: str) -> gym.Env:
-    """With its time limit."""
-    return gym.wrappers.TimeLimit(Arms(name), _HORIZON)
+def limited(name: str, luck: float = 0.0) -> gym.Env:
+    """With its time limit, and with rewards raised by so many of their standard deviations."""
+    env = Arms(name)
+    chances = env.chances.mean(axis=0)
+    env.rewards += luck * np.sqrt(chances @ env.rewards**2 - (chances @ env.rewards) ** 2)
+    return gym.wrappers.TimeLimit(env, _HORIZON)
 
 
 def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
@@ -64,10 +71,12 @@ def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
         learns = AGENTS[agent]["search"] == "sb3"
         options = AGENTS[agent] | {"margin": "1%", "seed": seed, "n_envs": 8}
         options |= _LEARNER if learns else {}
+        luck = _LUCK if learns else 0.0  # the gradient search tests only what it expects to pass
         run = srl.SafePPO(
-            "MlpPolicy" if learns else "TabularPolicy", lambda: limited(name), **options
+            "MlpPolicy" if learns else "TabularPolicy", partial(limited, name, luck), **options
         )
-        while run.num_episodes < 2000:
+        run.learn(1).set_env(lambda: limited(name))
+        while run.num_episodes < 1000:
             spec, before = run.spec, run.policy
             with warnings.catch_warnings(action="ignore"):
                 decision = run.learn(1).history[-1].decision
@@ -81,13 +90,14 @@ def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
 
 
 def floors(study: Study) -> bool:
-    """With a margin of 1%, so that the floor often lies just beside the true value."""
+    """A lucky first batch and a margin of 1% put the floor just beside the true value."""
     rows = []
     batches = [range(s, s + _BATCH) for s in range(0, len(study.seeds(_BATCH, 40)), _BATCH)]
     for agent, name in itertools.product(AGENTS, ARMS):
         cases = [(name, agent, batch) for batch in batches]
         tests, passes, false, raw, tempting = np.sum(study.map(floor_trials, cases, agent), axis=0)
         rates = (f"{count / max(tests, 1):.3f}" for count in (false, raw))
-        rows.append([agent, name, tests, tempting, passes, *rates, within_delta(false, tests)])
+        met = within_delta(false, tests) != (agent == _LAX)
+        rows.append([agent, name, tests, tempting, passes, *rates, met])
     header = ["Agent", "Problem", "Tests", "Tempting", "Passes", "False", "False, unclipped"]
     return study.table("floors", header, rows)
