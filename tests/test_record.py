@@ -63,8 +63,9 @@ def full_disk(limit=0):
         signal.signal(signal.SIGXFSZ, handler)
 
 
-def test_killed_servers_lose_no_assignment_and_no_return(tmp_path):
-    found = durability.kill_servers(tmp_path, 16)
+@pytest.mark.parametrize("relative", [False, True])
+def test_killed_servers_lose_no_assignment_and_no_return(tmp_path, relative):
+    found = durability.kill_servers(tmp_path, 16, relative)
     assert min(found["assigned"], found["reported"]) > 8
     assert (found["assigned, lost"], found["reported, lost"]) == (0, 0)
 

@@ -19,9 +19,10 @@ PROCESSES.set_forkserver_preload(["safe_rl.agents.deployment", __name__])
 _OLD, _NEW = (srl.TabularPolicy.from_probs([row]) for row in ([1, 0], [0, 1]))
 
 
-def endless_trial(path: Path | None) -> srl.Trial:
+def endless_trial(path: Path | None, relative: bool = False) -> srl.Trial:
     """A rollout that `outcome` never settles, since its candidate is worth just the threshold."""
-    live = srl.SafeDeployment(_OLD, None, 0.5, spec=srl.ReturnSpec(1, (0, 1)), path=path, seed=0)
+    level = {"margin": 0.4} if relative else {"rho_minus": 0.5}
+    live = srl.SafeDeployment(_OLD, spec=srl.ReturnSpec(1, (0, 1)), path=path, seed=0, **level)
     return live.stage(_NEW, max_episodes=10**9, max_share=0.5)
 
 
@@ -41,10 +42,10 @@ def serve(path: Path, receipts: Path, episodes: int) -> None:
         os.write(file, f"reported {assignment.id} {assignment.arm}\n".encode())
 
 
-def kill_servers(folder: Path, kills: int) -> dict[str, int]:
+def kill_servers(folder: Path, kills: int, relative: bool = False) -> dict[str, int]:
     """Kill two racing servers at random moments, and compare their receipts with the record."""
     path, receipts, rng = folder / "live.db", folder / "receipts", np.random.default_rng(0)
-    trial = endless_trial(path)
+    trial = endless_trial(path, relative)
     receipts.touch()
     for _ in range(kills // 2):
         size, job = receipts.stat().st_size, (path, receipts, 10**9)
