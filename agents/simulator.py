@@ -75,9 +75,11 @@ class Simulator:
         new, old = candidate.env_recipe, incumbent.env_recipe
         if new is None or new == old:
             return self.admit(candidate, incumbent), ()
-        if old and (old["id"], old["kwargs"]) != (new["id"], new["kwargs"]):
+        # From a run's own id, the candidate gets that run's arguments, and a lone model none.
+        made = old or ({"id": self.env, "kwargs": {}} if self.env == new["id"] else new)
+        if (made["id"], made["kwargs"]) != (new["id"], new["kwargs"]):
             raise ValueError(
-                "the two runs differ in their env or its arguments; compare runs of the same one"
+                "the two differ in their env or its arguments; compare policies for the same one"
             )
         added, dropped = self.source(incumbent).extra(new), self.source(candidate).extra(old)
         for entry in added + dropped:

@@ -1,6 +1,7 @@
 """Running the candidate: pairs from the same seeds, and a test that stops early."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -224,3 +225,13 @@ def test_the_callback_runs_a_deterministic_learner_against_the_incumbent():
     observation = np.float32([1, 0, 0])
     action = srl.load_policy("gated/certified_policy.zip").act(observation).action
     assert action == model.predict(observation, deterministic=True)[0]
+
+
+def test_a_run_cannot_bring_an_easier_env_than_the_incumbents():
+    old, new = zoo_run("old", 1), zoo_run("new", 1)
+    (new / "CartPole-v1/config.yml").write_text("env_kwargs: {max_episode_steps: 5}")
+    shutil.copy(old / "CartPole-v1.zip", "lone.zip")
+    for incumbent in (old, "lone.zip"):
+        live = srl.SafeDeployment(incumbent, "CartPole-v1", seed=0)
+        with pytest.raises(ValueError, match="its arguments"):
+            live.propose(new, 20, run_candidate=True)
