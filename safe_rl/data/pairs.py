@@ -40,7 +40,6 @@ class Pairs:
         self._episodes, self._n_jobs, self.assumptions = episodes, n_jobs, dict[str, None]()
         size, unmeasured = min(_PILOT, max(episodes // 2, _FEWEST)), spec.seen == (0, 0)
         for number, (source, policy) in enumerate(arms):
-            policy.check_spaces(source.observation_space, source.action_space)
             if unmeasured or not source.known:
                 own_seed, few = _random.derive(seed, "pilot", number), source.plain(_PILOT_COPIES)
                 pilot = draw(few, policy, size, own_seed, spec, n_jobs)
