@@ -17,6 +17,7 @@ nav:
   - Guides:
       - SafePPO: safeppo.md
       - Training an agent: training.md
+      - Constraints: constraints.md
       - Deploying SB3 models: deployment.md
       - From comparison to rollback: lifecycle.md
       - Models as policies: models.md

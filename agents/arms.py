@@ -18,6 +18,7 @@ INCUMBENT, CANDIDATE = ARMS = ("incumbent", "candidate")
 # still valid.
 _GROWTH, _MOST_UNCOUNTED = 1.03, 128
 LOST = -np.inf  # in place of the return of an episode that was abandoned
+SKIPPED = np.inf  # and of one outside the subgroup that the arms concern
 SCHEMA = (
     "CREATE TABLE episodes (trial INTEGER, arm TEXT, position INTEGER, ticket TEXT, value REAL, "
     "checksum INTEGER, PRIMARY KEY (trial, arm, position)) WITHOUT ROWID",
@@ -36,6 +37,7 @@ class Arm:
         below, above: How many of them were clipped.
         excess: What that took off their sum.
         lost: How many of them were abandoned. They count as 0.
+        skipped: How many of them are outside the subgroup, and so do not count.
     """
 
     started: int = 0
@@ -48,9 +50,16 @@ class Arm:
     above: int = 0
     excess: float = 0.0
     lost: int = 0
+    skipped: int = 0
+
+    @property
+    def members(self) -> int:
+        """How many episodes its sums hold."""
+        return self.counted - self.skipped
 
     def summing(self, returns: np.ndarray) -> "Arm":
         """With more returns in its sums."""
+        skipped, returns = int((returns == SKIPPED).sum()), returns[returns != SKIPPED]
         lost = returns == LOST
         returns = np.where(lost, 0, returns)
         clipped = returns.clip(0, 1)
@@ -59,6 +68,7 @@ class Arm:
             total=self.total + float(clipped.sum()),
             below=self.below + int((returns < 0).sum()),
             above=self.above + int((returns > 1).sum()),
+            skipped=self.skipped + skipped,
             lost=self.lost + int(lost.sum()),
             excess=self.excess + float((returns - clipped).sum()),
         )
@@ -67,8 +77,8 @@ class Arm:
 class Arms:
     """Both arms of one trial. Call whatever writes inside a transaction."""
 
-    def __init__(self, database: Database, trial: int) -> None:
-        self._database, self._trial = database, trial
+    def __init__(self, database: Database, trial: int, constraint: int = 0) -> None:
+        self._database, self._trial = database, f"{trial}/{constraint}" if constraint else trial
 
     def __getitem__(self, name: str) -> Arm:
         return Arm(*self._database.get(self._key(name)))
@@ -144,7 +154,7 @@ class Arms:
         if arm.finished <= arm.counted + spare:
             return arm
         x = np.array(self._returns(name, arm.counted, arm.finished))
-        counts = betting.tally(x.clip(0, 1))
+        counts = betting.tally(x[x != SKIPPED].clip(0, 1)).astype(float)
         cells, before = self._database.get(f"{self._key(name)}/tally")
         counts[cells] += before
         self._put_tally(name, counts)
@@ -175,7 +185,7 @@ class Arms:
             for position, value in enumerate(returns):
                 self._write(name, position, tickets.get((name, position), ""), value)
             x = np.array(returns[: fields.get("counted", 0)], dtype=float)
-            self._put_tally(name, betting.tally(x.clip(0, 1)))
+            self._put_tally(name, betting.tally(x[x != SKIPPED].clip(0, 1)))
             self._put(name, Arm(started=len(returns), **fields).summing(x))
 
 

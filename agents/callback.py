@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from safe_rl import _archive, _checks
 from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
+from safe_rl.agents.monitoring import of_checks
 from safe_rl.constraints import Constraint
 from safe_rl.environment.wrappers import layers
 from safe_rl.policies import Policy, point
@@ -46,7 +47,7 @@ class SafetyCallback(BaseCallback):
         noise: As in `from_sb3`.
         custom_objects: As in `load_policy`.
         verbose: 1 prints a line for each decision.
-        **options: For `SafeDeployment`, such as `seed`, `spec` or `budget="run"`.
+        **options: For `SafeDeployment`, such as `constraints`, `seed`, `spec` or `budget="run"`.
 
     Attributes:
         deployment: The `SafeDeployment`, once training has started.
@@ -79,7 +80,7 @@ class SafetyCallback(BaseCallback):
         **options: Unpack[DeploymentOptions],
     ) -> None:
         super().__init__(verbose)
-        usual = not Constraint("return", at_least=rho_minus).relative
+        usual = not Constraint._floor(rho_minus).relative
         self._runs = _checks.flag(
             "run_candidate", usual if run_candidate is None else run_candidate
         )
@@ -145,6 +146,8 @@ class SafetyCallback(BaseCallback):
         self.logger.record("gate/passed", int(decision.passed))
         self.logger.record("gate/lower_bound", decision.bound.lower)
         self.logger.record("gate/delta_spent", decision.delta_spent)
+        for key, value in of_checks(decision).items():
+            self.logger.record(key, value)
         if self.verbose:
             print(f"[{self.num_timesteps:,} steps] {decision}")
         return True

@@ -13,10 +13,12 @@ import safe_rl
 from safe_rl import _archive, _checks, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
-from safe_rl.agents import pacing, summary
+from safe_rl.agents import limits, pacing, summary
 from safe_rl.agents.monitoring import Monitor
 from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
+from safe_rl.constraints import ConstraintsLike, wanted
+from safe_rl.data.behavior import tag
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw
 from safe_rl.data.source import Source
@@ -32,6 +34,7 @@ from safe_rl.policies.view import View
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.search.goal import Goal
 from safe_rl.search.ppo.settings import OPTIMISER
+from safe_rl.search.standing import standings
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -58,6 +61,8 @@ class Daedalus:
             for the starting policy's level less the margin; or "best" for the highest that any
             policy's level less the margin has been. A level is a mean less two standard errors.
         delta: The chance that a test passes a policy that falls short.
+        constraints: As in `SafetyGate`; their signals are collected. While the running policy looks
+            outside one, a test may ask only for a step towards it, and the decision says so.
         episodes_per_iteration: How many episodes to collect before each search. "auto" fixes each
             number beforehand, from the slack above the floor and from earlier verdicts.
         seed: One seed gives one result.
@@ -100,6 +105,7 @@ class Daedalus:
         rho_minus: float | str = "incumbent",
         delta: float = 0.05,
         *,
+        constraints: ConstraintsLike = (),
         episodes_per_iteration: int | str = 100,
         seed: int | None = None,
         spec: SpecLike | None = None,
@@ -148,6 +154,7 @@ class Daedalus:
             found.options,
         )
         options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
+        options["constraints"] = constraints
         self._gate = MovingGate(
             rho_minus, delta, estimator=estimator, bound=bound, seed=self.settings.seed, **options
         )
@@ -171,6 +178,7 @@ class Daedalus:
         self.action_space = self.policy.action_space
         if source is not None:
             self.policy.check_spaces(source.observation_space, source.action_space)
+            source.wanted = wanted(self._gate.constraints, source.observation_space)
 
     @property
     def policy(self) -> Policy:
@@ -191,6 +199,11 @@ class Daedalus:
     def history(self) -> list[Iteration]:
         """A record for each iteration."""
         return list(self._progress.history)
+
+    @property
+    def within_limits(self) -> bool:
+        """Whether the running policy has passed a test of every constraint, if there are any."""
+        return len(self._gate.constraints) == 1 or limits.met(self._progress.history)
 
     @property
     def num_episodes(self) -> int:
@@ -240,9 +253,9 @@ class Daedalus:
                 ("total_episodes", total_episodes, self.num_episodes),
             )
         )
-        limits = (total_episodes, total_timesteps)
+        totals = (total_episodes, total_timesteps)
         name = tb_log_name or type(self).__name__
-        with self.monitor.watch(callback, limits, name, reset_num_timesteps, progress_bar):
+        with self.monitor.watch(callback, totals, name, reset_num_timesteps, progress_bar):
             while self.num_timesteps < steps and self.num_episodes < episodes:
                 size = min(self._progress.size, episodes - self.num_episodes)
                 done = max(self.num_timesteps / steps, self.num_episodes / episodes)
@@ -289,19 +302,21 @@ class Daedalus:
         return fresh
 
     def _learning_from(self, episodes: Episodes, now: Progress) -> Progress:
-        now = now.measuring(episodes, self._gate)
+        now = now.measuring(episodes, self._gate, self.within_limits)
         return now.with_training(episodes, self.settings, self._search)
 
     def _paced(self, now: Progress, length: float) -> Progress:
         if self.settings.episodes_per_iteration != AUTO or now.train is None:
             return now
-        gate, wanted = self._gate, None
+        gate, needed = self._gate, None
         gate.aim(now.floor, now.spec)
         if self._search.learns_after_testing and not gate.relative:
-            wanted = pacing.needed(now.floor.latest, gate.threshold, now.spec, gate.next_delta)
+            needed = pacing.needed(now.floor.latest, gate.threshold, now.spec, gate.next_delta)
+            found = standings(gate, now.policy, dataclasses.replace(now.train, spec=now.spec))
+            needed = max([needed, *(pacing.for_limit(x, gate.next_delta) for x in found[1:])])
         last, least = now.history[-1].decision, self._search.least_steps(now.train)
         return dataclasses.replace(
-            now, size=pacing.next_size(now.size, last, wanted, length, least)
+            now, size=pacing.next_size(now.size, last, needed, length, least)
         )
 
     def _decide(self, now: Progress, seed: int, remaining: float) -> tuple[Decision, Progress]:
@@ -317,13 +332,35 @@ class Daedalus:
         )
         if not (self._keeps_tests or now.search_is_due):
             return gate.decline(spec, waiting), now
-        changed = any(record.decision for record in now.history)
+        found = standings(gate, now.policy, train)
+        with gate.easing(limits.outside(found, now.history)):
+            if gate._compares and self._keeps_tests:  # such a set holds earlier policies' episodes
+                test = test[test.behaviors == tag(now.policy)]
+            if why := limits.lacking(gate, test):
+                return gate.decline(spec, why), now
+            goal = Goal.of(gate, spec, test.behaviors, found)
+            goal = dataclasses.replace(goal, on_its_way=limits.on_its_way(now.history))
+            if not self._keeps_tests and limits.waits_for_room(goal, now, self.settings):
+                return gate.decline(spec, waiting), now
+            return self._try(now, train, test, goal, (seed, remaining), waiting)
+
+    def _try(
+        self,
+        now: Progress,
+        train: Episodes,
+        test: Episodes,
+        goal: Goal,
+        call: tuple[int, float],
+        waiting: str,
+    ) -> tuple[Decision, Progress]:
+        """Search, and test what is found if that is likely to pass."""
+        gate, spec, (seed, remaining) = self._gate, now.spec, call
+        changed = any(record.decision.deployed for record in now.history)
+        train, test = (gate._with_logger(part, now.policy) for part in (train, test))
         search = ((changed and self._search.after_a_pass) or self._search).resumed(
             now.memory, remaining
         )
-        proposal = search.propose(
-            now.policy, train, Goal.of(gate, spec, test.behaviors), seed, self.n_jobs
-        )
+        proposal = search.propose(now.policy, train, goal, seed, self.n_jobs)
         now, self.monitor.learner = (
             dataclasses.replace(now, memory=proposal.memory),
             proposal.figures,
@@ -332,7 +369,8 @@ class Daedalus:
             now = dataclasses.replace(self._learning_from(test, now), test=None, waited=0)
             return gate.decline(spec, proposal.obstacle), now
         rungs = [dataclasses.replace(r, policy=now.marked(r.policy)) for r in proposal.rungs]
-        if not search.climbs:  # line 10, asked before the test so that whatever passes is deployed
+        # Line 10, asked before the test so that whatever passes is deployed.
+        if not (search.climbs or goal.recovering):
             judges = train + test if self._judges_on_tests else train
             new, old = (
                 steadiest(spec).samples(trace(policy, judges), Return(spec)).estimate
@@ -366,7 +404,7 @@ class Daedalus:
         return (_KEPT,) if self._keeps_tests else ()
 
     def _clears_tests(self, decision: Decision) -> bool:
-        return decision.passed or not self._keeps_tests
+        return decision.deployed or not self._keeps_tests
 
     def predict(
         self,
@@ -430,6 +468,7 @@ class Daedalus:
         self._search.check(self.policy)
         if self._source is not None:  # episodes of the old env cannot test a policy for this one
             self._progress = dataclasses.replace(self._progress, test=None, waited=0)
+        source.wanted = wanted(self._gate.constraints, source.observation_space)
         self._source, self._vec_env = source, None
 
     def to_sb3(self) -> "BaseAlgorithm":
@@ -523,4 +562,4 @@ class Daedalus2(Daedalus):
         return (_KEPT,) if changed else ()
 
     def _clears_tests(self, decision: Decision) -> bool:
-        return decision.passed and self._gate.relative
+        return decision.deployed and self._gate._compares

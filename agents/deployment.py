@@ -14,10 +14,12 @@ from safe_rl import _archive, _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
 from safe_rl.agents import proposals, snapshot
 from safe_rl.agents.history import Event, State, stored_event
+from safe_rl.agents.outcomes import Signals
 from safe_rl.agents.serving import Server
 from safe_rl.agents.simulator import Simulator
 from safe_rl.agents.staging import Trial
 from safe_rl.agents.watching import Terms, Watch
+from safe_rl.constraints import ConstraintsLike, checked, to_state
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.estimators.table import EstimatorLike
@@ -36,6 +38,7 @@ Record = Event  # the name that the first release gave it
 class GateOptions(TypedDict, total=False):
     """The options of `SafetyGate` that a deployment passes on."""
 
+    constraints: ConstraintsLike
     estimator: EstimatorLike
     bound: str
     margin: float
@@ -58,7 +61,8 @@ class SafeDeployment:
             Any number of processes may then `load` it at once.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
-        **gate_options: `estimator`, `bound`, `margin`, `budget` and `max_ratio` of `SafetyGate`.
+        **gate_options: `constraints`, `estimator`, `bound`, `margin`, `budget` and `max_ratio` of
+            `SafetyGate`. The signals that constraints need are collected.
 
     Attributes:
         gate: Remembers the episodes that it has tested, and the δ that it has spent.
@@ -91,7 +95,7 @@ class SafeDeployment:
         if path is not None and os.path.exists(path):
             raise _taken(path)
         seed, policy = _random.resolve(seed), as_policy(incumbent).frozen()
-        gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
+        self.gate = gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
         self._connect(policy, env, spec, n_envs, n_jobs)
         if self.spec is not None:
             gate.normalised_threshold(self.spec)
@@ -105,8 +109,8 @@ class SafeDeployment:
     def _connect(
         self, policy: Policy | None, env: Any, spec: Any, n_envs: int | None, n_jobs: int | None
     ) -> None:
-        self._simulator, self.n_jobs = Simulator(env, policy, n_envs), n_jobs
-        self.spec = declared(spec)
+        self._simulator = Simulator(env, policy, n_envs, self.gate.constraints)
+        self.spec, self.n_jobs = declared(spec), n_jobs
         if policy is not None and self._simulator.env is not None:
             self.spec = self._simulator.source(policy).spec(spec)
 
@@ -164,18 +168,20 @@ class SafeDeployment:
                 return self._record.policy(key)
         raise ValueError(f"this deployment has no policy with the fingerprint {fingerprint!r:.40}")
 
-    def record(self, ticket: str, outcome: ArrayLike) -> str:
+    def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode to the trial or the watch that it began under, even one that is over.
 
         Args:
             ticket: An assignment's id, or what a watch's `start` gave.
             outcome: The episode's return, or the list of its rewards.
+            signals: For constraints, each signal's sum or values, and what defines any subgroup.
 
         Returns:
             The status of that trial or watch.
         """
         trials = map(self._trial_of, self._state.trials[::-1])
-        return next((t for t in trials if t._takes(ticket)), self._watch).record(ticket, outcome)
+        taker = next((t for t in trials if t._takes(ticket)), self._watch)
+        return taker.record(ticket, outcome, signals=signals)
 
     def status(self) -> dict[str, object]:
         """What runs, since when and on what evidence; the δ spent; any trial and watch. As JSON."""
@@ -328,17 +334,22 @@ class SafeDeployment:
             max_episodes: The candidate is withdrawn after this many episodes of its own.
             max_share: A cap on its share of the traffic.
         """
-        if self.gate.relative and self.gate.threshold >= 0:
+        if any(c.relative and c.margin <= 0 for c in self.gate.constraints):
             raise ValueError(
                 "against 'incumbent' only a margin can pay for the candidate's share; build the "
-                "deployment with margin= above 0, or with a numeric rho_minus"
+                "deployment with each margin= above 0, or with numbers for its limits"
             )
         settings: dict[str, Any] = {
             "max_episodes": _checks.count("max_episodes", max_episodes),
             "max_share": _checks.fraction("max_share", max_share, closed=True),
         }
         candidate = as_policy(candidate).frozen()
-        settings["spec"] = dataclasses.asdict(self._live_spec(max_episodes))
+        spec, seed = (
+            self._live_spec(max_episodes),
+            _random.derive(self.seed, "stage", self.gate.tests),
+        )
+        settings["spec"] = dataclasses.asdict(spec)
+        settings["pivots"] = self._simulator.pivots(self.policy, 1000, seed, spec, self.n_jobs)
         with self._record.transaction():
             self._require_no_trial()
             key = self._record.keep(self._simulator.admit(candidate, self.policy))
@@ -355,6 +366,7 @@ class SafeDeployment:
         rollback: bool = False,
         delta: float | None = None,
         patience: int = 1000,
+        constraints: ConstraintsLike | None = None,
     ) -> Watch:
         """Watch whichever policy runs, for a fall below a floor.
 
@@ -368,15 +380,22 @@ class SafeDeployment:
             delta: The chance of a false alarm in a period; by default the deployment's.
             patience: An episode stays the best return for good, if it is still unreported when
                 so many later ones have begun.
+            constraints: Limits to watch too, each a number; by default the deployment's.
         """
         if rho_minus is None and self.gate.relative:
             raise ValueError("a watch needs a floor in the env's units; pass rho_minus=")
+        limits = self.gate.constraints[1:] if constraints is None else checked(constraints)
+        if relative := [limit for limit in limits if limit.relative]:
+            raise ValueError(
+                f"a watch has no incumbent for '{relative[0]}'; pass constraints= with numbers"
+            )
         terms = Terms(
             _checks.finite("rho_minus", self.gate.threshold if rho_minus is None else rho_minus),
             _checks.count("episodes", episodes),
             _checks.fraction("delta", self.gate.delta if delta is None else delta),
             _checks.flag("rollback", rollback),
             _checks.count("patience", patience),
+            list(map(to_state, limits)),
         )
         if not self._watch._goes_on_with(terms):
             spec = self._live_spec(1000)

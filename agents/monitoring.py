@@ -9,6 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from safe_rl.data.episodes import Episodes
+from safe_rl.gate import Decision
 
 
 class Monitor:
@@ -98,6 +99,7 @@ class Monitor:
         if decision.tested:
             self._figures["gate/lower_bound"] = decision.bound.lower
             self._figures["gate/effective_sample_size"] = decision.bound.effective_sample_size
+            self._figures |= of_checks(decision)
         go_on = self._callback is None or self._tick(fresh)
         if self._logger is not None and log_interval and len(history) % log_interval == 0:
             self.dump()
@@ -127,6 +129,15 @@ class Monitor:
         finally:
             self.untold = 0
         return True
+
+
+def of_checks(decision: Decision) -> dict[str, float]:
+    """Each further constraint's figures, under its number."""
+    return {
+        f"gate/constraint_{number}_{name}": value
+        for number, check in enumerate(decision.checks[1:], 1)
+        for name, value in (("bound", check.value), ("limit", check.limit), ("met", +check.passed))
+    }
 
 
 def _as_callback(callback: Any) -> Any:

@@ -5,10 +5,12 @@ import math
 from safe_rl.gate import Decision
 from safe_rl.gate.floors import Tally
 from safe_rl.returns import ReturnSpec
+from safe_rl.search.standing import Standing
 
 FEWEST, FIRST = 6, 24
-_MOST_STEPS = 100_000  # an iteration's
+_MOST_STEPS, _FOR_LIMITS = 100_000, 10  # an iteration's; and how many times that with constraints
 _GROWTH = 1.5
+_ROOM, _NEAREST = 1.6, 0.5  # widths of a bound, within this share of what the limit allows
 _UNSEEN, _NOISE = 1.6, 2.0
 
 
@@ -26,6 +28,18 @@ def needed(returns: Tally, threshold: float, spec: ReturnSpec, delta: float) -> 
     return -math.log(delta) * (_UNSEEN * unseen + _NOISE * noise)
 
 
+def for_limit(standing: Standing, delta: float) -> float:
+    """The same for a constraint. Near its limit or outside, enough to show a modest change."""
+    relative = standing.quantity.relative
+    reach = max(standing.slack, _NEAREST * (1 - standing.level if not relative else 1), 1e-4)
+    reach = max(reach, -standing.slack / 4)
+    sizes = (math.ceil(FEWEST * 1.1**power) for power in range(100))
+    stepping = relative or standing.slack < 0
+    return next(
+        (n for n in sizes if _ROOM * standing.width(n, delta, relative=stepping) <= reach), math.inf
+    )
+
+
 def next_size(
     size: int, last: Decision, wanted: float | None, length: float, least_steps: int
 ) -> int:
@@ -37,9 +51,10 @@ def next_size(
         length: The steps of an episode.
         least_steps: The fewest that the search wants to learn from at a time.
     """
+    more = _FOR_LIMITS if len(last.checks) > 1 else 1
     if wanted is None:
-        wanted = size / _GROWTH**0.5 if last.passed else size * _GROWTH
-    elif last.tested and not last.passed:
+        wanted = size / _GROWTH**0.5 if last.deployed else size * _GROWTH
+    elif last.tested and not last.deployed:
         wanted = max(wanted, size * _GROWTH)
-    wanted = min(max(wanted, size / _GROWTH**2), size * _GROWTH, _MOST_STEPS / length)
+    wanted = min(max(wanted, size / _GROWTH**2), size * _GROWTH, _MOST_STEPS * more / length)
     return math.ceil(max(wanted, FEWEST, least_steps / length))

@@ -104,9 +104,9 @@ class Progress:
     trained_on: identity.Ledger = ()
     waited: int = 0
 
-    def measuring(self, episodes: Episodes, gate: SafetyGate) -> "Progress":
+    def measuring(self, episodes: Episodes, gate: SafetyGate, allowed: bool) -> "Progress":
         """With the floor and the range that follow from episodes which no test is waiting for."""
-        floor = self.floor.after(episodes, gate)
+        floor = self.floor.after(episodes, gate, allowed=allowed)
         return dataclasses.replace(self, floor=floor, spec=ranges.widened(self.spec, floor.seen))
 
     def with_training(self, episodes: Episodes, settings: Settings, search: Search) -> "Progress":

@@ -74,15 +74,16 @@ def by_running(
     simulator, gate = host._simulator, host.gate
     spec = simulator.source(incumbent).spec(host.spec)
     candidate, notes = simulator.admit_apart(offered, incumbent)
-    policies = (candidate, incumbent) if gate.relative else (candidate,)
+    policies = (candidate, incumbent) if gate._compares else (candidate,)
     arms, seed = [(simulator.source(policy), policy) for policy in policies], host._seed()
     try:
         with simulator.lock:
             pairs = Pairs(arms, spec, episodes, seed, host.n_jobs)
-            test = SequentialTest(gate, pairs.spec, episodes)
-            runs = test.run(pairs)
+            pivots = simulator.pivots(candidate, episodes, seed, pairs.spec, host.n_jobs)
+            test = SequentialTest(gate, pairs.spec, episodes, pivots)
+            runs = test.run(pairs.batches(test.measure))
     except Exception as error:
         error.add_note("The test was given up: nothing was deployed, and the incumbent runs on.")
         raise
-    notes = (_PAIRED if gate.relative else _ALONE, *notes, *pairs.assumptions)
+    notes = (_PAIRED if gate._compares else _ALONE, *notes, *pairs.assumptions)
     return candidate, lambda: (test.conclude(candidate, runs, notes), runs)

@@ -4,6 +4,7 @@ from typing import Any, TypedDict, Unpack
 
 from safe_rl._types import EnvLike, PathLike
 from safe_rl.agents.daedalus import Daedalus
+from safe_rl.constraints import ConstraintsLike
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.policies.base import PolicyLike
 from safe_rl.returns import SpecLike
@@ -55,6 +56,7 @@ class SafePPO(Daedalus):
         env: Anything that `collect` takes. It needs a time limit.
         rho_minus: As in `Daedalus`.
         delta: The chance that a test passes a policy that falls short.
+        constraints: As in `Daedalus`.
         margin: As in `Daedalus`. The default is left out when `rho_minus` is a number.
         spec: As in `Daedalus`.
         episodes_per_iteration: As in `Daedalus`.
@@ -83,6 +85,7 @@ class SafePPO(Daedalus):
         rho_minus: float | str = "best",
         delta: float = 0.05,
         *,
+        constraints: ConstraintsLike = (),
         margin: float | str = _Usual("10%"),
         spec: SpecLike | None = "auto",
         episodes_per_iteration: int | str = "auto",
@@ -111,6 +114,7 @@ class SafePPO(Daedalus):
             env,
             rho_minus,
             delta,
+            constraints=constraints,
             margin=margin,
             spec=spec,
             episodes_per_iteration=episodes_per_iteration,

@@ -2,14 +2,22 @@
 
 import copy
 import threading
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from safe_rl import _random
+from safe_rl.constraints import Constraint, Demand, wanted
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw, measured
 from safe_rl.data.source import Source
 from safe_rl.environment import limits, recipes
+from safe_rl.estimators.trace import Trace
 from safe_rl.policies import Policy
 from safe_rl.returns import ReturnSpec
+
+_FOR_PIVOTS = (30, 200)  # episodes
 
 
 class Simulator:
@@ -19,10 +27,17 @@ class Simulator:
         lock: Held while playing: one env serves one collection at a time.
     """
 
-    def __init__(self, env: Any, running: Policy | None, n_envs: int | None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        running: Policy | None,
+        n_envs: int | None,
+        constraints: Sequence[Constraint],
+    ) -> None:
+        self._constraints = constraints
         recipe = running and running.env_recipe
         self.env = recipe["id"] if env is None and recipe else env
-        self._n_envs, self.lock = n_envs, threading.Lock()
+        self._n_envs, self.lock = n_envs, threading.RLock()
         self._sources: dict[str, Source] = {}
 
     def source(self, policy: Policy) -> Source:
@@ -31,7 +46,9 @@ class Simulator:
             raise ValueError("this deployment has no env; give it one, or pass data=")
         key = repr([policy.env_recipe, policy.memory > 1, policy._lacks_statistics])
         if key not in self._sources:
-            self._sources[key] = Source(self.env, policy, self._n_envs)
+            source = Source(self.env, policy, self._n_envs)
+            source.wanted = wanted(self._constraints, source.observation_space)
+            self._sources[key] = source
         source = self._sources[key]
         policy.check_spaces(source.observation_space, source.action_space)
         return source
@@ -51,6 +68,17 @@ class Simulator:
             return spec
         with self.lock:
             return measured(self.source(policy), policy, episodes, seed, spec, n_jobs)
+
+    def pivots(
+        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+    ) -> list[float | None]:
+        """For each constraint, any pivot that a few episodes of their own choose."""
+        quantities = [Demand(constraint).quantity(spec) for constraint in self._constraints]
+        if self.env is not None and any(each.outcome.needs_tuning for each in quantities):
+            size = int(np.clip(episodes // 5, *_FOR_PIVOTS))
+            pilot = self.play(policy, size, _random.derive(seed, "pivots"), spec, n_jobs)
+            quantities = [each.tuned(Trace(pilot, 0 * pilot.log_probs)) for each in quantities]
+        return [getattr(each.outcome, "pivot", None) for each in quantities]
 
     def admit(self, candidate: Policy, incumbent: Policy) -> Policy:
         """The candidate, if it can take the incumbent's place in the very same env."""

@@ -69,8 +69,12 @@ def fill(record: Record, snapshot: dict[str, Any]) -> None:
 
 def begin_trial(record: Record, incumbent: str, candidate: str, state: dict[str, Any]) -> Entry:
     """Enter a staged rollout between two kept policies, with any episodes that it has had."""
-    settings = {key: value for key, value in state.items() if key not in ("arms", "open")}
+    settings = {key: value for key, value in state.items() if key not in ("arms", "open", "others")}
     entry = {"type": "trial", "incumbent": incumbent, "candidate": candidate, "settings": settings}
     index = record.append(entry)
     arms.Arms(record.database, index).fill(state)
+    for at in range(1, len(state.get("pivots", ()))):
+        arms.Arms(record.database, index, at).fill(
+            state["others"][at - 1] if "others" in state else {}
+        )
     return entry | {"index": index}

@@ -5,23 +5,22 @@ import warnings
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl import _checks, _random
-from safe_rl.agents.arms import ARMS, CANDIDATE, INCUMBENT, LOST, Arm, Arms
-from safe_rl.agents.outcomes import normalised
+from safe_rl.agents.arms import ARMS, CANDIDATE, INCUMBENT, LOST, Arms
+from safe_rl.agents.outcomes import Signals, normalised, totals
+from safe_rl.agents.tracks import Track
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate import Decision, SafetyGate
-from safe_rl.gate.decision import LOOKS_WORSE, TOO_LITTLE_EVIDENCE
+from safe_rl.gate.check import LOOKS_WORSE, TOO_LITTLE_EVIDENCE, judge
 from safe_rl.gate.record import Entry, Record
 from safe_rl.policies import Policy
-from safe_rl.results import Bound, Clipping
 from safe_rl.returns import ReturnSpec
 
 RUNNING, PROMOTED, WITHDRAWN = "running", "promoted", "withdrawn"
-_NOTE = "The candidate ran these episodes itself, in a staged rollout."
 _AFTER = "-after"  # ends the id of an episode that began after the verdict, and is not kept
-_EVEN = 0.5  # against "incumbent" both bounds matter, so neither side should go short of episodes
 _HELD_UP = 1000  # episodes behind an unfinished one that draw a warning
 
 
@@ -48,18 +47,6 @@ class Assignment:
     policy: Policy
 
 
-def safe_share(incumbent: float, candidate: float, rho_minus: float) -> float:
-    """The largest ε with (1 − ε)·incumbent + ε·candidate ≥ ρ₋, for two lower bounds."""
-    if incumbent < rho_minus:
-        return 0.0
-    return 1.0 if candidate >= rho_minus else (incumbent - rho_minus) / (incumbent - candidate)
-
-
-def affordable_share(incumbent: float, candidate: float, margin: float) -> float:
-    """The largest ε with ε·(incumbent − candidate) ≤ margin, for an upper and a lower bound."""
-    return margin / max(incumbent - candidate, margin)
-
-
 class Host(Protocol):
     """What a trial needs of its deployment."""
 
@@ -83,7 +70,8 @@ class Trial:
 
     With probability 1−δ, the traffic's expected return is at least `rho_minus` whenever the share
     is above 0, and a promoted candidate's is too. Against "incumbent", both are at least the
-    incumbent's less the margin. The candidate's own episodes carry no guarantee.
+    incumbent's less the margin. The same holds of every constraint. The candidate's own episodes
+    carry no guarantee.
     Every assignment and return is committed to the deployment's record before the call returns.
 
     Args:
@@ -103,7 +91,16 @@ class Trial:
     def __init__(self, owner: Host, entry: Entry) -> None:
         self._owner, self._record, self._entry = owner, owner._record, entry
         self._settings, self._spec = entry["settings"], ReturnSpec(**entry["settings"]["spec"])
-        self._arms = Arms(self._record.database, entry["index"])
+        pairs = zip(owner.gate._demands, self._settings.get("pivots", [None]), strict=True)
+        self._tracks = [
+            Track(
+                each,
+                each.quantity(self._spec, pivot),
+                Arms(self._record.database, entry["index"], at),
+            )
+            for at, (each, pivot) in enumerate(pairs)
+        ]
+        self._arms = self._tracks[0].arms
 
     @property
     def incumbent(self) -> Policy:
@@ -129,7 +126,8 @@ class Trial:
     def to_state(self) -> dict[str, object]:
         """What a portable file holds of a running trial."""
         with self._record.reading():
-            return self._settings | self._arms.to_state()
+            others = [track.arms.to_state() for track in self._tracks[1:]]
+            return self._settings | self._arms.to_state() | {"others": others}
 
     @property
     def decision(self) -> Decision | None:
@@ -173,22 +171,15 @@ class Trial:
         """The chance that the next episode goes to the candidate."""
         if (status := self.status) != RUNNING:
             return float(status == PROMOTED)
-        return self._share(self._arms[INCUMBENT], self._arms[CANDIDATE])
+        return self._share()
 
-    def _share(self, incumbent: Arm, candidate: Arm) -> float:
-        if candidate.started >= self._settings["max_episodes"]:
+    def _share(self) -> float:
+        if self._arms[CANDIDATE].started >= self._settings["max_episodes"]:
             return 0.0
-        gate, new = self._owner.gate, self._in_units(candidate.lower)
-        if gate.relative:
-            share = min(
-                affordable_share(self._in_units(incumbent.upper), new, -gate.threshold), _EVEN
-            )
-        else:
-            share = safe_share(self._in_units(incumbent.lower), new, gate.threshold)
-        return min(share, self._settings["max_share"])
+        return min(self._settings["max_share"], *(track.share for track in self._tracks))
 
     def _in_units(self, value: float) -> float:
-        return self._spec.low + value * self._spec.span
+        return self._tracks[0].in_units(value)
 
     def assign(self) -> Assignment:
         """Toss the coin for an episode that is about to start. Run its policy to the end."""
@@ -205,34 +196,45 @@ class Trial:
                 name = CANDIDATE if policy is self.candidate else INCUMBENT
                 return Assignment(ticket + _AFTER, name, policy), number
             coin = _random.derive(self._settings["seed"], "coin", number) / 2**62
-            name = CANDIDATE if coin < self._share(*arms.values()) else INCUMBENT
-            self._arms.start(name, ticket)
+            name = CANDIDATE if coin < self._share() else INCUMBENT
+            for track in self._tracks:
+                track.arms.start(name, ticket)
         waiting = sum(arm.started - arm.finished for arm in arms.values())
         if waiting >= _HELD_UP and number % _HELD_UP == 0:
             _warn_of_unfinished(f"{waiting:,} episodes are")
         policy = self.candidate if name == CANDIDATE else self.incumbent
         return Assignment(ticket, name, policy), number
 
-    def record(self, assignment: Assignment | str, outcome: ArrayLike) -> str:
+    def record(
+        self, assignment: Assignment | str, outcome: ArrayLike, *, signals: Signals | None = None
+    ) -> str:
         """Report an episode, exactly once, and return the status.
 
         Args:
             assignment: What `assign` gave, or its id.
             outcome: The episode's return, or the list of its rewards.
+            signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
-        return self._finish(assignment, normalised(outcome, self._spec))
+        value, others = normalised(outcome, self._spec), self._tracks[1:]
+        found = totals([track.quantity for track in others], outcome, signals, self._spec)
+        return self._finish(assignment, [value, *map(Track.value, others, found)])
+
+    def _close(self, ticket: str, values: list[float] | None) -> str | None:
+        """The episode's arm, if it was open. Without values it is lost."""
+        pairs = zip(self._tracks, values or [LOST] * len(self._tracks), strict=True)
+        return {track.arms.finish(ticket, value) for track, value in pairs}.pop()
 
     def _takes(self, ticket: object) -> bool:
         if str(ticket).endswith(_AFTER):
             return self.status != RUNNING
         return self._arms.is_open(str(ticket))
 
-    def _finish(self, assignment: Assignment | str, value: float) -> str:
+    def _finish(self, assignment: Assignment | str, values: list[float] | None) -> str:
         if not isinstance(assignment, Assignment | str):
             raise ValueError("pass an assignment, then its return or at least one reward")
         ticket = assignment.id if isinstance(assignment, Assignment) else assignment
         with self._record.transaction():
-            name, running = self._arms.finish(ticket, value), self.status == RUNNING
+            name, running = self._close(ticket, values), self.status == RUNNING
             if name is None and (running or not ticket.endswith(_AFTER)):
                 raise ValueError(
                     "that episode is unknown or has been reported; record each assignment "
@@ -243,7 +245,7 @@ class Trial:
         return self.status
 
     def abandon(self, assignment: Assignment | str | None = None) -> str:
-        """Count a lost episode as the worst return, since dropping it would be biased.
+        """Count a lost episode as the worst in every respect, since dropping it would be biased.
 
         In the incumbent's upper bound it counts as the best.
 
@@ -254,9 +256,9 @@ class Trial:
             The status.
         """
         if assignment is not None:
-            return self._finish(assignment, LOST)
+            return self._finish(assignment, None)
         with self._record.transaction():
-            names = {self._arms.finish(ticket, LOST) for ticket in self.unfinished}
+            names = {self._close(ticket, None) for ticket in self.unfinished}
             if self.status == RUNNING:
                 self._update(names)
         return self.status
@@ -265,7 +267,7 @@ class Trial:
         """Withdraw the candidate now."""
         with self._record.transaction():
             if self.status == RUNNING:
-                self._end(TOO_LITTLE_EVIDENCE)
+                self._end()
 
     def run(self, episodes: int) -> str:
         """Play episodes in the deployment's env, one by one, and return the status.
@@ -283,60 +285,44 @@ class Trial:
             if self.status != RUNNING:
                 break
             assignment, number = self._assign()
-            seed, value = _random.derive(self._settings["seed"], "run", number), LOST
+            seed, values = _random.derive(self._settings["seed"], "run", number), None
             try:
                 played = self._owner._play(assignment.policy, 1, seed, self._spec)
-                value = normalised(played.returns[0], self._spec)
+                others = [track.of(played) for track in self._tracks[1:]]
+                values = [normalised(played.returns[0], self._spec), *others]
             finally:
-                self._finish(assignment, value)
+                self._finish(assignment, values)
         return self.status
 
     @property
     def _delta(self) -> float:
-        """Of each bound. The share rests on two of them."""
-        return self._settings["delta"] / 2
+        """Of each bound. The share rests on two of them for each constraint."""
+        return self._settings["delta"] / (2 * len(self._tracks))
 
     def _update(self, names: set[str | None]) -> None:
-        budget, gate = self._settings["max_episodes"], self._owner.gate
+        budget = self._settings["max_episodes"]
         for name in (name for name in ARMS if name in names):
             all_in = name == CANDIDATE and self._arms[name].started >= budget
-            self._arms.recount(name, self._delta, force=all_in)
-        new = self._arms[CANDIDATE]
-        if not new.counted:
+            for track in self._tracks:
+                track.arms.recount(name, self._delta, force=all_in)
+        if not (counted := self._arms[CANDIDATE].counted):
             return
-        lower, upper = self._limits(new, self._arms[INCUMBENT])
-        if upper < gate.threshold:
-            self._end(LOOKS_WORSE)
-        elif lower >= gate.threshold or new.counted >= budget:
-            self._end(TOO_LITTLE_EVIDENCE)
+        lower, upper = np.array([np.subtract(t.limits, t.demand.floor) for t in self._tracks]).T
+        if (upper < 0).any() or (lower >= 0).all() or counted >= budget:
+            self._end()
 
-    def _limits(self, new: Arm, old: Arm) -> tuple[float, float]:
-        """The bounds on what must reach the threshold: the candidate's return, or its gain."""
-        if not self._owner.gate.relative:
-            return self._in_units(new.lower), self._in_units(new.upper)
-        return (new.lower - old.upper) * self._spec.span, (new.upper - old.lower) * self._spec.span
-
-    def _end(self, reason_to_refuse: str) -> None:
-        gate, spec, new, old = self._owner.gate, self._spec, *(self._arms[n] for n in ARMS[::-1])
-        arms, clipping = (new, old) if gate.relative else (new,), None
-
-        def estimate(*, clipped: bool) -> float:
-            sums = [(arm.total + (0 if clipped else arm.excess), arm.counted) for arm in arms]
-            first, *rest = (self._in_units(total / max(count, 1)) for total, count in sums)
-            return first - sum(rest)
-
-        if spec.clip:
-            counts = sum(arm.below for arm in arms), sum(arm.above for arm in arms)
-            clipping = Clipping(
-                spec.low, spec.high, *counts, spec.automatic, estimate(clipped=False)
+    def _end(self) -> None:
+        checks = (
+            judge(
+                track.demand,
+                track.bound(self._delta),
+                self._spec if at else None,
+                LOOKS_WORSE if track.limits[1] < track.demand.floor else TOO_LITTLE_EVIDENCE,
             )
-        figures = (self._limits(new, old)[0], estimate(clipped=True), new.counted)
-        bound = Bound.on_policy(
-            *figures, self._delta * len(arms), gate.relative, (_NOTE,), clipping
+            for at, track in enumerate(self._tracks)
         )
-        self._owner._settle(
-            "stage", self.candidate, gate.conclude(self.candidate, bound, reason_to_refuse)
-        )
+        decision = self._owner.gate._conclude(self.candidate, tuple(checks))
+        self._owner._settle("stage", self.candidate, decision)
 
 
 def _warn_of_unfinished(subject: str) -> None:

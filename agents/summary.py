@@ -3,8 +3,9 @@
 import collections
 from collections.abc import Sequence
 
+from safe_rl.agents import limits
 from safe_rl.agents.progress import Iteration
-from safe_rl.gate.decision import LOOKS_WORSE
+from safe_rl.gate.check import LOOKS_WORSE
 from safe_rl.gate.floors import MovingGate
 from safe_rl.returns import ReturnSpec
 
@@ -19,6 +20,13 @@ def of_run(history: Sequence[Iteration], gate: MovingGate, spec: ReturnSpec) -> 
     lines = [f"{passes} of {gate.tests} tests passed; δ spent: {gate.delta_spent:.3g}"]
     if gate.moves and history:
         lines.append(f"The floor {gate.rho_minus!r} is now {gate.threshold:.5g}.")
+    if steps := sum(d.deployed and not d.passed for d in decisions):
+        lines.append(f"{steps} more deployed a step towards a limit that was not met yet.")
+    if len(gate.constraints) > 1:
+        met = "meets every" if limits.met(history) else "is NOT yet shown to meet every"
+        lines.append(
+            f"The running policy {met} limit: {'; '.join(map(str, gate.constraints[1:]))}."
+        )
     if empty:
         lines.append(
             f"{empty} of the passes certified nothing: the floor was at or below the least return."
@@ -38,13 +46,25 @@ def stall(
 ) -> str:
     """Why nothing has passed lately, and the way out; empty if something has."""
     lately = [record.decision for record in history[-patience:]]
-    if not lately or len(lately) < patience or any(lately):
+    if limits.met(history) and len(gate.constraints) > 1:  # its tests grow with the run
+        patience = max(patience, len(history) // 2)
+        lately = [record.decision for record in history[-patience:]]
+    if not lately or len(lately) < patience or any(d.deployed for d in lately):
         return ""
     mean = history[-1].mean_return
     opening = f"The agent has stalled: nothing passed in the last {patience} iterations."
     reason = collections.Counter(d.reason for d in lately).most_common(1)[0][0]
     last = [d for d in lately if d.reason == reason][-1]
     cause = last.advice if last.tested else f"Mostly, {last.bound.notes[0]}."
+    if len(gate.constraints) > 1 and not (last.tested and not last.checks[0].passed):
+        unmet = [check.constraint for check in last.checks[1:] if not check.passed]
+        cause += (
+            f" It must also keep to {'; '.join(map(str, unmet))}, and a policy near a limit leaves "
+            "no room for a step."
+        )
+        if not limits.met(history):
+            cause += " Working its way in may cost return, which rho_minus must allow for."
+        return f"{opening} {cause}"
     if gate.relative:
         cause += (
             f" 'incumbent' must prove a gain, which on a range of {spec.span:.4g} takes about "

@@ -5,11 +5,11 @@ import uuid
 import warnings
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl.agents.outcomes import normalised
-from safe_rl.gate import detector
+from safe_rl.agents.alarms import ELSEWHERE, Alarm
+from safe_rl.agents.outcomes import Signals, normalised, totals
+from safe_rl.constraints import Constraint, Demand, checked
 from safe_rl.gate.record import Record
 from safe_rl.returns import ReturnSpec
 
@@ -37,13 +37,20 @@ class Terms:
     delta: float
     rollback: bool
     patience: int
+    constraints: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+def _states(period: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each alarm's. The return's lies in the period itself."""
+    return [period, *period.get("others", ())]
 
 
 class Watch:
     """Sounds an alarm when the running policy's expected return is below a floor.
 
-    While it is at or above the floor, the chance of an alarm is at most δ in each period. Every
-    call is committed to the deployment's record before it returns. Get one from `live.watch`.
+    It also does when a constraint is broken. While all of them hold, the chance of an alarm is at
+    most δ in each period. Every call is committed to the deployment's record before it returns.
+    Get one from `live.watch`.
 
     Args:
         owner: The deployment.
@@ -58,6 +65,7 @@ class Watch:
 
     def __init__(self, owner: Host) -> None:
         self._owner, self._record, self._database = owner, owner._record, owner._record.database
+        self._built: tuple[Any, list[Alarm]] = None, []
 
     @property
     def _now(self) -> dict[str, Any]:
@@ -92,6 +100,8 @@ class Watch:
                 f"the floor is {terms.rho_minus:g}, and returns lie in [{spec.low:g}, "
                 f"{spec.high:g}]; pass one inside that range, in the env's own units"
             )
+        for constraint in checked(terms.constraints):
+            Demand(constraint).check_reachable(spec)
         now = self._now | {"terms": dataclasses.asdict(terms), "spec": dataclasses.asdict(spec)}
         self._open_period(now, afresh=True)
 
@@ -104,7 +114,8 @@ class Watch:
         number, terms = now["period"] + 1, Terms(**now["terms"])
         now = now | {"period": number}
         now |= {"first": number, "alarm": False, "rolled_back": False} if afresh else {}
-        empty = {"started": 0, "unreported": 0, "waiting": [], "log_r": detector.AT_REST.tolist()}
+        first, *others = (alarm.at_rest() for alarm in self._alarms(now))
+        empty = {"started": 0, "unreported": 0, "others": others} | first
         self._database.put(_CURRENT, now)
         self._database.put(f"{PREFIX}{number}", empty)
         self._owner._note(
@@ -129,19 +140,21 @@ class Watch:
             if not now["alarm"]:
                 period["started"] += 1
                 period["unreported"] += 1
-                period["waiting"].append(None)
+                for state in _states(period):
+                    state["waiting"].append(None)
                 if len(period["waiting"]) > now["terms"]["patience"]:
                     self._advance(now, period)
                 self._database.put(f"{PREFIX}{now['period']}", period)
         return ticket
 
-    def record(self, ticket: str, outcome: ArrayLike) -> str:
+    def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode, exactly once and from any process, and return the status.
 
         Args:
             ticket: What `start` gave.
             outcome: The episode's return, or the list of its rewards. For one that crashed, report
                 the worst return: while an episode is unreported, it counts as the best.
+            signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
         key, too_late = f"{PREFIX}open/{ticket}", False
         with self._record.transaction():
@@ -151,16 +164,22 @@ class Watch:
                     "exactly once"
                 )
             now, (number, position) = self._now, self._database.get(key)
-            value = float(np.clip(normalised(outcome, ReturnSpec(**now["spec"])), 0, 1))
+            spec = ReturnSpec(**now["spec"])
+            value = spec.low + spec.span * normalised(outcome, spec)
             self._database.delete(key)
             if now["terms"] and not now["alarm"] and number >= now["first"]:
                 period = self._database.get(f"{PREFIX}{number}")
                 period["unreported"] -= 1
                 too_late = period["started"] - position > len(period["waiting"])
                 if not too_late:
-                    period["waiting"][position - period["started"]] = value
-                    if self._advance(now, period):
-                        self._sound(now)
+                    others = [demand.quantity(spec) for demand in self._demands(now)[1:]]
+                    found = [value, *totals(others, outcome, signals, spec)]
+                    for state, total in zip(_states(period), found, strict=True):
+                        state["waiting"][position - period["started"]] = (
+                            ELSEWHERE if total is None else total
+                        )
+                    for at in self._advance(now, period)[:1]:
+                        self._sound(now, at)
                 self._database.put(f"{PREFIX}{number}", period)
             status = self.status
         if too_late:
@@ -171,26 +190,28 @@ class Watch:
             )
         return status
 
-    def _advance(self, now: dict[str, Any], period: dict[str, Any]) -> bool:
-        """Whether there is an alarm. It moves the episodes that can no longer change into `log_r`.
+    def _demands(self, now: dict[str, Any]) -> list[Demand]:
+        terms = Terms(**now["terms"])
+        return list(map(Demand, (Constraint._floor(terms.rho_minus), *checked(terms.constraints))))
 
-        An unreported episode counts as the best return. That only lowers the statistic, so it holds
-        up no others, and failures that finish first cannot cause a false alarm.
-        """
-        terms, waiting = Terms(**now["terms"]), period["waiting"]
-        x, floor = (
-            np.array(waiting, dtype=float),
-            ReturnSpec(**now["spec"]).normalise(terms.rho_minus),
-        )
-        log_r = detector.log_statistics(np.array(period["log_r"]), np.nan_to_num(x, nan=1), floor)
-        given_up = max(len(x) - terms.patience, 0)
-        if final := [*waiting, None].index(None, given_up):
-            period |= {"log_r": log_r[final - 1].tolist(), "waiting": waiting[final:]}
-        return detector.progress(log_r, terms.episodes, terms.delta) >= 1
+    def _alarms(self, now: dict[str, Any]) -> list[Alarm]:
+        if self._built[0] != (key := [now["terms"], now["spec"]]):
+            spec = ReturnSpec(**now["spec"])
+            self._built = key, [Alarm.of(demand, spec) for demand in self._demands(now)]
+        return self._built[1]
 
-    def _sound(self, now: dict[str, Any]) -> None:
+    def _advance(self, now: dict[str, Any], period: dict[str, Any]) -> list[int]:
+        """The places of the alarms that sound. They share the period's δ."""
+        terms, alarms = Terms(**now["terms"]), self._alarms(now)
+        how = (terms.patience, terms.episodes, terms.delta / len(alarms))
+        pairs = enumerate(zip(alarms, _states(period), strict=True))
+        return [at for at, (alarm, state) in pairs if alarm.advance(state, *how)]
+
+    def _sound(self, now: dict[str, Any], at: int) -> None:
         terms = Terms(**now["terms"])
         cause = f"The running policy's returns are below the floor of {terms.rho_minus:g}."
+        if at:
+            cause = f"The running policy breaks the limit: {self._demands(now)[at].constraint}."
         self._database.put(_CURRENT, now | {"alarm": True})
         self._owner._note(ALARM, cause)
         if terms.rollback:

@@ -1,4 +1,4 @@
-"""The thesis's domains. Importing this package registers them, and loads nothing else."""
+"""The thesis's domains, and two with costs. Importing this registers them, and loads no more."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from safe_rl.policies import Policy
     from safe_rl.returns import ReturnSpec
 
-__all__ = ["baseline_policy", "exact_value", "gridworld_policy"]
+__all__ = ["baseline_policy", "best_policy", "exact_cost", "exact_value", "gridworld_policy"]
 
 for _name, _entry, _horizon in (
     ("Gridworld", "gridworld:Gridworld", 100),
     ("SimpleGridworld", "gridworld:SimpleGridworld", 10),
     ("MountainCarRepeat", "mountain_car:MountainCarRepeat", 100),
     ("DigitalMarketing", "marketing:DigitalMarketing", 10),
+    ("HazardRoad", "hazard_road:HazardRoad", 10),
 ):
     gym.register(
         f"SafeRL/{_name}-v0",
@@ -24,6 +25,9 @@ for _name, _entry, _horizon in (
         vector_entry_point=f"safe_rl.envs.{_entry}Vector",
         max_episode_steps=_horizon,
     )
+gym.register(
+    "SafeRL/HopperSpeedLimit-v0", "safe_rl.envs.hopper:HopperSpeedLimit", max_episode_steps=250
+)
 
 
 def baseline_policy(env: EnvLike) -> "Policy":
@@ -51,10 +55,10 @@ def baseline_policy(env: EnvLike) -> "Policy":
 
 
 def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = None) -> float:
-    """A policy's expected return on either gridworld, by dynamic programming.
+    """A policy's expected return on a gridworld or the hazard road, by dynamic programming.
 
     Args:
-        env: A gridworld, or its id.
+        env: One of those, or its id.
         policy: The policy to value.
         spec: Another horizon or discount than the env's.
 
@@ -69,10 +73,53 @@ def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = N
 
     source = Source(env)
     if not by_copy(source.env, _has, "exact_value")[0]:
-        raise ValueError("only the gridworlds have exact values; average collect(...).returns")
+        raise ValueError(
+            "only the gridworlds and the road have exact values; average collect(...).returns"
+        )
     if (known := source.spec(spec)).clip:
         raise ValueError("dynamic programming gives the unclipped value; pass a spec without clip")
     return by_copy(source.env, _ask, "exact_value", policy, known)[0]
+
+
+def exact_cost(env: EnvLike, policy: "Policy") -> float:
+    """A policy's expected cost on the hazard road, by dynamic programming.
+
+    Args:
+        env: That env, or its id.
+        policy: The policy to value.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/HazardRoad-v0"
+        >>> round(srl.envs.exact_cost(env, srl.baseline_policy(env)), 2)
+        0.44
+    """
+    return _of_road(env, "exact_cost", policy)
+
+
+def best_policy(env: EnvLike, *, at_most: float) -> "Policy":
+    """The best policy on the hazard road within a limit on its cost, by linear programming.
+
+    Args:
+        env: That env, or its id.
+        at_most: The limit on the expected cost.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> env = "SafeRL/HazardRoad-v0"
+        >>> round(srl.envs.exact_cost(env, srl.envs.best_policy(env, at_most=1)), 6)
+        1.0
+    """
+    return _of_road(env, "best_policy", at_most)
+
+
+def _of_road(env: EnvLike, method: str, argument: Any) -> Any:
+    from safe_rl.data.source import Source
+    from safe_rl.environment.wrappers import by_copy
+
+    if (found := by_copy(Source(env).env, _ask, method, argument)[0]) is None:
+        raise ValueError("only SafeRL/HazardRoad-v0 has exact costs; collect with signals=['cost']")
+    return found
 
 
 def gridworld_policy(number: int) -> "Policy":

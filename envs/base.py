@@ -46,6 +46,10 @@ class Domain(gym.Env):
         """A copy of the state, in the observation space's type."""
         return state.astype(self.observation_space.dtype)
 
+    def info(self, state: Any) -> dict[str, Any]:
+        """What the step or the reset that led to a state reports."""
+        return {}
+
     def draw(self, state: Any) -> Any:
         """One state, rendered in `render_mode`."""
         if self.render_mode is None:
@@ -55,7 +59,7 @@ class Domain(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.state = self.initial(1, self.np_random)[0]
-        return self.observe(self.state), {}
+        return self.observe(self.state), self.info(self.state)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self.action_space.contains(action):
@@ -63,7 +67,8 @@ class Domain(gym.Env):
                 f"the action {action!r} is not in {self.action_space}; pick one that is"
             )
         self.state, reward, terminated = self.advance(self.state, int(action), self.np_random)
-        return self.observe(self.state), float(reward), bool(terminated), False, {}
+        info = self.info(self.state)
+        return self.observe(self.state), float(reward), bool(terminated), False, info
 
     def render(self) -> Any:
         return self.draw(self.state)
@@ -98,7 +103,7 @@ class DomainVector(VectorEnv):
         self._states = self.domain.initial(self.num_envs, self.np_random)
         self._steps = np.zeros(self.num_envs, dtype=np.int64)
         self._ended = np.zeros(0, dtype=np.int64)
-        return self.domain.observe(self._states), {}
+        return self.domain.observe(self._states), self.domain.info(self._states)
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         actions = np.asarray(actions)
@@ -113,7 +118,8 @@ class DomainVector(VectorEnv):
         self._steps[again], rewards[again], terminated[again] = 0, 0, False
         truncated = self._steps >= (self.max_episode_steps or np.inf)
         self._ended = np.flatnonzero(terminated | truncated)
-        return self.domain.observe(self._states), rewards, terminated, truncated, {}
+        infos = self.domain.info(self._states)
+        return self.domain.observe(self._states), rewards, terminated, truncated, infos
 
     def render(self) -> Any:
         return tuple(map(self.domain.draw, self._states)) if self.render_mode else None

@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from safe_rl.agents.safe_ppo import SafePPO
     from safe_rl.agents.staging import Assignment, Trial
     from safe_rl.agents.watching import Watch
+    from safe_rl.constraints import Constraint
     from safe_rl.data.episodes import Episodes
     from safe_rl.data.rollout import collect
     from safe_rl.data.shards import Shards
     from safe_rl.data.tables import read_episodes
+    from safe_rl.distribution import Band, return_band
     from safe_rl.evaluation import (
         confidence,
         estimate,
@@ -58,10 +60,12 @@ _HOMES = {
     "agents.safe_ppo": "SafePPO",
     "agents.staging": "Assignment Trial",
     "agents.watching": "Watch",
+    "constraints": "Constraint",
     "data.episodes": "Episodes",
     "data.rollout": "collect",
     "data.shards": "Shards",
     "data.tables": "read_episodes",
+    "distribution": "Band return_band",
     "evaluation": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
     "gate": "Check Decision SafetyGate",
     "improvement": "improve",
@@ -74,9 +78,11 @@ _HOMES = {
 
 __all__ = [
     "Assignment",
+    "Band",
     "Bound",
     "Check",
     "Clipping",
+    "Constraint",
     "Daedalus",
     "Daedalus2",
     "Decision",
@@ -115,6 +121,7 @@ __all__ = [
     "load_policy",
     "predicted_bound",
     "read_episodes",
+    "return_band",
     "risk_curve",
 ]
 

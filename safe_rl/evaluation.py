@@ -16,7 +16,7 @@ from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.self_normalised import CWPDIS, steadiest
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate, trace
-from safe_rl.evidence import Evidence, Method, gather
+from safe_rl.evidence import Evidence, Method, Question, gather
 from safe_rl.outcomes import Negated, Outcome, Return
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
@@ -57,7 +57,7 @@ def _gather(
 ) -> tuple[Evidence, tuple[str, ...]]:
     """The evidence on one outcome, and any caveats."""
     n_jobs, candidate, data = options.pop("n_jobs", None), as_candidate(policy), as_log(data)
-    question = (Quantity(outcome(data.spec)), Method.named(**options))  # type: ignore[misc]
+    question = Question(Quantity(outcome(data.spec)), Method.named(**options))  # type: ignore[misc]
     (evidence,) = gather(candidate, data, [question], _checks.fraction("delta", delta), n_jobs)
     dependent = identity.overlap(evidence.log.identities, fitted_on(candidate, evidence))
     return evidence, (_FITTED,) if dependent else ()

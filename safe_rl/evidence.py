@@ -15,10 +15,13 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.environment import conditions
 from safe_rl.estimators import table
-from safe_rl.estimators.base import UNCOVERED, Estimator, Pilot, Plan, Quantity
+from safe_rl.estimators.base import UNCOVERED, Estimator, Plan, Quantity
 from safe_rl.estimators.samples import Samples
+from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Candidate, capped, trace
 from safe_rl.results import Bound, Clipping
+
+_LEAST_FOR_PIVOT = 30  # episodes
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Evidence:
     Attributes:
         method: With the estimator that "auto" stood for.
         outliers: The samples that are too heavy to trust.
+        candidate, data: What it came from, for a report that asks more of them.
     """
 
     quantity: Quantity
@@ -96,6 +100,8 @@ class Evidence:
     samples: Samples
     log: Provenance
     outliers: np.ndarray
+    candidate: Candidate
+    data: Log
 
     @property
     def weights_fingerprint(self) -> str:
@@ -165,10 +171,10 @@ class Evidence:
             self.method.bound,
         )
         notes = [f"{UNCOVERED}{estimator} is not valid."] * self._lacks_support
-        notes += [
-            f"The return sums {spec.described}.",
-            *self.log.assumptions,
-        ]
+        notes += [*self.quantity.outcome.notes, *self.log.assumptions]
+        if (group := self.quantity.group) is not None:
+            names = " and ".join(name for name, _ in group.terms)
+            notes.append(f"An episode's first row has the {names} from before its first action.")
         if (clipping := self.clipping) is not None:
             shares = (f"{n / len(self.samples):.1%}" for n in (clipping.below, clipping.above))
             notes.append(
@@ -214,7 +220,28 @@ class Evidence:
         )
 
 
-Question = tuple[Quantity, Method]
+@dataclass(frozen=True)
+class Question:
+    """What to bound, and how.
+
+    Attributes:
+        tuned: Whether other episodes have chosen any pivot of the quantity already.
+        pilot: The episodes that chose any of this, and so are not tested.
+    """
+
+    quantity: Quantity
+    method: Method
+    tuned: bool = False
+    pilot: Pilot = NO_PILOT
+
+    def settled(self, survey: Survey, delta: float) -> "Question":
+        """With the pivot and the estimator that the log's pilot chooses."""
+        quantity, pilot = self.quantity, self.pilot
+        if quantity.outcome.needs_tuning and not self.tuned and survey.size >= _LEAST_FOR_PIVOT:
+            quantity, pilot = quantity.tuned(survey.trace), survey.pilot
+        plan = Plan(quantity, self.method.bound, delta)
+        estimator, used = self.method.estimator.chosen_for(survey, plan)
+        return Question(quantity, self.method.using(estimator), True, max(pilot, used))
 
 
 @_parallel.one_thread()
@@ -224,12 +251,14 @@ def gather(
     questions: Sequence[Question],
     delta: float,
     n_jobs: int | None = None,
+    survey: Survey | None = None,
 ) -> list[Evidence]:
     """Score a candidate once for all the questions, and refuse what would void a bound."""
-    whole, settled = data.in_memory(), []
+    whole, settled, survey = data.in_memory(), [], survey or Survey(candidate, data, n_jobs)
     if data.spec.set_aside:
         ranges.require_rewards(data.spec)
-    for quantity, method in questions:
+    for question in questions:
+        quantity, method = question.quantity, question.method
         method.estimator.check_applies(quantity.outcome.spec)
         if data.spec.set_aside and method.bound.anytime:
             raise ValueError(
@@ -238,32 +267,35 @@ def gather(
             )
         if whole is not None:
             _check_size(len(whole), method.bound)
-        plan = Plan(quantity, method.bound, delta)
-        estimator, pilot = method.estimator.chosen_for(candidate, data, plan, n_jobs)
+        settled.append(question.settled(survey, delta))
+        estimator = settled[-1].method.estimator
         if estimator.needs_memory and whole is None:
             raise ValueError(
                 f"{estimator} needs every step in memory; use read_episodes, or estimator='wis'"
             )
-        settled.append((quantity, method.using(estimator), pilot))
     log, columns = _join(list(data.map(functools.partial(_reduce, candidate, settled), n_jobs)))
     data.check_identities(log.identities)
     found = []
-    for (quantity, method, _), samples in zip(settled, columns, strict=True):
+    for question, samples in zip(settled, columns, strict=True):
+        quantity, method = question.quantity, question.method
         _check(quantity, method.bound, len(samples), log.behaviors)
-        found.append(Evidence(quantity, method, samples, log, guards.outliers(samples)))
+        found.append(
+            Evidence(quantity, method, samples, log, guards.outliers(samples), candidate, data)
+        )
     return found
 
 
 Part = tuple[Provenance, list[Samples]]
 
 
-def _reduce(
-    candidate: Candidate, settled: list[tuple[Quantity, Method, Pilot]], data: Episodes
-) -> Part:
+def _reduce(candidate: Candidate, settled: list[Question], data: Episodes) -> Part:
     recipe = None if isinstance(candidate, str) else candidate.env_recipe
     assumed = data.assumptions + conditions.check(recipe, data.conditions, data.lengths.max())
-    scored, columns = trace(candidate, data), []
-    for quantity, method, pilot in settled:
+    tables = any(method.estimator.needs_tables for method in (q.method for q in settled))
+    scored, columns = trace(candidate, data, tables=tables), []
+    unseen = data.spec.set_aside and identity.position(data.identities) >= data.spec.set_aside
+    for question in settled:
+        quantity, method = question.quantity, question.method
         estimator, bound, ratio = method.estimator, method.bound, np.inf
         if data.prob_decimals is not None and not estimator.takes_rounded:
             raise ValueError(
@@ -272,11 +304,11 @@ def _reduce(
         if estimator.needs_max_ratio(bound, quantity.outcome.spec):
             user = f"{estimator} with {bound.name}"
             ratio = guards.largest_ratio(candidate, scored, method.max_ratio, user)
-        samples, identities = quantity.samples(estimator, scored, ratio), data.identities
-        if data.spec.set_aside:
-            unseen = identity.position(identities) >= data.spec.set_aside
-            samples, identities = samples[unseen], identities[unseen]
-        columns.append(pilot.rest(samples, identities))
+        samples, group = quantity.samples(estimator, scored, ratio), quantity.group
+        flags = (unseen, question.pilot.spares(data.identities), group and group.members(data))
+        if kept := [each for each in flags if isinstance(each, np.ndarray)]:
+            samples = samples[np.logical_and.reduce(kept)]
+        columns.append(samples)
     who = (data.identities, np.unique(data.behaviors))
     return Provenance(*who, scored.uncovered, data.in_start_order, assumed), columns
 
@@ -300,6 +332,11 @@ def _check_size(n: int, bound: BoundMethod) -> None:
 
 
 def _check(quantity: Quantity, bound: BoundMethod, size: int, behaviors: np.ndarray) -> None:
+    if quantity.group is not None and size < max(2, bound.least_samples):
+        raise ValueError(
+            f"the subgroup where {quantity.group} is empty or nearly so: it has {size} of the "
+            "episodes to test; check its values, or collect more episodes"
+        )
     _check_size(size, bound)
     if bound.needs_identical and len(behaviors) > 1:
         raise ValueError(
@@ -308,6 +345,6 @@ def _check(quantity: Quantity, bound: BoundMethod, size: int, behaviors: np.ndar
         )
     if quantity.relative and (len(behaviors) > 1 or behaviors[0] == 0):
         raise ValueError(
-            "rho_minus='incumbent' needs episodes that all come from that one policy; collect them "
+            "'incumbent' needs episodes that all come from that one policy; collect them "
             "with it, declare an imported log's with behavior= (--behavior), or pass a number"
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
-from safe_rl.data.behavior import declare
+from safe_rl.constraints import ConstraintsLike
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evidence import Evidence
@@ -17,6 +17,7 @@ from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation
 from safe_rl.search.base import Search
 from safe_rl.search.goal import Goal
+from safe_rl.search.standing import standings
 
 _MAY_HAVE_LEARNT = (
     "The logging policy may have learnt from test episodes and passed that on to the search, so "
@@ -31,6 +32,7 @@ def improve(
     rho_minus: float | str | None = None,
     delta: float = 0.05,
     *,
+    constraints: ConstraintsLike = (),
     seed: int | None = 0,
     search: str = "gradient",
     estimator: EstimatorLike = "auto",
@@ -52,6 +54,7 @@ def improve(
         data: The logged episodes.
         rho_minus: A return in the env's units, or "incumbent".
         delta: The chance of passing a policy that falls short.
+        constraints: As in `SafetyGate`. The search trades return against them.
         seed: For the search.
         search: "gradient", "cma", "cma-kfold", or "sb3" for one update of an SB3 model by PPO.
         estimator: As in `hcope`.
@@ -77,6 +80,7 @@ def improve(
     asked = SafetyGate(
         "incumbent" if rho_minus is None else rho_minus,
         delta,
+        constraints=constraints,
         estimator=estimator,
         bound=bound,
         seed=seed,
@@ -116,8 +120,8 @@ def find(
     """Split the log, and search its training side from a policy or a class's name."""
     fraction = search.train_fraction if train_fraction is None else train_fraction
     data = as_episodes(data)
-    if gate.relative and data and isinstance(start, Policy):
-        data = declare(data, start)
+    if data and isinstance(start, Policy):
+        data = as_episodes(gate._logged_by(start, data))
     train, test, caveats = _split(data, _checks.fraction("train_fraction", fraction), gate)
     if min(len(train), len(test)) < 2:
         raise ValueError(
@@ -125,7 +129,7 @@ def find(
             "collect more, usually hundreds"
         )
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
-    goal = Goal.of(gate, data.spec, test.behaviors)
+    goal = Goal.of(gate, data.spec, test.behaviors, standings(gate, policy, train))
     policy = search.start_for(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
     if not proposal.rungs:

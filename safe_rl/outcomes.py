@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -15,9 +16,11 @@ class Outcome(ABC):
 
     Attributes:
         spec: The horizon, the discount, and the limits of a step and of the sum.
+        needs_tuning: Whether it has a pivot, which episodes that are not tested should choose.
     """
 
     spec: ReturnSpec
+    needs_tuning: ClassVar[bool] = False
 
     @abstractmethod
     def per_step(self, data: Episodes) -> np.ndarray:
@@ -42,6 +45,23 @@ class Outcome(ABC):
             return None
         raw = self.spec.normalise(self.totals(data))
         return raw - np.clip(raw, 0, 1)
+
+    def of_total(self, totals: np.ndarray) -> np.ndarray:
+        """Its value in episodes of which only the sum, such as the return, is known."""
+        return totals
+
+    def tuned(self, data: Episodes, weights: np.ndarray) -> Self:
+        """With the pivot that suits these weighted episodes."""
+        return self
+
+    def at(self, pivot: float) -> Self:
+        """With that pivot."""
+        return self
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result must say of it."""
+        return [f"The return sums {self.spec.described}."]
 
 
 class Return(Outcome):
@@ -70,3 +90,6 @@ class Negated(Outcome):
 
     def per_step(self, data: Episodes) -> np.ndarray:
         return -self.original.per_step(data)
+
+    def of_total(self, totals: np.ndarray) -> np.ndarray:
+        return -self.original.of_total(totals)

@@ -73,6 +73,8 @@ class Bound:
         relative: Whether the three figures are gains over the logging policy, not returns.
         notes: What the bound concerns and assumes.
         clipping: If it concerns the clipped return, the range and the episodes outside it.
+        subject: In the check of a constraint, what it concerns in place of the return.
+        upper: In the check of a limit from above, the bound. `lower` is then the least possible.
 
     Examples:
         >>> import safe_rl as srl
@@ -95,6 +97,8 @@ class Bound:
     relative: bool = False
     notes: tuple[str, ...] = ()
     clipping: Clipping | None = None
+    subject: str = ""
+    upper: float | None = None
 
     @classmethod
     def on_policy(
@@ -125,14 +129,22 @@ class Bound:
 
     @property
     def steady_estimate(self) -> float:
-        """The estimate that is printed: `weighted_estimate`, raised to `lower` if it is below."""
-        return max(self.weighted_estimate, self.lower)
+        """The estimate that is printed: `weighted_estimate`, moved within the bound if need be."""
+        return min(
+            max(self.weighted_estimate, self.lower), np.inf if self.upper is None else self.upper
+        )
 
     def __str__(self) -> str:
         what = "clipped " * bool(self.clipping) + ("gain" if self.relative else "return")
+        what = "change in " * self.relative + self.subject if self.subject else what
+        claim = f">= {self.lower:.5g}" if self.upper is None else f"<= {self.upper:.5g}"
+        return f"{what} {claim} {self._grounds}"
+
+    @property
+    def _grounds(self) -> str:
         clipped = f"; returns {self.clipping}" if self.clipping else ""
         return (
-            f"{what} >= {self.lower:.5g} with confidence "
+            "with confidence "
             f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
             f"estimate {self.steady_estimate:.5g}, {self.episodes:,} episodes, "
             f"effective {self.effective_sample_size:,.0f}{clipped})"

@@ -62,12 +62,12 @@ class ReturnSpec:
         object.__setattr__(self, "gamma", gamma)
         object.__setattr__(self, "clip", _checks.flag("clip", self.clip) or self.automatic)
         if self.seen is not None:
-            low, high = _pair("seen", self.seen)
+            low, high = checked_pair("seen", self.seen)
             room = max(_PADDING * (high - low), _NO_ROOM)
             object.__setattr__(self, "seen", (low, high))
             object.__setattr__(self, "return_range", (low - room, high + room))
         if self.reward_range is not None:
-            low, high = _pair("reward_range", self.reward_range)
+            low, high = checked_pair("reward_range", self.reward_range)
             object.__setattr__(self, "reward_range", (min(low, 0.0), max(high, 0.0)))
             low, high = (float(reward * self.remaining[0]) for reward in self.step_limits)
         elif self.return_range is None:
@@ -78,7 +78,7 @@ class ReturnSpec:
         else:
             low, high = -np.inf, np.inf
         if self.return_range is not None:
-            declared = _pair("return_range", self.return_range)
+            declared = checked_pair("return_range", self.return_range)
             low, high = max(low, declared[0]), min(high, declared[1])
         if low >= high:
             raise ValueError("reward_range and return_range leave no room for a return; widen them")
@@ -102,12 +102,12 @@ class ReturnSpec:
     @property
     def low(self) -> float:
         """The least return."""
-        return _pair("return_range", self.return_range)[0]
+        return self.return_range[0]  # type: ignore[index]
 
     @property
     def high(self) -> float:
         """The greatest return."""
-        return _pair("return_range", self.return_range)[1]
+        return self.return_range[1]  # type: ignore[index]
 
     @property
     def span(self) -> float:
@@ -190,7 +190,8 @@ def of_env(env: EnvLike, spec: SpecLike | None) -> ReturnSpec:
         return unmeasured(limits.horizon(env))
 
 
-def _pair(name: str, value: Any) -> tuple[float, float]:
+def checked_pair(name: str, value: Any) -> tuple[float, float]:
+    """Two finite numbers, the lower first."""
     if not isinstance(value, tuple | list | np.ndarray) or len(value) != 2:
         raise ValueError(f"{name} is {value!r}; pass a pair (low, high)")
     low, high = (_checks.finite(f"a limit of {name}", limit) for limit in value)

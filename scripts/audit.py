@@ -2,12 +2,13 @@
 
 import sys
 
-from experiments import audit, audit_floors, audit_live, faults, trials
+from experiments import audit, audit_floors, audit_limits, audit_live, faults, trials
 
 PARTS = {
     "gates": audit.gates,
     "wholes": audit.wholes,
     "floors": audit_floors.floors,
+    "limits": audit_limits.limits,
     "live": audit_live.live,
     "faults": faults.faults,
 }

@@ -66,7 +66,9 @@ class Global(Draws):
 
 def pairs_of(env, policies=(RIGHT, LEFT), episodes=60):
     pairs = Pairs([(Source(env, p), p) for p in policies], WIDE, episodes, 0, None)
-    return np.concatenate(list(pairs)), " ".join(pairs.assumptions)
+    return np.concatenate(list(pairs.batches(lambda data: data.returns))), " ".join(
+        pairs.assumptions
+    )
 
 
 @pytest.mark.parametrize(

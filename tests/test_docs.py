@@ -36,7 +36,9 @@ def run(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["environments.md", "models.md", "safeppo.md", "training.md"])
+@pytest.mark.parametrize(
+    "page", ["constraints.md", "environments.md", "models.md", "safeppo.md", "training.md"]
+)
 def test_the_examples_run(page):
     assert run(page)["data"]
 

@@ -1,13 +1,16 @@
+import dataclasses
 import itertools
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from scipy import stats
+from scipy.optimize import brentq
 
 import safe_rl as srl
-from helpers import SIMPLE, baseline_log
+from helpers import SIMPLE, AnySpaces, assert_mean, baseline_log
 from safe_rl.envs.gridworld import towards_goal
-from safe_rl.estimators import Stopped, table
+from safe_rl.estimators import Budgeted, Stopped, table
 from safe_rl.estimators.stopped import stop
 from safe_rl.estimators.trace import trace
 from safe_rl.estimators.weighted import Weighted
@@ -119,7 +122,10 @@ def every_episode(behavior):
 @pytest.mark.parametrize("behavior", [(0.5, 0.2, 0.3), (0.6, 0.4, 0)])
 @pytest.mark.parametrize(
     "estimator",
-    ["is", "npdis", Stopped(1e6, 0.6), Stopped(1.5, 0.6), Stopped(4, 1), Stopped(10, 0.2)],
+    [
+        *("is", "npdis", Stopped(1e6, 0.6), Stopped(1.5, 0.6), Stopped(4, 1), Stopped(10, 0.2)),
+        *(Budgeted(1e3, 0.6), Budgeted(1.2, 1), Budgeted(4, 0.7)),
+    ],
     ids=str,
 )
 def test_exact_means_never_exceed_the_value_and_samples_keep_their_limits(behavior, estimator):
@@ -135,8 +141,48 @@ def test_exact_means_never_exceed_the_value_and_samples_keep_their_limits(behavi
     assert x.max() <= samples.high + 1e-12
     if all(behavior) and getattr(estimator, "cap", np.inf) > 100:
         assert chances @ x == pytest.approx(value)
+    if isinstance(estimator, Budgeted):  # its correction costs no value at any cap
+        plain = table.named("is").samples(scored, Return(data.spec))
+        assert chances @ x == pytest.approx(chances @ plain.values, abs=1e-10)
     if isinstance(estimator, Stopped):  # stopping on the action taken would break this
         assert chances @ stop(scored, Return(data.spec), estimator.cap).weights == pytest.approx(1)
+
+
+@pytest.mark.parametrize("behavior", [(0.5, 0.2, 0.3), (0.6, 0.4, 0), (0.9, 1 / 70, 6 / 70)])
+@pytest.mark.parametrize("cap", [1.3, 6])
+def test_the_budgeted_estimator_follows_its_definition(behavior, cap):
+    data, _ = every_episode(behavior)
+    probs, behavior, centre = np.array([0.1, 0.7, 0.2]), np.array(behavior), 0.8
+    ratios, expected = probs / np.where(behavior > 0, behavior, np.inf), []
+    for actions, value in zip(
+        np.split(data.actions, data.offsets[1:-1]), data.returns, strict=True
+    ):
+        weight, spent = 1.0, 0.0
+        for action in actions:
+            h, room = centre * weight * (ratios - 1), max(centre * (cap - 1) - spent, 1e-12)
+            top = brentq(
+                lambda k, h=h, room=room: behavior @ np.maximum(k - h, 0) - room,
+                h.min(),
+                h.max() + room + 1,
+            )
+            spent += min(h[action], top) - behavior @ np.minimum(h, top)
+            weight *= ratios[action]
+        expected.append(weight * data.spec.normalise(value) - spent)
+    scored = trace(srl.TabularPolicy.from_probs([probs]), data)
+    found = Budgeted(cap, centre).samples(scored, Return(data.spec)).values
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_drawn_actions_quieten_the_weights_of_real_valued_ones():
+    both = spaces.Discrete(1), spaces.Box(-1, 1, (2,))
+    old, new = (srl.LinearPolicy(*both, weights=[[x, x, 0, -x], [0] * 4]) for x in (0, 0.1))
+    data = srl.collect(lambda: AnySpaces(*both), old, 3000, seed=0)
+    scored = trace(new, dataclasses.replace(data, logger=old))
+    plain = table.named("is").samples(scored, Return(data.spec)).values
+    samples = Budgeted(3, 0.55).samples(scored, Return(data.spec))
+    assert_mean(samples.values - plain, 0)
+    assert samples.values.min() >= samples.low
+    assert samples.values.std() < 0.55 * plain.std()
 
 
 def test_weights_that_would_overflow_or_vanish():

@@ -3,11 +3,9 @@ import pytest
 
 import safe_rl as srl
 from helpers import SIMPLE, as_steps, baseline_log
-from safe_rl import constraints
 from safe_rl.envs import exact_value
 from safe_rl.envs.gridworld import towards_goal
 from safe_rl.gate import Rung
-from safe_rl.outcomes import Outcome
 
 BASELINE, BETTER, WORSE = srl.baseline_policy(SIMPLE), towards_goal(0.85), towards_goal(0.55)
 DATA = baseline_log(600)
@@ -130,20 +128,3 @@ def test_a_verdict_needs_delta_that_was_spent_for_it():
         gate.conclude(BETTER, bound, "looks_worse")
     with pytest.raises(AttributeError):
         gate.delta_spent = 0
-
-
-def test_a_second_constraint_is_one_outcome_and_a_pass_needs_both(monkeypatch):
-    class StepsLeft(Outcome):
-        def per_step(self, data):
-            return 1.0 * (data.actions == 2)
-
-    counted = StepsLeft(srl.ReturnSpec(10, (0, 1)))
-    monkeypatch.setitem(constraints.OUTCOMES, "left", lambda _: counted)
-    truth = counted.totals(srl.collect(SIMPLE, BETTER, 20_000, seed=1)).mean()
-    for at_least, passed in ((truth / 4, True), (truth, False)):
-        gate = srl.SafetyGate(-9.12)
-        gate.constraints += (constraints.Constraint("left", at_least=at_least),)
-        decision = gate.test(BETTER, DATA)
-        assert [check.passed for check in decision.checks] == [True, passed]
-        assert (decision.passed, decision.delta_spent) == (passed, 0.05)
-        assert srl.Decision.from_dict(decision.to_dict(), BETTER) == decision

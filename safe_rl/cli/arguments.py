@@ -5,10 +5,11 @@ import ast
 import importlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safe_rl import _archive
+from safe_rl import _archive, constraints
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 
@@ -95,6 +96,38 @@ def add_parallel(parser: argparse.ArgumentParser) -> None:
     """Where parallel work goes."""
     parser.add_argument("--n-jobs", type=int, help="worker processes; -1 for one a core")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler to send work to")
+
+
+def add_constraints(add: Callable[..., object]) -> None:
+    """`--constraint`, which may be repeated."""
+    add(
+        "--constraint",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "KEY:VALUE"),
+        help="a further limit, such as: cost at_most:25 limits:0,100 where:country=DE",
+    )
+
+
+def constraints_from(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """The arguments of each `Constraint` that those give."""
+    found = []
+    for outcome, *pairs in args.constraint or ():
+        given: dict[str, Any] = {"outcome": outcome}
+        for key, colon, value in (pair.partition(":") for pair in pairs):
+            key, (column, equals, values) = key.replace("-", "_"), value.partition("=")
+            if not colon or (key == "where" and not equals):
+                raise ValueError(
+                    "--constraint takes a name and then KEY:VALUE pairs, "
+                    f"not {key + colon + value!r}; "
+                    "write them as in: cost at_most:25 limits:0,100 where:country=DE"
+                )
+            holder, key = (given.setdefault(key, {}), column) if key == "where" else (given, key)
+            if key in holder:
+                raise ValueError(f"--constraint {outcome} gives {key} twice; give it once")
+            holder[key] = literal(value) if holder is given else values.split(",")
+        found.append(given)
+    return list(map(constraints.to_state, constraints.checked(found)))
 
 
 def add_record(parser: argparse.ArgumentParser) -> None:

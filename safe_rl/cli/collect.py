@@ -28,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, help="a new .zip, .csv or .parquet file")
     add("--candidate", help="a policy to score in a column candidate_log_prob")
     add("--candidate-vec-normalize", metavar="PKL", help="its statistics, if not the policy's")
+    add("--signals", nargs="+", default=[], metavar="KEY", help="to keep of each step's info")
+    add("--groups", nargs="+", default=[], metavar="KEY", help="to keep of the info of reset")
     add("--json", action="store_true", help="print the summary as JSON")
     arguments.add_parallel(parser)
     models.add_sb3(parser)
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     env = models.env_for(args, models.recipe_of(policy, candidate))
     with _parallel.cluster(args.scheduler):
         options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
+        options |= {"signals": args.signals, "groups": args.groups}
         data = collect(env, policy or baseline_policy(env), args.episodes, **options)
     if candidate:
         data = _with_column(data, candidate)
@@ -70,5 +73,5 @@ def _with_column(data: Episodes, candidate: Policy) -> Episodes:
     conditions.check(candidate.env_recipe, data.conditions, data.lengths.max())
     column = np.concatenate([d.log_prob(data.actions[rows]) for rows, d in replay(candidate, data)])
     return dataclasses.replace(
-        data, columns={"candidate_log_prob": column}, rows=np.arange(len(column))
+        data, columns=data.columns | {"candidate_log_prob": column}, rows=np.arange(len(column))
     )

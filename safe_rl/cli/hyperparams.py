@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from safe_rl import _archive, _checks, agents
+from safe_rl import _archive, _checks, agents, constraints
 from safe_rl.agents.daedalus import Daedalus
 from safe_rl.cli import arguments
 from safe_rl.environment import recipes
@@ -33,13 +33,16 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
     config, given = _from_files(args), from_flags(args)
     if given.keys() & LENGTHS:
         config = {key: value for key, value in config.items() if key not in LENGTHS}
-    config |= given
+    filed, config = config.get("constraints"), config | given
     config["env_kwargs"] = recipes.of(args.env, config)["kwargs"] | (args.env_kwargs or {})
     if learner := {key: config.pop(key) for key in PPO_ARGUMENTS if key in config}:
         config["learner_kwargs"] = learner | _mapping(config, "learner_kwargs")
         config["learner_kwargs"] |= {key: given[key] for key in learner if key in given}
         config["learner_kwargs"] |= _mapping(given, "learner_kwargs")
     _mapping(config, "policy_kwargs")
+    if "constraints" in config:  # a flag adds to the file's limits, and never drops one
+        both = (*constraints.checked(filed), *constraints.checked(config["constraints"]))
+        config["constraints"] = list(map(constraints.to_state, dict.fromkeys(both)))
     for key, value in config.items():
         _checks.choice("hyperparameter", key, _KNOWN)
         if key in _PARAMETERS and isinstance(_PARAMETERS[key].default, bool):
@@ -62,6 +65,7 @@ def from_flags(args: argparse.Namespace) -> dict[str, Any]:
     flags = {key: getattr(args, key) for key in LENGTHS if getattr(args, key) != -1}
     flags |= {"rho_minus": args.rho_minus, "delta": args.delta, "margin": args.margin}
     flags |= {"spec": dataclasses.asdict(spec) if isinstance(spec, ReturnSpec) else spec}
+    flags["constraints"] = arguments.constraints_from(args) or None
     return params | {key: value for key, value in flags.items() if value is not None}
 
 

@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ROLE:NAME",
         help="such as reward:click obs:age,visits time:seq; time: alone says that there is none",
     )
+    add("--signals", nargs="+", default=(), metavar="NAME", help="columns for constraints")
     add("--action-labels", nargs="+", help="the action column's labels, in the policy's order")
     add("--behavior", metavar="NAME", help="declare that this one policy wrote the whole log")
     add("--prob-decimals", type=int, help="the decimals that probabilities were rounded to")

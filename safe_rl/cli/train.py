@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rho-minus", type=arguments.literal, help="a return, incumbent, initial or best")
     add("--margin", type=arguments.literal, help="the loss that is tolerated, such as 20 or 5%%")
     add("--delta", type=float, help="the chance of a false pass (default: 0.05)")
+    arguments.add_constraints(add)
     add("-i", "--trained-agent", help="a saved agent to train further, or a policy to start from")
     add(
         "--resume",
@@ -64,12 +66,16 @@ def run(args: argparse.Namespace) -> int:
     folder = _resume(args) if args.resume else _start(args)
     try:
         with FileLock(folder.path / ".lock", timeout=0), _parallel.cluster(args.scheduler):
-            _finish(folder, args)
+            agent = _finish(folder, args)
     except Timeout as error:
         raise ValueError(
             f"{folder.path} is being trained by another process; stop that first"
         ) from error
-    return 0
+    if not agent.within_limits:
+        print(
+            "The last policy is not shown to meet every limit; do not deploy it.", file=sys.stderr
+        )
+    return 0 if agent.within_limits else 1
 
 
 def _resume(args: argparse.Namespace) -> RunFolder:
@@ -172,7 +178,7 @@ def _saved_agent(
     return agent
 
 
-def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
+def _finish(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
     from safe_rl.report import plots
 
     env = env_factory(folder.args, folder.config)
@@ -214,6 +220,7 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> None:
     plots.save(plots.learning_curve(agent.history, settings["env"]), curve)
     if verbose:
         print(f"Saved {folder.checkpoint} and {curve}")
+    return agent
 
 
 def _callbacks(folder: RunFolder, env: models.EnvFactory, verbose: int) -> list[Any]:

@@ -18,6 +18,7 @@ def add_gate(parser: argparse.ArgumentParser, *, default: str | None) -> None:
     add("--rho-minus", type=arguments.literal, default=default, help="a return, or 'incumbent'")
     add("--delta", type=float, default=0.05, help="the chance of a false pass (default: 0.05)")
     add("--margin", type=float, default=0.0, help="with 'incumbent', the loss that is tolerated")
+    arguments.add_constraints(add)
     add("--estimator", default="auto")
     add("--bound", default="gaffke")
     add("--max-ratio", type=float, help="the largest ratio of probabilities, for ch, mpeb and bm")
@@ -27,7 +28,8 @@ def add_gate(parser: argparse.ArgumentParser, *, default: str | None) -> None:
 def gate_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `SafetyGate`, but for its seed."""
     names = ("rho_minus", "delta", "margin", "estimator", "bound", "max_ratio")
-    return {name: getattr(args, name) for name in names}
+    options = {name: getattr(args, name) for name in names}
+    return options | {"constraints": arguments.constraints_from(args)}
 
 
 def check_outputs(outputs: list[Any], record: Path | None, inputs: list[Any]) -> None:
@@ -77,7 +79,7 @@ def announce(decision: Decision, args: argparse.Namespace, output: Path | None =
         }
         print(json.dumps(decision.to_dict() | extra, indent=2))
     else:
-        print(decision, *(f"  - {note}" for note in decision.bound.notes), sep="\n")
+        print(decision, *(f"  - {note}" for note in decision.notes), sep="\n")
         if written:
             print(f"Wrote the certified policy to {written}")
     return 0 if decision else 1

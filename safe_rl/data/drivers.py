@@ -1,6 +1,7 @@
 """One stepping interface over plain envs, Gymnasium's vector envs and SB3's VecEnv."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium as gym
@@ -28,6 +29,37 @@ class Driver(Protocol):
     def masks(self) -> np.ndarray | None:
         """The allowed actions, if the env has an `action_masks` method."""
 
+    def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
+        """What the last step of those envs said under that key; or the reset just before now."""
+
+
+class Untold(KeyError):
+    """An `info` lacks a key. It holds the keys that are there."""
+
+
+def _told(infos: Sequence[Mapping[str, Any]], key: str, rows: np.ndarray) -> list[Any]:
+    for info in (infos[i] for i in rows.tolist()):
+        if key not in info:
+            raise Untold(*info)
+    return [infos[i][key] for i in rows.tolist()]
+
+
+def _told_together(infos: Mapping[str, Any], key: str, rows: np.ndarray) -> np.ndarray:
+    """From a vector env's infos, in which `_key` flags the envs that gave `key`."""
+    if key not in infos or (f"_{key}" in infos and not infos[f"_{key}"][rows].all()):
+        raise Untold(*(name for name in infos if name[:1] != "_" and name != key))
+    return np.asarray(infos[key])[rows]
+
+
+def with_cost(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Six values from `step` as five, with the cost in the info.
+
+    Safety-Gymnasium puts it after the reward. One that comes after the info is taken too.
+    """
+    at = 2 if isinstance(result[-1], Mapping) else 5
+    *others, info = result[:at] + result[at + 1 :]
+    return *others, {**{k: v for k, v in info.items() if k != "_cost"}, "cost": result[at]}
+
 
 class Pool:
     """Plain envs. Only the live ones are stepped."""
@@ -38,6 +70,8 @@ class Pool:
         self._observations = _trees.map(
             lambda part: np.zeros((self.size, *part.shape), part.dtype), self._space
         )
+        self._infos: list[Any] = [{}] * self.size
+        self._starts: list[Any] = [{}] * self.size
 
     def _store(self, index: int, observation: Any) -> None:
         if isinstance(self._observations, np.ndarray):
@@ -48,7 +82,10 @@ class Pool:
 
     def reset(self, seed: int | None) -> Tree:
         for index, env in enumerate(self.envs):
-            self._store(index, env.reset(seed=None if seed is None else seed + index)[0])
+            observation, self._starts[index] = env.reset(
+                seed=None if seed is None else seed + index
+            )
+            self._store(index, observation)
         return self._observations
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
@@ -56,10 +93,14 @@ class Pool:
         terminated, truncated = np.zeros((2, self.size), dtype=bool)
         chosen = actions.tolist() if actions.ndim == 1 else actions.copy()
         for i in live.tolist():
-            observation, rewards[i], ends, stops, _ = self.envs[i].step(chosen[i])
+            result: Any = self.envs[i].step(chosen[i])
+            observation, rewards[i], ends, stops, self._infos[i] = (
+                result if len(result) != 6 else with_cost(result)
+            )
             if ends or stops:
                 terminated[i], truncated[i] = ends, stops
-                observation = self.envs[i].reset()[0]
+                self._infos[i] = copy.copy(self._infos[i])  # an env may reuse its dict
+                observation, self._starts[i] = self.envs[i].reset()
             self._store(i, observation)
         return self._observations, rewards, terminated, truncated, terminated | truncated
 
@@ -67,6 +108,9 @@ class Pool:
         if not self._masked:
             return None
         return np.array([env.get_wrapper_attr("action_masks")() for env in self.envs], dtype=bool)
+
+    def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
+        return _told(self._starts if at_reset else self._infos, key, rows)
 
 
 class Vector:
@@ -86,20 +130,38 @@ class Vector:
 
     def reset(self, seed: int | None) -> Tree:
         self._ended = np.zeros(self.size, dtype=bool)
-        return self.env.reset(seed=seed)[0]
+        observations, self._starts = self.env.reset(seed=seed)
+        return observations
 
     def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
-        observations, rewards, terminated, truncated, _ = self.env.step(actions.copy())
-        fresh = terminated | truncated
+        result = self.env.step(actions.copy())
+        self._cost = result[2] if len(result) == 6 else None
+        observations, rewards, terminated, truncated, infos = (
+            result if len(result) != 6 else with_cost(result)
+        )
+        fresh, self._infos, self._starts = terminated | truncated, infos, infos
         if self._mode is AutoresetMode.NEXT_STEP:
             fresh, self._ended = self._ended, fresh
         elif self._mode is AutoresetMode.DISABLED and fresh.any():
             rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
-            observations = self.env.reset(options={"reset_mask": fresh.copy()})[0]
+            self._infos = copy.deepcopy(infos)
+            observations, self._starts = self.env.reset(options={"reset_mask": fresh.copy()})
+        self._fresh = fresh
         return observations, rewards, terminated, truncated, fresh
 
     def masks(self) -> np.ndarray | None:
         return np.array(self.env.unwrapped.call("action_masks"), bool) if self._masked else None
+
+    def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Any:
+        if at_reset:
+            return _told_together(self._starts, key, rows)
+        if self._mode is not AutoresetMode.SAME_STEP or (key == "cost" and self._cost is not None):
+            return _told_together(self._infos, key, rows)
+        values, ended = np.empty(len(rows), dtype=object), self._fresh[rows]
+        for infos, some in ((self._infos, ~ended), (self._infos.get("final_info", {}), ended)):
+            if some.any():
+                values[some] = list(_told_together(infos, key, rows[some]))
+        return values.tolist()
 
 
 class Baselines:
@@ -116,7 +178,11 @@ class Baselines:
     def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
         observations, rewards, dones, infos = self.env.step(actions.copy())
         truncated = dones & [info.get("TimeLimit.truncated", False) for info in infos]
+        self._infos = infos
         return observations, rewards, dones & ~truncated, truncated, dones
 
     def masks(self) -> np.ndarray | None:
         return np.array(self.env.env_method("action_masks"), dtype=bool) if self._masked else None
+
+    def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
+        return _told(self.env.unwrapped.reset_infos if at_reset else self._infos, key, rows)

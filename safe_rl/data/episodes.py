@@ -47,7 +47,7 @@ class Episodes(Ragged, Log["Episodes"]):
         action_space: Likewise.
         log_probs: Of each action, under the policy that took it.
         all_log_probs: Of every action at each step, shape (steps, actions), where known.
-        columns: Other per-step columns of an imported log, by name.
+        columns: Signals, and the other per-step columns of an imported log, by name.
         rows: With `columns`, each step's row in that log, for error messages.
         identities: A row for each episode, by which it is recognised and split.
         behaviors: The fingerprint of the policy that ran each episode, as uint64; 0 if unknown.
@@ -58,6 +58,8 @@ class Episodes(Ragged, Log["Episodes"]):
         assumptions: What could not be checked about these episodes.
         clipped: How actions on an edge of their Box were scored; None if the log does not say.
         conditions: The env's wrappers and arguments, for collected episodes.
+        roles: What each named column was taken for, such as "reward" or "signal".
+        logger: The one policy that is known to have run them, if it is at hand. It is not saved.
 
     Examples:
         >>> import safe_rl as srl
@@ -84,6 +86,7 @@ class Episodes(Ragged, Log["Episodes"]):
         action_probs: ArrayLike | None = None,
         action_masks: ArrayLike | None = None,
         columns: Mapping[str, ArrayLike] | None = None,
+        signals: Mapping[str, ArrayLike] | None = None,
         behavior: Policy | str | None = None,
         prob_decimals: int | None = None,
         clipped: Clipped | None = None,
@@ -106,6 +109,7 @@ class Episodes(Ragged, Log["Episodes"]):
             action_probs: Every action's probability (steps, actions), which tightens bounds.
             action_masks: Which actions were allowed (steps, actions).
             columns: Other columns to keep, such as a candidate's probabilities.
+            signals: Columns for constraints, by name.
             behavior: The one policy that wrote the log: a `Policy`, which is checked against the
                 probabilities, or a name for it, which is taken on trust.
             prob_decimals: The number of decimals that the probabilities were rounded to.
@@ -144,7 +148,8 @@ class Episodes(Ragged, Log["Episodes"]):
             "action_masks": action_masks,
         }
         declared = Declared(spec, behavior, prob_decimals, clipped, in_start_order)
-        return assemble(cls, Steps(roles, columns or {}), declared)
+        declared = dataclasses.replace(declared, signals=tuple(signals or ()))
+        return assemble(cls, Steps(roles, {**(columns or {}), **(signals or {})}), declared)
 
     def __repr__(self) -> str:
         return f"<Episodes: {len(self):,} episodes, {len(self.rewards):,} steps>"
@@ -216,6 +221,7 @@ class Episodes(Ragged, Log["Episodes"]):
     def to_state(self) -> dict[str, Any]:
         """Everything that `save` stores."""
         state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        del state["logger"]
         state |= {name: _spaces.to_state(state[name]) for name in _SPACES}
         state |= {name: _trees.to_state(state[name]) for name in ("observations", "columns")}
         return state | {"spec": dataclasses.asdict(self.spec)}
@@ -314,6 +320,7 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
         in_start_order=all(part.in_start_order for part in parts),
         assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
         clipped=first.clipped if all(part.clipped == first.clipped for part in parts) else None,
+        roles={name: role for part in parts for name, role in part.roles.items()},
         conditions=conditions.shared([part.conditions for part in parts]),
         **fields,
     )

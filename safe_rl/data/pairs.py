@@ -6,12 +6,13 @@ would meet noise that the other's last one had used, and the rows would depend o
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from safe_rl import _parallel, _random
 from safe_rl.data import ranges
+from safe_rl.data.episodes import Episodes
 from safe_rl.data.rollout import draw, measured, run_block
 from safe_rl.data.source import Source
 from safe_rl.policies.base import Policy
@@ -54,12 +55,12 @@ class Pairs:
         self._arms = list(zip(sources, (policy for _, policy in arms), seeds, strict=True))
         self.spec = spec
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        """Batches of unclipped returns, a column a policy. Workers do not change them."""
+    def batches(self, measure: Callable[[Episodes], np.ndarray]) -> Iterator[np.ndarray]:
+        """What `measure` gives for each episode, a column a policy. Workers do not change them."""
         size, n = min(source.width for source, *_ in self._arms), self._episodes
         blocks = (range(start, min(start + size, n)) for start in range(0, n, size))
         n_jobs = self._n_jobs if all(source.block for source, *_ in self._arms) else 1
-        play = functools.partial(_play, self._arms, self.spec)
+        play = functools.partial(_play, self._arms, self.spec, measure)
         while some := list(itertools.islice(blocks, _parallel.workers(n_jobs))):
             for returns, assumptions in list(_parallel.imap(play, some, n_jobs)):
                 self.assumptions |= dict.fromkeys(assumptions)
@@ -67,12 +68,15 @@ class Pairs:
 
 
 def _play(
-    arms: list[tuple[Source, Policy, int]], spec: ReturnSpec, block: range
+    arms: list[tuple[Source, Policy, int]],
+    spec: ReturnSpec,
+    measure: Callable[[Episodes], np.ndarray],
+    block: range,
 ) -> tuple[np.ndarray, list[str]]:
     # Each draws its actions from a stream of its own, since that one is shared among the copies.
     played = [
         run_block(source, policy, seed, spec, block, f"actions {number}")[0]
         for number, (source, policy, seed) in enumerate(arms)
     ]
-    returns = np.column_stack([data.returns for data in played])
+    returns = np.stack([measure(data) for data in played], axis=1)
     return returns, [text for data in played for text in data.assumptions]

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _trees
-from safe_rl.data.drivers import Driver
+from safe_rl.data.drivers import Driver, Untold
+from safe_rl.data.signals import Wanted
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.view import View
@@ -68,20 +69,36 @@ class _Schedule:
 
 
 def play(
-    driver: Driver, policy: Policy, n: int, horizon: int, seed: int, rng: np.random.Generator
+    driver: Driver,
+    policy: Policy,
+    n: int,
+    horizon: int,
+    seed: int,
+    rng: np.random.Generator,
+    wanted: Wanted,
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The offsets and the columns of `n` episodes."""
     schedule, view, has_state = _Schedule(driver.size, n, horizon), None, policy._has_state
     log: list[_Entry] = []
     observations, actions = driver.reset(seed), None
+    groups = {name: np.empty(n, dtype=object) for name in wanted.groups}
     while True:
         rows = schedule.rows
         if not len(rows):
             if schedule.finished:
-                return _by_episode(log, schedule.endings)
+                offsets, found = _by_episode(log, schedule.endings)
+                kept = {
+                    name: _plain(name, x).repeat(np.diff(offsets)) for name, x in groups.items()
+                }
+                return offsets, found | {"columns": (found["columns"] or {}) | kept}
             observations = driver.reset(None)
             schedule.restart()
             continue
+        if groups and (begun := schedule.began[rows] == schedule.tick).any():
+            for name, values in groups.items():
+                told = _info(driver, name, rows[begun], at_reset=True)
+                for episode, value in zip(schedule.playing[begun], told, strict=True):
+                    values[episode] = value
         masks = driver.masks()
         if masks is None and policy.needs_masks:
             raise ValueError("this policy uses action masks; give the env an action_masks method")
@@ -108,9 +125,44 @@ def play(
             "log_probs": None if in_table else distribution.log_prob(chosen),
             "all_log_probs": table,
             "rewards": rewards[rows],
+            "columns": {name: _signal(driver, name, rows) for name in wanted.signals} or None,
         }
         log.append((schedule.playing, schedule.tick, columns))
         schedule.advance(*flags)
+
+
+def _info(driver: Driver, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Any:
+    try:
+        return driver.info(key, rows, at_reset=at_reset)
+    except Untold as error:
+        has = f"it has {sorted(map(str, error.args))!s:.200}"
+        if at_reset:
+            raise ValueError(
+                f"the info of the env's reset has no {key!r} to define a subgroup by; {has}. What "
+                "only steps report depends on the actions, and cannot define one"
+            ) from None
+        raise ValueError(
+            f"the info of a step has no signal {key!r}; {has}. Check the name, and have the env "
+            "give it at every step, as 0 where nothing happened"
+        ) from None
+
+
+def _signal(driver: Driver, name: str, rows: np.ndarray) -> np.ndarray:
+    told = _info(driver, name, rows)
+    try:
+        values = np.array(told, dtype=float).reshape(len(rows))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the signal {name!r} is not one number a step: {told!r:.80}") from error
+    if not np.isfinite(values).all():
+        raise ValueError(f"the signal {name!r} is missing, NaN or infinite at a step; fix the env")
+    return values
+
+
+def _plain(name: str, values: np.ndarray) -> np.ndarray:
+    if any(map(np.ndim, values)):
+        raise ValueError(f"{name!r} holds several values; a subgroup needs text or one number")
+    plain = np.array(values.tolist())
+    return plain.astype(str) if plain.dtype.hasobject else plain
 
 
 def _by_episode(

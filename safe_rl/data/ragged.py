@@ -8,11 +8,13 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from safe_rl import _trees, identity
+from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 
 BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
 BY_EPISODE = ("identities", "behaviors", "terminated", "truncated")
+SIGNAL = "signal"
 _TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
 
 Column: TypeAlias = np.ndarray | Any
@@ -49,6 +51,8 @@ class Ragged:
     assumptions: tuple[str, ...] = ()
     clipped: Clipped | None = "mass"
     conditions: tuple[str, ...] | None = None
+    roles: dict[str, str] = field(default_factory=dict)
+    logger: Policy | None = None
 
     def __post_init__(self) -> None:
         for name in (*BY_STEP, *BY_EPISODE, "offsets", "columns"):
@@ -83,6 +87,11 @@ class Ragged:
     def fingerprint(self) -> str:
         """16 hex digits for this set of episodes, whatever their order."""
         return f"{identity.digest(self.identities):016x}"
+
+    @property
+    def signals(self) -> dict[str, np.ndarray]:
+        """Those of `columns` that were collected or read as signals."""
+        return {name: x for name, x in self.columns.items() if self.roles.get(name) == SIGNAL}
 
     @property
     def has_densities(self) -> bool:

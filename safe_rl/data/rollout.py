@@ -1,6 +1,7 @@
 """Running a policy and logging its episodes."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from safe_rl._types import EnvLike
 from safe_rl.data import behavior, ranges
 from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.playing import play
+from safe_rl.data.ragged import SIGNAL
+from safe_rl.data.signals import Wanted
 from safe_rl.data.source import Source
 from safe_rl.environment import independence
 from safe_rl.policies.base import Policy, PolicyLike
@@ -30,6 +33,8 @@ def collect(
     *,
     seed: int | None = None,
     spec: SpecLike | None = None,
+    signals: Sequence[str] = (),
+    groups: Sequence[str] = (),
     n_envs: int | None = None,
     n_jobs: int | None = None,
 ) -> Episodes:
@@ -42,6 +47,9 @@ def collect(
         seed: Collections with one seed share their randomness, so they count as the same episodes.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", a tenth as many
             episodes again, from 20 to 200, then run first to set a range, and are not returned.
+        signals: Keys of each step's `info` to keep for constraints. A cost that `step` returns
+            among six values, as in Safety-Gymnasium, is "cost".
+        groups: Keys of the `info` of `reset` to keep, for a constraint's `where`.
         n_envs: Copies to step together, where the env can be copied. It changes the draws.
         n_jobs: Worker processes, where the env can be copied. It does not change the result.
 
@@ -54,6 +62,7 @@ def collect(
     """
     actor = as_policy(policy)
     source = Source(env, actor, n_envs)
+    source.wanted = Wanted(signals, groups)  # type: ignore[arg-type]
     seed, known = _random.resolve(seed), source.spec(spec)
     if spec == AUTO:
         known = measured(source, actor, episodes, seed, known, n_jobs)
@@ -91,7 +100,8 @@ def draw(
     if not source.known:
         starts = _trees.leaves(_trees.take(data.observations, data.offsets[:-1]))
         sums = np.sum([x.reshape(episodes, -1).sum(axis=1) for x in starts], axis=0)
-        for values in (data.returns, sums):
+        totals = (np.add.reduceat(x, data.offsets[:-1]) for x in data.signals.values())
+        for values in (data.returns, sums, *totals):
             independence.check_unrelated(values, np.concatenate(turns))
     return data
 
@@ -112,7 +122,7 @@ def run_block(
     n, env_seed = len(block), _random.derive(seed, "env", block.start)
     rng = np.random.default_rng(_random.derive(seed, stream, block.start))
     with source.open(block, env_seed) as (driver, assumptions):
-        offsets, columns = play(driver, policy, n, spec.horizon, env_seed, rng)
+        offsets, columns = play(driver, policy, n, spec.horizon, env_seed, rng, source.wanted)
     terminated, truncated = columns.pop("terminated"), columns.pop("truncated")
     identities = np.zeros((n, 3), dtype=np.uint64)
     identities[:, identity.LABEL] = _random.derive(seed, "labels") + block.start + np.arange(n)
@@ -128,6 +138,8 @@ def run_block(
         truncated=truncated | ~terminated,
         assumptions=tuple(assumptions),
         conditions=source.conditions,
+        roles=dict.fromkeys(source.wanted.signals, SIGNAL)
+        | dict.fromkeys(source.wanted.groups, "group"),
         observation_space=source.observation_space,
         action_space=source.action_space,
         **columns,

@@ -10,6 +10,7 @@ import gymnasium as gym
 
 from safe_rl import _checks
 from safe_rl.data import drivers
+from safe_rl.data.signals import Wanted
 from safe_rl.environment import conditions, independence, recipes, wrappers
 from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
@@ -31,6 +32,7 @@ class Source:
         block: How many episodes one worker runs at a time; None if the env cannot be copied.
         known: Whether it is such an env or a vector of them, whose noise follows the seed.
         conditions: Its wrappers and arguments, which its episodes keep.
+        wanted: What they keep of its `info`.
     """
 
     def __init__(self, env: Any, policy: Policy | None = None, n_envs: int | None = None) -> None:
@@ -63,7 +65,7 @@ class Source:
             self._factory = functools.partial(copy.deepcopy, self.env)
         elif not plain:
             self._factory = None
-        self._asked = n_envs
+        self._asked, self.wanted = n_envs, Wanted()
         usual = 8192 if self._native else 64 if light else 16
         self._n_envs = usual if n_envs is None else _checks.count("n_envs", n_envs)
         self.block = None if self._factory is None else 16 * self._n_envs

@@ -1,32 +1,41 @@
-"""`estimator="auto"`: the choice among NPDIS, IS and the stopped estimator.
+"""`estimator="auto"`: the choice among NPDIS, IS, the stopped and the budgeted estimator.
 
 Nothing here may see the episodes that are tested.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.bounds.gaffke import summarise
-from safe_rl.data.behavior import tag
-from safe_rl.data.episodes import Episodes, concatenate
-from safe_rl.data.log import Log
-from safe_rl.estimators.base import Estimator, Pilot, Plan
+from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
+from safe_rl.estimators.base import Estimator, Plan
+from safe_rl.estimators.budgeted import Budgeted, for_caps
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.stopped import Stopped, stop
-from safe_rl.estimators.trace import Candidate, Trace, trace
+from safe_rl.estimators.survey import Pilot, Survey
+from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import weighted_mean
 from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
 
-_PILOT_SHARE, _LARGEST_PILOT, _LEAST_FOR_PILOT = 0.1, 5000, 100
+_LEAST_FOR_PILOT, _LEAST_IN_GROUP = 100, 20
 _CLEAR_GAIN = 0.75  # another estimator must cut the predicted loss to this share of the default's
 _NEAR_BEST = 1.1
-_MANY = 10**6  # stands for the size of a log that is too large to hold
+
+
+@dataclass(frozen=True)
+class _Option:
+    """An estimator on training episodes, with the value that it is expected to give up."""
+
+    estimator: Estimator
+    samples: Samples
+    given_up: float
+    cap: float = np.inf
 
 
 class Auto(Estimator):
@@ -35,49 +44,75 @@ class Auto(Estimator):
     name = "auto"
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
-        raise ValueError("'auto' chooses for a bound; name the estimator, such as cwpdis")
+        raise ValueError(f"{self.name!r} chooses for a bound; name the estimator, such as cwpdis")
 
     def objection(self, bound: BoundMethod) -> None:
         return None
 
     def chosen_on(self, train: Trace, plan: Plan, size: int) -> Estimator:
-        spec = plan.quantity.outcome.spec
-        if plan.bound.predict_rows is None or not _has_rivals(train, spec):
+        spec, group = plan.quantity.outcome.spec, plan.quantity.group
+        if group is not None:
+            inside = group.members(train.data)
+            size = max(round(size * (inside.sum() + 1) / (len(inside) + 1)), 2)
+            train = train.of(inside) if inside.sum() >= _LEAST_IN_GROUP else train
+        if not self._compares(plan.bound) or not self._has_rivals(train, spec):
             return _from_size(plan.bound, spec, size)
-        return _choose(train, plan, plan.bound.predict_rows, size)
+        return self._choose(_Contest(train, plan, size))
 
-    def chosen_for(
-        self, candidate: Candidate, data: Log, plan: Plan, n_jobs: int | None
-    ) -> tuple[Estimator, Pilot]:
-        whole, spec = data.in_memory(), plan.quantity.outcome.spec
-        by_size = _from_size(plan.bound, spec, _MANY if whole is None else len(whole))
-        if plan.bound.predict_rows is None:
+    def chosen_for(self, survey: Survey, plan: Plan) -> tuple[Estimator, Pilot]:
+        spec = plan.quantity.outcome.spec
+        by_size = _from_size(plan.bound, spec, survey.rough_size)
+        if not self._compares(plan.bound):
             return by_size, Pilot()
-        if whole and not isinstance(candidate, str) and (whole.behaviors == tag(candidate)).all():
-            return IS, Pilot()  # on-policy: the samples are the outcomes themselves
-        first = data.first()
-        if not _has_rivals(trace(candidate, first[:1]), spec):
+        if survey.on_policy:
+            return IS, Pilot()  # the samples are the outcomes themselves
+        if not self._has_rivals(survey.glimpse, spec):
             return by_size, Pilot()
-        total, pilot = 0, first[:0]
-        for size, part in data.map(_earliest, n_jobs):
-            total, pilot = total + size, _earliest(concatenate([pilot, part]))[1]
-        if total < _LEAST_FOR_PILOT:
-            return _from_size(plan.bound, spec, total), Pilot()
-        places = Pilot.places(pilot.identities)
-        cutoff = np.sort(places)[min(int(_PILOT_SHARE * total), len(pilot)) - 1]
-        pilot = pilot[np.argsort(places)[: np.sum(places <= cutoff)]]
-        return self.chosen_on(trace(candidate, pilot), plan, total - len(pilot)), Pilot(cutoff)
+        if survey.size < _LEAST_FOR_PILOT:
+            return _from_size(plan.bound, spec, survey.size), Pilot()
+        return self.chosen_on(
+            survey.trace, plan, survey.size - len(survey.trace.data)
+        ), survey.pilot
+
+    def _compares(self, bound: BoundMethod) -> bool:
+        return bound.predict_rows is not None
+
+    def _has_rivals(self, trace: Trace, spec: ReturnSpec) -> bool:
+        """Whether anything could beat the default. What happened in the log plays no part."""
+        listed = trace.log_max_ratios is not None or bool(trace.tables)
+        return listed or (spec.by_step and NPDIS.floor(spec) < -1e-9)
+
+    def _choose(self, contest: "_Contest") -> Estimator:
+        options, listed = list(contest.plain()), bool(contest.trace.tables)
+        if (
+            contest.by_step or not listed
+        ):  # only a sum of bounded rewards has anything to show early
+            options += contest.stopped()
+        options += contest.budgeted() if listed else ()
+        losses = contest.losses(options)
+        if losses.min() >= _CLEAR_GAIN * losses[0]:
+            return options[0].estimator
+        return _near_best(options, losses)
 
 
-ESTIMATORS = [Auto()]
+class Tuned(Auto):
+    """Stands for the stopped or the budgeted estimator, with the cap that `auto` would give it."""
 
+    def __init__(
+        self, kind: type[Estimator], family: Callable[["_Contest"], Iterator[_Option]]
+    ) -> None:
+        self.name, self.needs_tables = kind.name, kind.needs_tables  # type: ignore[misc]
+        self._family = family
 
-def _earliest(data: Episodes) -> tuple[int, Episodes]:
-    """The number of episodes, and those first in line for the pilot."""
-    if len(data) <= _LARGEST_PILOT:
-        return len(data), data
-    places = Pilot.places(data.identities)
-    return len(data), data[places <= np.partition(places, _LARGEST_PILOT - 1)[_LARGEST_PILOT - 1]]
+    def _compares(self, bound: BoundMethod) -> bool:
+        return bound.needs_floor and not (bound.needs_ceiling or bound.needs_weights)
+
+    def _has_rivals(self, trace: Trace, spec: ReturnSpec) -> bool:
+        return trace.log_reach is not None  # which is an error without every action's probability
+
+    def _choose(self, contest: "_Contest") -> Estimator:
+        options = list(self._family(contest))
+        return _near_best(options, contest.losses(options))
 
 
 def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
@@ -92,45 +127,64 @@ def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
     return IS if costly or bound.needs_weights else NPDIS
 
 
-def _has_rivals(trace: Trace, spec: ReturnSpec) -> bool:
-    """Whether anything could beat the default. What happened in the log plays no part."""
-    return trace.log_max_ratios is not None or (spec.by_step and NPDIS.floor(spec) < -1e-9)
-
-
-def _choose(trace: Trace, plan: Plan, predict: Callable[..., np.ndarray], size: int) -> Estimator:
-    """The estimator whose bound on `size` other episodes is predicted to lose least.
-
-    The loss is the bound's distance below the samples' mean, plus the value that stopping gives up.
-    The mean itself is left out: every estimator aims at the same one, and it is mostly noise.
-    """
-    outcome, n = plan.quantity.outcome, len(trace.data)
-    default = _from_size(plan.bound, outcome.spec, size)
-    options: list[Estimator] = [default]
-    options += [IS if default is NPDIS else NPDIS] * outcome.spec.by_step
-    rows = [option.samples(trace, outcome) for option in options]
-    caps, given_up = [np.inf] * len(rows), [0.0] * len(rows)
-    if trace.log_max_ratios is not None:
-        value = weighted_mean(trace.final_log_weights, rows[0].outcomes)
-        stop_chance = _stop_chance(trace)
-        # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
-        given_up = [value * stop_chance(size) / 2] * len(rows)
-        at_stake = max(value, 1 / n)  # rewards too rare to show up here are still worth something
-        for cap in 1 + np.geomspace(0.25, max(size / 3, 1), 9):
-            at = stop(trace, outcome, cap)
-            seen = at.weights @ (at.stopped * np.maximum(at_stake - at.least, 0)) / n
-            for centre in (value, value / 2):
-                options.append(option := Stopped(float(cap), min(centre, 1.0)))
-                rows.append(option.centred(at))
-                caps.append(cap)
-                given_up.append(max(seen, value * stop_chance(cap)))
-    x = np.maximum([row.values - row.low for row in map(plan.quantity.of, rows)], 0)
-    values, counts = summarise(x)
-    losses = x.mean(axis=1) - predict(values, counts * size / n, plan.delta) + given_up
-    if losses.min() >= _CLEAR_GAIN * losses[0]:
-        return default
-    # Of the near-best, the largest cap: stops too rare to show up here would still cost value.
+def _near_best(options: list[_Option], losses: np.ndarray) -> Estimator:
+    """Of the near-best, the largest cap: stops too rare to show up here would still cost value."""
     near = np.flatnonzero(losses <= max(_NEAR_BEST * losses.min(), losses.min()))
-    return options[max(near, key=lambda i: (caps[i], -losses[i]))]
+    return options[max(near, key=lambda i: (options[i].cap, -losses[i]))].estimator
+
+
+class _Contest:
+    """The estimators' prospects on `size` other episodes, by these training episodes."""
+
+    def __init__(self, trace: Trace, plan: Plan, size: int) -> None:
+        self.trace, self._plan, self._size = trace, plan, size
+        self._outcome, self._n = plan.quantity.outcome, len(trace.data)
+        self.by_step = self._outcome.spec.by_step
+        self._whole = IS.samples(trace, self._outcome)
+        self._value = min(weighted_mean(trace.final_log_weights, self._whole.outcomes), 1.0)
+        self._caps: list[float] = (1 + np.geomspace(0.25, max(size / 3, 1), 9)).tolist()
+        self._listed, self._unseen = trace.log_max_ratios is not None, 0.0
+        if self._listed:
+            if "stop chance" not in trace.memo:
+                trace.memo["stop chance"] = _stop_chance(trace)
+            self._stop_chance = trace.memo["stop chance"]
+            # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
+            self._unseen = self._value * self._stop_chance(size) / 2
+
+    def plain(self) -> Iterator[_Option]:
+        """The default, and then the other of IS and NPDIS."""
+        spec = self._outcome.spec
+        default = _from_size(self._plan.bound, spec, self._size)
+        for each in (default, *[IS if default is NPDIS else NPDIS] * spec.by_step):
+            samples = self._whole if each is IS else each.samples(self.trace, self._outcome)
+            yield _Option(each, samples, self._unseen)
+
+    def stopped(self) -> Iterator[_Option]:
+        at_stake = max(self._value, 1 / self._n)  # rewards too rare to show up are worth something
+        for cap in self._caps if self._listed else ():
+            at = stop(self.trace, self._outcome, cap, self._whole.outcomes)
+            seen = at.weights @ (at.stopped * np.maximum(at_stake - at.least, 0)) / self._n
+            given_up = max(seen, self._value * self._stop_chance(cap))
+            for centre in (self._value, self._value / 2):
+                yield _Option(each := Stopped(cap, centre), each.centred(at), given_up, cap)
+
+    def budgeted(self) -> Iterator[_Option]:
+        for cap, correction in zip(self._caps, for_caps(self.trace, self._caps), strict=True):
+            for centre in (self._value, self._value / 2):
+                each = Budgeted(cap, centre)
+                yield _Option(each, each.corrected(self._whole, correction), self._unseen, cap)
+
+    def losses(self, options: list[_Option]) -> np.ndarray:
+        """The bound's distance below the samples' mean, plus the value that is given up.
+
+        The mean itself is left out: every estimator aims at the same one, and it is mostly noise.
+        """
+        rows = (self._plan.quantity.of(option.samples) for option in options)
+        x = np.maximum([row.values - row.low for row in rows], 0)
+        values, counts = summarise(x)
+        predict = self._plan.bound.predict_rows or saddlepoint_bound
+        bounds = predict(values, counts * self._size / self._n, self._plan.delta)
+        return x.mean(axis=1) - bounds + [option.given_up for option in options]
 
 
 def _stop_chance(trace: Trace) -> Callable[[float], float]:
@@ -148,3 +202,7 @@ def _stop_chance(trace: Trace) -> Callable[[float], float]:
     decay = max(1 / max(np.mean(peaks[-tail:] - start), 1e-9) - 1, 0)
     at_start = min(np.log(tail / len(trace.data)) + start, 0)
     return lambda cap: np.exp(at_start - decay * max(np.log(cap) - start, 0))
+
+
+AUTO = Auto()
+ESTIMATORS = [AUTO, Tuned(Stopped, _Contest.stopped), Tuned(Budgeted, _Contest.budgeted)]

@@ -12,9 +12,11 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.data.log import Log
+from safe_rl.data.signals import Group
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.trace import Candidate, Trace
+from safe_rl.estimators.survey import Pilot, Survey
+from safe_rl.estimators.trace import Trace
+from safe_rl.estimators.weighted import relative_weights
 from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
 
@@ -23,10 +25,15 @@ UNCOVERED = "The candidate takes actions that the logging policy never does (mis
 
 @dataclass(frozen=True)
 class Quantity:
-    """The candidate's expected outcome; if `relative`, less that of the policy that logged."""
+    """The candidate's expected outcome; if `relative`, less that of the policy that logged.
+
+    Attributes:
+        group: The episodes that it concerns, if not all.
+    """
 
     outcome: Outcome
     relative: bool = False
+    group: Group | None = None
 
     def of(self, samples: Samples) -> Samples:
         """Samples of this quantity, from samples of the outcome."""
@@ -39,6 +46,14 @@ class Quantity:
         if (excess := self.outcome.excess(trace.data)) is not None:
             samples = replace(samples, excess=excess)
         return self.of(samples)
+
+    def tuned(self, trace: Trace) -> "Quantity":
+        """With any pivot chosen on these episodes, which must not be tested."""
+        trace = trace if self.group is None else trace.of(self.group.members(trace.data))
+        if not (self.outcome.needs_tuning and trace.data):
+            return self
+        weights = relative_weights(trace.final_log_weights)
+        return replace(self, outcome=self.outcome.tuned(trace.data, weights))
 
     @property
     def least(self) -> float:
@@ -78,6 +93,7 @@ class Estimator(ABC):
         by_step: Whether it weighs each reward apart, and so needs a sum of bounded rewards.
         needs_memory: Whether it needs every step at once, and so cannot read shards.
         needs_every_action: Whether it reads the probabilities of actions that were not taken.
+        needs_tables: Whether it reads each of them, and not only the largest ratio.
         fitted_on: The episodes that it was tuned on, which a gate will not test on.
     """
 
@@ -89,6 +105,7 @@ class Estimator(ABC):
     by_step: ClassVar[bool] = False
     needs_memory: ClassVar[bool] = False
     needs_every_action: ClassVar[bool] = False
+    needs_tables: ClassVar[bool] = False
     fitted_on: identity.Ledger = ()
 
     def __str__(self) -> str:
@@ -135,28 +152,10 @@ class Estimator(ABC):
         """The estimator to test `size` other episodes with, given training episodes."""
         return self
 
-    def chosen_for(
-        self, candidate: Candidate, data: Log, plan: Plan, n_jobs: int | None
-    ) -> tuple["Estimator", "Pilot"]:
+    def chosen_for(self, survey: Survey, plan: Plan) -> tuple["Estimator", Pilot]:
         """The estimator to test this log with, and the episodes that the choice used up."""
         return self, Pilot()
 
     def to_state(self) -> Any:
         """Its stored form, which `table.named` takes."""
         return self.name
-
-
-@dataclass(frozen=True)
-class Pilot:
-    """The episodes set aside to choose an estimator: those whose place is at most `cutoff`."""
-
-    cutoff: float = -1.0
-
-    @staticmethod
-    def places(identities: np.ndarray) -> np.ndarray:
-        """Each episode's place in line, unrelated to its outcome and to the permanent split."""
-        return identity.position(identities, 1)
-
-    def rest(self, samples: Samples, identities: np.ndarray) -> Samples:
-        """The samples of the other episodes."""
-        return samples if self.cutoff < 0 else samples[self.places(identities) > self.cutoff]

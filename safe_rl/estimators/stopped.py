@@ -30,22 +30,32 @@ class Stop:
     outcomes: np.ndarray
 
 
-def stop(trace: Trace, outcome: Outcome, cap: float) -> Stop:
+def stop(trace: Trace, outcome: Outcome, cap: float, outcomes: np.ndarray | None = None) -> Stop:
     """Stop each weight before the first step at which some action could take it past `cap`."""
-    data, spec, outcomes = trace.data, outcome.spec, outcome.normalised(trace.data)
-    log_m, least = trace.final_log_weights.copy(), outcomes.copy()
-    rows = np.flatnonzero(trace.log_reach > np.log(cap))
-    first = np.searchsorted(rows, data.offsets)
-    stopped = np.diff(first) > 0
-    if len(rows):
-        rows, starts = rows[first[:-1][stopped]], data.offsets[:-1][stopped]
-        earned = running_sum(outcome.discounted(data).copy(), data.offsets)
-        worst = spec.step_limits[0] * spec.remaining[rows - starts]
-        worst += np.where(rows > starts, earned[rows - 1], 0)
-        log_m[stopped] = trace.log_weights_before[rows]
-        least[stopped] = np.minimum(np.fmax(spec.normalise(worst), 0), least[stopped])
-    weights = np.minimum(capped(log_m), cap)
+    data, spec = trace.data, outcome.spec
+    outcomes = outcome.normalised(data) if outcomes is None else outcomes
+    if ("stopped", cap) not in trace.memo:
+        trace.memo["stopped", cap] = _stops(trace, cap)
+    weights, stopped, rows = trace.memo["stopped", cap]
+    least = np.where(stopped, 0, outcomes)
+    if len(rows) and spec.reward_range is not None:
+        if outcome not in trace.memo:
+            trace.memo[outcome] = running_sum(outcome.discounted(data).copy(), data.offsets)
+        steps = rows - data.offsets[:-1][stopped]
+        worst = spec.step_limits[0] * spec.remaining[steps]
+        worst += np.where(steps > 0, trace.memo[outcome][rows - 1], 0)
+        least[stopped] = np.minimum(np.fmax(spec.normalise(worst), 0), outcomes[stopped])
     return Stop(weights, least, stopped, trace.final_log_weights, outcomes)
+
+
+def _stops(trace: Trace, cap: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """M, which episodes are stopped, and at which rows. No outcome plays a part."""
+    log_m, rows = trace.final_log_weights.copy(), np.flatnonzero(trace.log_reach > np.log(cap))
+    first = np.searchsorted(rows, trace.data.offsets)
+    stopped = np.diff(first) > 0
+    rows = rows[first[:-1][stopped]]
+    log_m[stopped] = trace.log_weights_before[rows]
+    return np.minimum(capped(log_m), cap), stopped, rows
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,27 @@
 """A candidate's importance weights along logged episodes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from safe_rl.data.behavior import is_own_point, replay
+from safe_rl import identity
+from safe_rl.data.behavior import is_own_point, replay, view
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution
+from safe_rl.policies.view import View
 
 Candidate = Policy | str  # a policy, or the name of a column of its probabilities
 _LARGEST_LOG_RATIO = 700.0
 _LARGEST_LOG_WEIGHT = 200.0  # lowering a weight keeps IS and NPDIS valid
+_DRAWS = 15  # they leave a sixteenth of the variance that the weights cause
+_UNLISTED = (
+    "the {} estimator needs every action's probability under both policies; "
+    "log them, or use estimator='auto'"
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +31,46 @@ class Trace:
     Attributes:
         log_ratios: Of the action taken.
         log_max_ratios: The largest over all actions, where every action's probability is known.
+        tables: Blocks of rows with the candidate's log-probability of every action. Where those
+            cannot be listed, the log-ratios of the action taken and of fresh draws beside it.
+        memo: What estimators have worked out from the weights alone.
     """
 
     data: Episodes
     log_ratios: np.ndarray
     log_max_ratios: np.ndarray | None = None
+    tables: Sequence[np.ndarray] = ()
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def of(self, episodes: np.ndarray) -> "Trace":
+        """The trace of the episodes that are flagged."""
+        rows, largest = np.repeat(episodes, self.data.lengths), self.log_max_ratios
+        largest = None if largest is None else largest[rows]
+        tables = [self.table[rows]] if self.tables else []
+        return Trace(self.data[episodes], self.log_ratios[rows], largest, tables)
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """`tables` in one piece."""
+        if not self.tables:
+            raise ValueError(_UNLISTED.format("budgeted"))
+        return self.tables[0] if len(self.tables) == 1 else np.concatenate(self.tables)
+
+    @property
+    def width(self) -> int:
+        """How many actions `choices` lists."""
+        return self.table.shape[1]
+
+    def choices(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chance and the ratio of each action that could have been taken at some rows.
+
+        Given the action taken and some draws like it, but not their order, each is equally likely.
+        """
+        table = self.table[rows]
+        if self.log_max_ratios is None:
+            return np.full(table.shape, 1 / self.width), capped(table)
+        logged = self.data.all_log_probs[rows]
+        return np.exp(logged), capped(table - np.where(logged > -np.inf, logged, 0))
 
     @cached_property
     def log_weights(self) -> np.ndarray:
@@ -56,10 +100,7 @@ class Trace:
     def log_reach(self) -> np.ndarray:
         """The largest log-weight that each step could have led to; NaN once the weight is 0."""
         if self.log_max_ratios is None:
-            raise ValueError(
-                "the stopped estimator needs every action's probability under both policies; "
-                "log them, or use estimator='auto'"
-            )
+            raise ValueError(_UNLISTED.format("stopped or budgeted"))
         with np.errstate(invalid="ignore"):
             return self.log_weights_before + self.log_max_ratios
 
@@ -86,11 +127,22 @@ def capped(log_weights: np.ndarray) -> np.ndarray:
 
 def ratios(
     distribution: Distribution, data: Episodes, rows: slice = slice(None)
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The two columns of a `Trace` at some rows."""
+) -> tuple[np.ndarray, np.ndarray | None, list[np.ndarray]]:
+    """The ratios and the tables of a `Trace` at some rows."""
     taken = distribution.log_prob(data.actions[rows]) - data.log_probs[rows]
     table = None if data.all_log_probs is None else distribution.table()
-    return taken, None if table is None else _largest(table, data.all_log_probs[rows])
+    if table is None:
+        return taken, None, []
+    return taken, _largest(table, data.all_log_probs[rows]), [table]
+
+
+def _drawn(
+    distribution: Distribution, logger: Policy, seen: View, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The log-ratios of other actions, drawn as those in the log were."""
+    logged = logger.at(seen)
+    draws = (logger.shaped(logged.sample(rng)) for _ in range(_DRAWS))
+    return [distribution.log_prob(action) - logged.log_prob(action) for action in draws]
 
 
 def _largest(candidate: np.ndarray, behavior: np.ndarray) -> np.ndarray:
@@ -103,19 +155,25 @@ def _largest(candidate: np.ndarray, behavior: np.ndarray) -> np.ndarray:
         return np.fmax.reduce(np.subtract(candidate, behavior, order="F"), axis=1)
 
 
-def trace(candidate: Candidate, data: Episodes) -> Trace:
-    """Score a candidate on logged episodes, in bounded memory."""
+def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace:
+    """Score a candidate on logged episodes; without `tables`, in bounded memory."""
     if is_own_point(candidate, data):
         return Trace(data, np.zeros(len(data.rewards)))
     if isinstance(candidate, str):
         result = _from_columns(candidate, data)
     else:
         taken, largest = np.empty(len(data.rewards)), np.empty(len(data.rewards))
+        kept, logger = [], data.logger if tables else None
+        rng = logger and np.random.default_rng(identity.digest(data.identities))
         for rows, distribution in replay(candidate, data):
-            taken[rows], block = ratios(distribution, data, rows)
+            taken[rows], block, table = ratios(distribution, data, rows)
             if block is not None:
                 largest[rows] = block
-        result = Trace(data, taken, None if block is None else largest)
+            elif logger and rng:
+                others = _drawn(distribution, logger, view(logger, data, rows), rng)
+                table = [np.column_stack([taken[rows], *others])]
+            kept += table * tables
+        result = Trace(data, taken, None if block is None else largest, kept)
     if not result.log_ratios.max() < np.inf:
         raise ValueError("the candidate gives a NaN or infinite probability; check its weights")
     return result
@@ -126,4 +184,4 @@ def _from_columns(name: str, data: Episodes) -> Trace:
 
     taken, table = candidate.log_probs(name, data)
     largest = None if table is None else _largest(table, data.all_log_probs)
-    return Trace(data, taken - data.log_probs, largest)
+    return Trace(data, taken - data.log_probs, largest, [] if table is None else [table])

@@ -4,13 +4,21 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from safe_rl.constraints import BEST, INITIAL, Constraint
+from safe_rl.constraints import BEST, INITIAL, Constraint, Demand
+from safe_rl.gate import check as checking
+from safe_rl.gate.check import (
+    CLOSER,
+    HIDDEN_LOSS,
+    LOOKS_WORSE,
+    NOT_COVERED,
+    NOT_TESTED,
+    TOO_LITTLE_EVIDENCE,
+    Check,
+)
 from safe_rl.policies import Policy
-from safe_rl.results import Bound, Clipping
+from safe_rl.results import Bound
 
-PASSED, NOT_TESTED = "passed", "not_tested"
-LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
-HIDDEN_LOSS = "hidden_loss"
+SINGLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
 _NOTHING = " That certifies nothing: no policy could fall below this threshold."
 _CAUSES = {
     HIDDEN_LOSS: (
@@ -28,47 +36,6 @@ _KEYS = (
 
 
 @dataclass(frozen=True)
-class Check:
-    """One constraint's part in a `Decision`.
-
-    Attributes:
-        constraint: What was asked. Its `threshold` is what `bound.lower` had to reach.
-        bound: What the episodes showed.
-        passed: Whether that was enough.
-
-    Examples:
-        >>> import safe_rl as srl
-        >>> policy = srl.baseline_policy("CartPole-v1")
-        >>> data = srl.collect("CartPole-v1", policy, 100, seed=0)
-        >>> (check,) = srl.SafetyGate(15).test(policy, data).checks
-        >>> check.constraint.outcome, check.constraint.threshold, check.passed
-        ('return', 15.0, True)
-    """
-
-    constraint: Constraint
-    bound: Bound
-    passed: bool
-
-    @classmethod
-    def of(cls, constraint: Constraint, bound: Bound) -> "Check":
-        """The one comparison on which every pass rests.
-
-        Args:
-            constraint: What is asked.
-            bound: What the episodes showed.
-        """
-        reached = bool(bound.episodes and bound.lower >= constraint.threshold)
-        return cls(constraint, bound, reached and not cls(constraint, bound, False).hides_a_loss)
-
-    @property
-    def hides_a_loss(self) -> bool:
-        """Whether the bound reached the threshold only because an automatic range cut losses."""
-        clipping, threshold = self.bound.clipping, self.constraint.threshold
-        reached = self.bound.lower >= threshold
-        return bool(clipping and reached and clipping.hides_a_loss(threshold, self.bound.relative))
-
-
-@dataclass(frozen=True)
 class Decision:
     """The gate's verdict; true if it is a pass.
 
@@ -80,7 +47,8 @@ class Decision:
         threshold: What `bound.lower` had to reach: `rho_minus`, −margin for "incumbent", or the
             number in force for "initial" and "best".
         reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss" or
-            "not_tested".
+            "not_tested". With "closer_to_limit", an agent has deployed a step towards a limit that
+            is not met yet, which is no pass.
         delta_spent: The sum of δ over the gate's tests so far, this one included.
         candidate: The fingerprint of the policy that the verdict concerns.
         data: The fingerprint of the tested episodes.
@@ -126,6 +94,17 @@ class Decision:
         return self.bound.exact and all(check.bound.exact for check in self.checks)
 
     @property
+    def deployed(self) -> bool:
+        """Whether it is a pass, or an agent's step towards a limit."""
+        return self.passed or self.reason == CLOSER
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What its bounds concern and assume, each thing once."""
+        notes = [*self.bound.notes, *(note for each in self.checks for note in each.bound.notes)]
+        return (*dict.fromkeys(notes), *[SINGLY] * (len(self.checks) > 1))
+
+    @property
     def tested(self) -> bool:
         """False if no candidate came before the gate."""
         return self.reason != NOT_TESTED
@@ -147,7 +126,12 @@ class Decision:
         return (
             f"{self._verdict}{'.' * (moves and not self.tested)}{floor}"
             + _NOTHING * self.certifies_nothing
+            + "".join(f"\n  {check}" for check in self.checks if self._lists_checks)
         )
+
+    @property
+    def _lists_checks(self) -> bool:
+        return len(self.checks) > 1 and self.tested
 
     @property
     def _verdict(self) -> str:
@@ -155,6 +139,16 @@ class Decision:
             return f"NOT TESTED: {self.bound.notes[0]}"
         goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
         share = "" if self.weight is None else f" The candidate's weight is {self.weight:g}."
+        if self._lists_checks:
+            wrong = [
+                c for c in self.checks if not c.passed and self.deployed == (c.reason == CLOSER)
+            ]
+            unmet = "; ".join(str(check.constraint) for check in wrong)
+            if self.passed:
+                return f"PASSED: all {len(self.checks)} checks are met.{share}"
+            if self.deployed:
+                return f"STEPPED CLOSER: the limit is not met yet: {unmet}."
+            return f"REFUSED: not shown: {unmet}.{share} {self.advice}"
         if not self.passed:
             how = "against" if self.reason == HIDDEN_LOSS else "short of"
             return f"REFUSED: {self.bound}, {how} {goal}.{share} {self.advice}"
@@ -167,7 +161,7 @@ class Decision:
         """Every field but the policy, as plain values for JSON."""
         return {key: getattr(self, key) for key in _KEYS} | {
             "bound": dataclasses.asdict(self.bound),
-            "checks": [dataclasses.asdict(check) for check in self.checks],
+            "checks": list(map(checking.to_dict, self.checks)),
         }
 
     @classmethod
@@ -178,20 +172,12 @@ class Decision:
             plain: What `to_dict` gave.
             policy: The policy that it concerned.
         """
-        bound, rho_minus = _bound(plain["bound"]), plain["rho_minus"]
-        if "checks" in plain:
-            checks = [
-                Check(Constraint(**c["constraint"]), _bound(c["bound"]), c["passed"])
-                for c in plain["checks"]
-            ]
-        else:
+        bound, rho_minus = checking.bound_from_dict(plain["bound"]), plain["rho_minus"]
+        checks = list(map(checking.from_dict, plain.get("checks", ())))
+        if not checks:
             margin = 0.0 - plain["threshold"] if bound.relative else 0.0
-            checks = [Check.of(Constraint("return", at_least=rho_minus, margin=margin), bound)]
+            demand = Demand(Constraint._floor(rho_minus, margin))
+            checks = [checking.judge(demand, bound, reason=plain["reason"])]
         fields = {key: plain[key] for key in _KEYS if key in plain}
-        shipped = policy if plain["passed"] else None
+        shipped = policy if plain["passed"] or plain["reason"] == CLOSER else None
         return cls(**fields, policy=shipped, bound=bound, checks=tuple(checks))
-
-
-def _bound(plain: dict[str, Any]) -> Bound:
-    clipping = Clipping(**plain["clipping"]) if plain.get("clipping") else None
-    return dataclasses.replace(Bound(**plain), notes=tuple(plain["notes"]), clipping=clipping)

@@ -25,5 +25,9 @@ def log_statistics(log_r: np.ndarray, x: np.ndarray, m: float) -> np.ndarray:
 
 
 def progress(log_r: np.ndarray, episodes: int, delta: float) -> float:
-    """The highest mean of R among those rows, over the N/δ at which it sounds the alarm."""
-    return float(np.exp(np.minimum(log_r, 600)).mean(axis=-1).max() * delta / episodes)
+    """The highest mean of R among those rows, over the N/δ at which it sounds the alarm.
+
+    Of several detectors, stacked on a first axis, it takes the least in each row.
+    """
+    means = np.atleast_2d(np.exp(np.minimum(log_r, 600)).mean(axis=-1))
+    return float(means.min(axis=0).max() * delta / episodes)

@@ -11,7 +11,9 @@ from safe_rl.bounds.classical import STUDENT
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import capped
 from safe_rl.evidence import Evidence
-from safe_rl.gate.decision import LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE
+from safe_rl.gate.check import LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE
+from safe_rl.outcomes import Return
+from safe_rl.statistics import Sum
 
 _MOST_EPISODES = 10**9
 _ENOUGH_TO_JUDGE = 100_000
@@ -71,8 +73,11 @@ def _episodes_needed(evidence: Evidence, threshold: float, delta: float) -> int 
     few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
     plain = Samples(few.values, few.low, few.high, few.log_weights, few.outcomes)
     target = threshold - (mean - plain.estimate)
-    n = len(evidence.log.identities)
-    return least_size(plain, bound if bound.needs_floor else STUDENT, target, delta, n)
+    n, bound = len(evidence.log.identities), bound if bound.needs_floor else STUDENT
+    if evidence.quantity.group is None:
+        return least_size(plain, bound, target, delta, n)
+    members = least_size(plain, bound, target, delta, len(samples))
+    return members and int(float(f"{1.05 * members * n / len(samples):.2g}"))
 
 
 def least_size(
@@ -96,7 +101,8 @@ def _loose_range(evidence: Evidence, threshold: float, delta: float, needed: int
     """Blames the declared range if, with that of the outcomes seen, far fewer episodes would do."""
     bound, samples, spec = evidence.method.bound, evidence.samples, evidence.quantity.outcome.spec
     least, most = samples.outcomes.min(), samples.outcomes.max()
-    if not bound.needs_floor or most - least > _LOOSE:
+    outcome = evidence.quantity.outcome
+    if not bound.needs_floor or most - least > _LOOSE or not isinstance(outcome, Return | Sum):
         return ""
     few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
     values = capped(few.log_weights) * (few.outcomes - least) + least
@@ -104,6 +110,11 @@ def _loose_range(evidence: Evidence, threshold: float, delta: float, needed: int
     tight = dataclasses.replace(tight, low=least - most) if tight.is_gain else tight
     if tight.predict(bound, delta, max(len(samples), (needed or 0) // 3), 0) < threshold:
         return ""
+    if isinstance(outcome, Sum):
+        return (
+            f"The limits of {outcome.total.name} are far wider than its sums in these episodes, "
+            "and the bound must allow for them. If tighter ones always hold, declare those."
+        )
     seen = f"[{spec.low + least * spec.span:.5g}, {spec.low + most * spec.span:.5g}]"
     return (
         f"The loose range is the cause: the bound must allow for returns in [{spec.low:g}, "

@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from safe_rl import _checks
-from safe_rl.constraints import BEST, INCUMBENT, INITIAL, Constraint
+from safe_rl.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate.gate import SafetyGate
@@ -69,8 +71,12 @@ class Floor:
     first_level: float | None = None
     value: float | None = None
 
-    def after(self, episodes: Episodes, gate: SafetyGate) -> "Floor":
-        """Once these episodes, which will never be tested again, are known."""
+    def after(self, episodes: Episodes, gate: SafetyGate, *, allowed: bool = True) -> "Floor":
+        """Once these episodes, which will never be tested again, are known.
+
+        Args:
+            allowed: Whether their policy is known to meet the constraints. No other lifts "best".
+        """
         spec, policy = episodes.spec, episodes.behaviors[-1]
         returns = episodes.returns[episodes.behaviors == policy]
         if spec.clip and not spec.automatic:
@@ -83,7 +89,8 @@ class Floor:
         if margin is not None and gate.rho_minus == INITIAL and value is None:
             value = first - margin
         elif margin is not None and gate.rho_minus == BEST:
-            value = max(latest.level - margin, first - margin if value is None else value)
+            value = first - margin if value is None else value
+            value = max(latest.level - margin, value) if allowed else value
         return dataclasses.replace(now, first_level=first, value=value)
 
     def margin(self, gate: SafetyGate) -> float | None:
@@ -100,6 +107,8 @@ class Floor:
 
 class MovingGate(SafetyGate):
     """An agent's gate. Its threshold is a number that `aim` fixes before each test."""
+
+    _eased: Collection[int] = ()
 
     def __init__(
         self, rho_minus: float | str, delta: float = 0.05, *, margin: Any = 0.0, **options: Any
@@ -125,6 +134,19 @@ class MovingGate(SafetyGate):
         else:
             return
         self.constraints, self.threshold = (first, *self.constraints[1:]), first.threshold
+
+    @contextmanager
+    def easing(self, places: Collection[int]) -> Iterator[None]:
+        """For a while, ask of the constraints at these places only a step towards their limits."""
+        self._eased = places
+        try:
+            yield
+        finally:
+            self._eased = ()
+
+    @property
+    def _demands(self) -> list[Demand]:
+        return [Demand(c, at in self._eased) for at, c in enumerate(self.constraints)]
 
     def _may_be_out_of_reach(self, spec: ReturnSpec) -> bool:
         return self.moves or super()._may_be_out_of_reach(spec)

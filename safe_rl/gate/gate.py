@@ -3,22 +3,27 @@
 import contextlib
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from safe_rl import _checks, identity
+from safe_rl import constraints as limits
 from safe_rl._types import PathLike
-from safe_rl.constraints import Constraint
-from safe_rl.data.behavior import declare
+from safe_rl.constraints import Constraint, ConstraintsLike, Demand
+from safe_rl.data.behavior import declare, tag
 from safe_rl.data.log import Log, as_log
+from safe_rl.data.signals import after_acting, find
+from safe_rl.estimators.auto import AUTO
+from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation import as_candidate, fitted_on
-from safe_rl.evidence import Evidence, Method, gather
-from safe_rl.gate import diagnosis, looks
+from safe_rl.evidence import Evidence, Method, Question, gather
+from safe_rl.gate import check, looks
 from safe_rl.gate.budget import Budget, Memory
-from safe_rl.gate.decision import HIDDEN_LOSS, NOT_TESTED, PASSED, Check, Decision
+from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
+from safe_rl.gate.decision import Decision
+from safe_rl.gate.ladder import Rung, Tested, Tuning
 from safe_rl.gate.record import Record, Taken
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
@@ -26,52 +31,21 @@ from safe_rl.policies.sb3 import as_policy
 from safe_rl.results import Bound
 from safe_rl.returns import ReturnSpec
 
-_LADDER = (
-    "Several steps were tested in a fixed order. That certifies the threshold for the last one "
-    "that passed, not that step's own bound at δ."
-)
 _REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
-_MIX = (
-    "Run the candidate in a simulator (run_candidate=True, --run-candidate), or try a mixture with "
-    "that one (blend) or a staged rollout."
-)
 _PATIENCE = 3600  # seconds: another job's test of a large log takes a while
-
-
-@dataclass(frozen=True)
-class Rung:
-    """A candidate, with any estimator that training episodes chose for its return.
-
-    Attributes:
-        weight: For a blend, the candidate's share of the mixture.
-        if_uncovered: What to advise if the logs do not cover it.
-    """
-
-    policy: Any
-    estimator: EstimatorLike | None = None
-    weight: float | None = None
-    if_uncovered: str = _MIX
-
-
-@dataclass(frozen=True)
-class _Tested:
-    rung: Rung
-    found: list[Evidence]
-    checks: tuple[Check, ...]
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
 
 
 class SafetyGate:
     """Passes a policy only if a 1−δ lower bound on its return reaches `rho_minus`.
 
+    With `constraints`, a bound on each of those must also meet its limit.
+
     Args:
         rho_minus: A return in the env's units, or "incumbent" for "no worse than the policy that
             logged the episodes".
         delta: The chance of passing a policy that falls short.
-        estimator: As in `hcope`.
+        constraints: Further limits. A pass that breaks any has a chance of at most δ.
+        estimator: As in `hcope`, for the return. Constraints use "auto".
         bound: As in `hcope`. With "betting", the same candidate may be tested again as its log
             grows, at no cost in δ.
         seed: For the bounds that draw.
@@ -99,6 +73,7 @@ class SafetyGate:
         rho_minus: float | str,
         delta: float = 0.05,
         *,
+        constraints: ConstraintsLike = (),
         estimator: EstimatorLike = "auto",
         bound: str = "gaffke",
         seed: int | None = 0,
@@ -107,14 +82,14 @@ class SafetyGate:
         max_ratio: float | None = None,
         record: PathLike | None = None,
     ) -> None:
-        first = Constraint("return", at_least=rho_minus, margin=margin)
-        self.constraints: tuple[Constraint, ...] = (first,)
-        self.rho_minus, self.threshold = first.at_least, first.threshold
+        first = Constraint._floor(rho_minus, margin)
+        self.constraints: tuple[Constraint, ...] = (first, *limits.checked(constraints))
+        self.rho_minus, self.threshold = first.limit, first.threshold
         self.margin: float | str = first.margin
         self.delta = _checks.fraction("delta", delta)
         self.budget = _checks.choice("budget", budget, ("test", "run"))
         self.method = Method.named(estimator, bound, seed, max_ratio)
-        if self.method.bound.needs_weights and first.relative:
+        if self.method.bound.needs_weights and self._compares:
             raise ValueError(f"{bound} clips whole-episode weights; use a numeric rho_minus")
         self._budget = Budget(record=None if record is None else _open(Path(record)))
 
@@ -141,8 +116,17 @@ class SafetyGate:
 
     @property
     def relative(self) -> bool:
-        """Whether it compares with the policy that logged the episodes."""
-        return any(constraint.relative for constraint in self.constraints)
+        """Whether it compares the return with that of the policy that logged the episodes."""
+        return self.constraints[0].relative
+
+    @property
+    def _compares(self) -> bool:
+        """Whether any check does."""
+        return any(demand.eased or demand.constraint.relative for demand in self._demands)
+
+    @property
+    def _demands(self) -> list[Demand]:
+        return list(map(Demand, self.constraints))
 
     @property
     def terms(self) -> dict[str, object]:
@@ -156,6 +140,7 @@ class SafetyGate:
             "estimator": method.estimator.to_state(),
             "bound": method.bound.name,
             "max_ratio": method.max_ratio,
+            "constraints": list(map(limits.to_state, self.constraints[1:])),
         }
 
     def normalised_threshold(self, spec: ReturnSpec) -> float:
@@ -164,11 +149,19 @@ class SafetyGate:
         Args:
             spec: That of the episodes to test.
         """
-        return self._levels(spec)[0]
+        self._check_reachable(spec)
+        return self._demands[0].level(self._demands[0].quantity(spec))
 
-    def _levels(self, spec: ReturnSpec) -> list[float]:
-        allowed = self._may_be_out_of_reach(spec)
-        return [c.level(spec, may_be_out_of_reach=allowed) for c in self.constraints]
+    def _check_reachable(self, spec: ReturnSpec) -> None:
+        first, *others = self._demands
+        if first.level(first.quantity(spec)) >= 1 and not self._may_be_out_of_reach(spec):
+            raise ValueError(
+                f"rho_minus={first.constraint.at_least} is unreachable: returns lie in "
+                f"[{spec.low:g}, {spec.high:g}]; pass a lower one, in the env's own units"
+            )
+        for demand in others:
+            if not demand.quantity(spec).outcome.spec.automatic:
+                demand.check_reachable(spec)
 
     def _may_be_out_of_reach(self, spec: ReturnSpec) -> bool:
         """A threshold above a range that the user never chose is a refusal, not their mistake."""
@@ -188,7 +181,8 @@ class SafetyGate:
         Args:
             policy: A policy, an SB3 model, or the name of a column of its probabilities.
             data: `Episodes` or `Shards`.
-            incumbent: With "incumbent", the policy that `data` is checked to come from.
+            incumbent: With "incumbent", the policy that `data` is checked to come from. Given for
+                real-valued actions, it also tightens the bounds of constraints.
             reuse: Allow episodes that this gate has tested before. The result is then approximate.
             n_jobs: Worker processes for `Shards`.
         """
@@ -226,7 +220,7 @@ class SafetyGate:
             raise ValueError("there is no candidate to test; pass at least one")
         data = self._logged_by(incumbent, as_log(data))
         rungs = [dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs]
-        levels = self._levels(data.spec)
+        self._check_reachable(data.spec)
         with self._budget.transaction():
             memory, delta = self._budget.memory, self.next_delta
             found = self._gather(rungs[0], data, delta, n_jobs)
@@ -237,14 +231,14 @@ class SafetyGate:
             others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
             caveats += _admit(rungs, found[0], others, _checks.flag("reuse", reuse))
 
-            kept = self._judge(rungs[0], found, delta, caveats)
-            for rung in rungs[1:] if kept.passed else ():
-                higher = self._judge(rung, self._gather(rung, data, delta, n_jobs), delta, caveats)
-                if not higher.passed:
+            kept = Tested(rungs[0], self._demands, found, delta, caveats)
+            for rung in rungs[1:] if kept.cleared else ():
+                evidence = self._gather(rung, data, delta, n_jobs)
+                if not (higher := Tested(rung, self._demands, evidence, delta, caveats)).cleared:
                     break
                 kept = higher
 
-            details = _explain(kept, levels, delta, len(rungs), further=look is not None)
+            details = kept.explained(len(rungs), (looks.NOTE,) * (look is not None))
             policy = kept.rung.policy
             if mark and isinstance(policy, Policy):
                 policy = policy.fitted((episodes,))
@@ -256,46 +250,50 @@ class SafetyGate:
         return decision, kept.found[0]
 
     def _logged_by(self, incumbent: PolicyLike | None, data: Log) -> Log:
-        if incumbent is None or not self.relative:
+        if incumbent is None:
             return data
+        if not self._compares:
+            return self._with_logger(data, as_policy(incumbent))
         if (whole := data.in_memory()) is None:
             raise ValueError("incumbent= needs Episodes; give Shards the policy as behavior=")
-        return declare(whole, as_policy(incumbent)) if whole else whole
+        logger = as_policy(incumbent)
+        return self._with_logger(declare(whole, logger), logger) if whole else whole
+
+    def _with_logger(self, data: Any, policy: Policy) -> Any:
+        """A limit's outcome lies near its ceiling, where the weights' noise must be taken off."""
+        if len(self.constraints) > 1 and data.in_memory() and (data.behaviors == tag(policy)).all():
+            return dataclasses.replace(data, logger=policy)
+        return data
 
     def _gather(self, rung: Rung, data: Log, delta: float, n_jobs: int | None) -> list[Evidence]:
-        methods = [self.method.using(rung.estimator), *[self.method] * (len(self.constraints) - 1)]
-        quantities = [constraint.quantity(data.spec) for constraint in self.constraints]
-        return gather(rung.policy, data, list(zip(quantities, methods, strict=True)), delta, n_jobs)
-
-    def _judge(
-        self, rung: Rung, found: list[Evidence], delta: float, caveats: tuple[str, ...]
-    ) -> _Tested:
-        """A false pass needs one false check to pass, so each may use the whole δ."""
-        pairs = zip(self.constraints, found, strict=True)
-        return _Tested(
-            rung, found, tuple(Check.of(c, e.describe(delta, caveats)) for c, e in pairs)
-        )
+        """The gate's own estimator is the return's: it need not suit another outcome."""
+        first, *others = self._demands
+        questions = [Question(first.quantity(data.spec), self.method.using(rung.estimator))]
+        for demand, tuning in zip(others, rung.tunings or [Tuning()] * len(others), strict=True):
+            if isinstance(rung.policy, str) and find(rung.policy, demand.constraint.where or ()):
+                raise after_acting(rung.policy, "the candidate's probability of the action")
+            quantity, tuned = demand.quantity(data.spec, tuning.pivot), tuning.pivot is not None
+            questions.append(Question(quantity, self.method.using(tuning.estimator or AUTO), tuned))
+        return gather(rung.policy, data, questions, delta, n_jobs)
 
     def _decision(
-        self,
-        policy: Candidate | None,
-        checks: tuple[Check, ...],
-        spent: float,
-        reason: str,
-        **details: Any,
+        self, policy: Candidate | None, checks: tuple[Check, ...], spent: float, **details: Any
     ) -> Decision:
-        passed = len(checks) == len(self.constraints) and all(check.passed for check in checks)
+        if len(checks) != len(self.constraints):
+            raise ValueError("this gate has constraints, which one bound cannot meet; use test")
+        reason = check.gravest(each.reason for each in checks)
+        needed = [c.episodes_needed for c in checks if c.reason not in (PASSED, CLOSER)]
+        if needed and None not in needed:
+            details["episodes_needed"] = max(filter(None, needed))
         if isinstance(policy, Policy):
             details["candidate"] = policy.fingerprint
-        if any(check.hides_a_loss for check in checks):
-            reason, details = HIDDEN_LOSS, details | {"episodes_needed": None, "remedy": ""}
         return Decision(
-            passed=passed,
-            policy=policy if passed else None,
+            passed=all(each.passed for each in checks),
+            policy=policy if reason in (PASSED, CLOSER) else None,
             bound=checks[0].bound,
             rho_minus=self.rho_minus,
             threshold=self.threshold,
-            reason=PASSED if passed else reason,
+            reason=reason,
             delta_spent=spent,
             checks=checks,
             **details,
@@ -325,13 +323,14 @@ class SafetyGate:
             bound: At no more than the δ that `spend` returned.
             reason_to_refuse: The decision's `reason`, if it is a refusal.
         """
-        return self._conclude(policy, bound, reason_to_refuse)
+        if bound.relative != self.relative:
+            raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
+        return self._conclude(policy, (judge(self._demands[0], bound, reason=reason_to_refuse),))
 
     def _conclude(
-        self, policy: Policy | None, bound: Bound, reason_to_refuse: str, **details: Any
+        self, policy: Policy | None, checks: tuple[Check, ...], **details: Any
     ) -> Decision:
-        if bound.relative != self.constraints[0].relative:
-            raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
+        bound = max((each.bound for each in checks), key=lambda bound: bound.delta)
         with self._budget.transaction():
             memory = self._budget.memory
             paid = min((delta for delta in memory.unsettled if delta >= bound.delta > 0), default=0)
@@ -340,8 +339,7 @@ class SafetyGate:
                     f"this gate has no unused δ of {bound.delta:g} for that bound; call spend() "
                     "before the test, and bound at the δ that it returns"
                 )
-            checks = (Check.of(self.constraints[0], bound),)
-            decision = self._decision(policy, checks, memory.spent, reason_to_refuse, **details)
+            decision = self._decision(policy, checks, memory.spent, **details)
             self._enter({"type": "settle", "delta": paid}, decision)
         return decision
 
@@ -353,9 +351,20 @@ class SafetyGate:
             why: The reason, in words.
             looked: Whether test episodes were consulted for it. Only then does it cost δ.
         """
-        quantity, method = self.constraints[0].quantity(spec), self.method
-        least = quantity.in_user_units(quantity.least)
-        bound = Bound(
+        if looked:
+            with self._budget.transaction():
+                self._budget.enter({"type": "settle", "delta": self.spend()})
+        checks = (
+            judge(
+                demand, self._untested(demand.quantity(spec), why), spec if at else None, NOT_TESTED
+            )
+            for at, demand in enumerate(self._demands)
+        )
+        return self._decision(None, tuple(checks), self.delta_spent)
+
+    def _untested(self, quantity: Quantity, why: str) -> Bound:
+        least, method = quantity.in_user_units(quantity.least), self.method
+        return Bound(
             lower=least,
             estimate=least,
             weighted_estimate=least,
@@ -369,11 +378,6 @@ class SafetyGate:
             relative=quantity.relative,
             notes=(why,),
         )
-        if looked:
-            with self._budget.transaction():
-                self._budget.enter({"type": "settle", "delta": self.spend()})
-        checks = (Check.of(self.constraints[0], bound),)
-        return self._decision(None, checks, self.delta_spent, NOT_TESTED)
 
     def to_state(self) -> dict[str, Any]:
         """The settings and the memory of past tests."""
@@ -417,32 +421,3 @@ def _admit(
             "voids the guarantee; use fresh ones (in Python, reuse=True is approximate)"
         )
     return (_REUSED,)
-
-
-def _explain(
-    kept: _Tested, levels: list[float], delta: float, rungs: int, *, further: bool
-) -> dict[str, Any]:
-    """The fields of the decision on the rung that a test ended with."""
-    evidence, checks = kept.found[0], kept.checks
-    details: dict[str, Any] = {
-        "reason": PASSED,
-        "candidate": evidence.weights_fingerprint if isinstance(kept.rung.policy, str) else None,
-        "data": f"{identity.digest(evidence.log.identities):016x}",
-        "weight": kept.rung.weight,
-        "certifies_nothing": kept.passed and levels[0] <= evidence.quantity.least,
-    }
-    if not kept.passed:
-        at = [check.passed for check in checks].index(False)
-        details |= vars(
-            diagnosis.diagnose(kept.found[at], levels[at], delta, kept.rung.if_uncovered)
-        )
-    elif rungs > 1:
-        # A union bound over the rungs that were laid covers whichever one the episodes picked.
-        details["own_lower"] = evidence.lower(delta / rungs)
-        checks = tuple(_noted(c, _LADDER, lower=c.constraint.threshold) for c in checks)
-    return details | {"checks": tuple(_noted(c, looks.NOTE) for c in checks) if further else checks}
-
-
-def _noted(check: Check, note: str, **changes: Any) -> Check:
-    bound = dataclasses.replace(check.bound, notes=(*check.bound.notes, note), **changes)
-    return dataclasses.replace(check, bound=bound)

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from safe_rl import _archive
 from safe_rl._version import __version__
+from safe_rl.distribution import of_own_returns, return_band
 from safe_rl.estimators.trace import capped
 from safe_rl.evaluation import curve
 from safe_rl.evidence import Evidence
@@ -58,6 +59,7 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
         "returns": plots.distributions({name: (returns, w) for name, w in weights.items()}),
         "growth": plots.bound_by_episodes(evidence, decision.bound.delta, threshold, label),
         "weights": plots.weights(evidence),
+        "band": plots.band(return_band(evidence.candidate, evidence.data, decision.bound.delta)),
     }
     return figures, {
         "ran": False,
@@ -74,6 +76,7 @@ def _of_runs(decision: Decision, runs: Runs) -> tuple[dict[str, Figure], dict[st
     figures = {
         "returns": plots.distributions({name: (x, None) for name, x in returns.items()}),
         "growth": plots.bounds_over_time(runs.looks, decision.threshold, label),
+        "band": plots.band(of_own_returns(runs.returns[:, 0], runs.spec, decision.bound.delta)),
     }
     observed = {f"of the {name}, unclipped": x.mean() for name, x in returns.items()}
     return figures, {"ran": True, "spec": runs.spec, "observed": observed}

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
+from safe_rl.distribution import Band
 from safe_rl.evidence import Evidence
 from safe_rl.results import RiskCurve
 
@@ -37,11 +38,15 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
     axes.xaxis.set_major_formatter("{x:,.0f}")
     steps = [r.timesteps for r in history]
     axes.plot(steps, [r.mean_return for r in history], color=BLUE)
-    for passed, label, marker, colour in (
-        (True, "passed", "^", GREEN),
-        (False, "refused", "x", RED),
+    for grade, label, marker, colour in (
+        (2, "passed", "^", GREEN),
+        (1, "nearer a limit", "o", GREY),
+        (0, "refused", "x", RED),
     ):
-        tests = [r for r in history if r.decision.tested and r.decision.passed == passed]
+        tests = [r for r in history if r.decision.tested]
+        tests = [r for r in tests if r.decision.passed + r.decision.deployed == grade]
+        if grade == 1 and not tests:
+            continue
         x, y = [r.timesteps for r in tests], [r.mean_return for r in tests]
         axes.scatter(x, y, marker=marker, color=colour, label=f"candidate {label}", zorder=3)
     if history and not history[0].decision.bound.relative:
@@ -111,6 +116,20 @@ def distributions(returns: Mapping[str, tuple[np.ndarray, np.ndarray | None]]) -
         )
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.legend(frameon=False)
+    return figure
+
+
+def band(found: Band) -> Figure:
+    """The confidence band on the distribution of the candidate's return."""
+    figure, axes = _axes("Return", "Share of episodes at or below it")
+    edge = 0.05 * (np.ptp(found.points) or 1)
+    x = np.concatenate([found.points[:1] - edge, found.points, found.points[-1:] + edge])
+    label = f"{100 * (1 - found.delta):.6g}% band"
+    axes.fill_between(x, *found.at(x), step="post", color=BLUE, alpha=0.25, lw=0, label=label)
+    axes.plot(found.points, found.estimate, ".", color=BLUE, label="estimate")
+    axes.set_ylim(0, 1.02)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.legend(frameon=False, loc="upper left")
     return figure
 
 

@@ -41,7 +41,8 @@ class Blend(Search):
                 return ends[1]
             first, second = (end.log_max_ratios for end in ends)
             largest = None if first is None or second is None else mix(first, second)
-            return Trace(train, mix(*(end.log_ratios for end in ends)), largest)
+            tables = [] if largest is None else [mix(*(end.table for end in ends))]
+            return Trace(train, mix(*(end.log_ratios for end in ends)), largest, tables)
 
         def build(weight: float) -> Policy:
             return self.candidate if weight == 1 else towards(sides.base, sides.other, weight)

@@ -22,7 +22,7 @@ from safe_rl.policies import network
 from safe_rl.policies.distributions import blend
 from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
-from safe_rl.search import critic
+from safe_rl.search import critic, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes
 from safe_rl.search.forecast import Forecast, forecast
 from safe_rl.search.goal import EXPLORE, Goal, Proposal
@@ -38,10 +38,10 @@ _FOLDS = 4
 
 @dataclass(frozen=True)
 class Point:
-    """A step in the policy's parameters, the estimator to test it with, and its prospects."""
+    """A step in the policy's parameters, the estimators to test it with, and its prospects."""
 
     step: np.ndarray
-    estimator: Estimator
+    estimators: tuple[Estimator, ...]
     forecast: Forecast
 
 
@@ -60,43 +60,70 @@ class Objective:
     def trace(self, step: np.ndarray, mixing: float, *, full: bool = True) -> Trace:
         """The mixed policy's trace; without `full`, too little of it for the stopped estimator."""
         mixed, data = blend(self._start, self._near.at(step), mixing), self.data
-        if full:
-            return Trace(data, *ratios(mixed, data))
+        if full:  # levelled weights flatter the budgeted estimator, so `auto` is not offered it
+            taken, largest, tables = ratios(mixed, data)
+            return Trace(data, taken, largest, tables * self.goal.asked.needs_tables)
         return Trace(data, mixed.log_prob(data.actions) - data.log_probs)
 
-    def __call__(
-        self, step: np.ndarray, mixing: float, estimator: Estimator | None = None
-    ) -> Point:
-        """The mixed policy's prospects, by default with the estimator that suits it."""
-        scored = self.trace(step, mixing, full=estimator is None or estimator.needs_every_action)
-        estimator = estimator or self.goal.estimator(scored)
-        return Point(step, estimator, forecast(scored, estimator, self.goal))
+    def __call__(self, step: np.ndarray, mixing: float, like: Point | None = None) -> Point:
+        """The mixed policy's prospects, with the estimators of `like` or those that suit it."""
+        full = like is None or any(each.needs_every_action for each in like.estimators)
+        return assess(step, self.trace(step, mixing, full=full), self.goal, like)
 
-    def leg(self, step: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The natural gradient at `step`, scaled to give log-weights a deviation of about 1."""
-        data = self.data
+    def legs(self, step: np.ndarray, rng: np.random.Generator, needs: np.ndarray) -> np.ndarray:
+        """The way on from `step`, scaled to give log-weights a deviation of about 1.
+
+        With constraints it meets their `needs`, and each one's own natural gradient follows it.
+        """
+        data, goal = self.data, self.goal
         near = dataclasses.replace(self._near, layers=network.moved(self._near.layers, step))
         here = near.at()
         log_ratios = here.log_prob(data.actions) - data.log_probs
         ratio = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO)))
         fisher = Fisher([Slopes(near, here.score(data.actions))])
-        leg = fisher.natural_gradient(critic.advantages(near.inputs, data, ratio, rng), ratio)
-        spread = ratio @ fisher.times(leg) ** 2 / len(data)
-        return leg / np.sqrt(spread) if spread > 0 else leg
+        logs = (
+            [tradeoff.as_rewards(x, data) for x in (goal, *goal.limits)] if goal.limits else [data]
+        )
+        advantages = np.array([critic.advantages(near.inputs, log, ratio, rng) for log in logs])
+        legs = np.array([fisher.natural_gradient(each, ratio) for each in advantages])
+        changes = np.array([fisher.times(leg) for leg in legs])
+        lengths = np.sqrt(changes**2 @ ratio / len(data))[:, None]
+        lengths[lengths == 0] = 1
+        legs, changes = legs / lengths, changes / lengths
+        if goal.limits:
+            effects, spreads = (x * ratio @ changes.T / len(data) for x in (advantages, changes))
+            legs[0] = tradeoff.weigh(effects, spreads, needs, 1) @ legs
+        return legs
+
+
+def assess(step: np.ndarray, scored: Trace, goal: Goal, like: Point | None = None) -> Point:
+    """The prospects of a step with that trace. While a limit is eased, gain means nearing it."""
+    goals = (goal, *goal.limits)
+    estimators = like.estimators if like else tuple(each.estimator(scored) for each in goals)
+    first, *others = (
+        forecast(each.within(scored), estimator, each)
+        for each, estimator in zip(goals, estimators, strict=True)
+    )
+    gains = [x.gain for x, limit in zip(others, goal.limits, strict=True) if limit.eased]
+    gain = min(gains, default=first.gain)
+    return Point(step, estimators, dataclasses.replace(first, gain=gain, limits=tuple(others)))
 
 
 def walk(objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, list[Point]]:
     """The legs of a path uphill, one a row, and unmixed policies along it."""
     legs: list[np.ndarray] = []
     step, points, past_best = np.zeros(objective.size), [], 0
+    needs = np.array([each.need for each in (objective.goal, *objective.goal.limits)])
     while len(legs) < _MOST_LEGS and past_best < _PATIENCE:
-        leg = objective.leg(step, rng)
+        leg, *aside = objective.legs(step, rng, needs)
         stops = [objective(step + share * leg, 1) for share in ((1,) if legs else (0.25, 0.5, 1))]
         legs.append(leg)
         points += stops
         step, best = step + leg, _best(*points)
         past_best = 0 if any(stop is best for stop in stops) else past_best + 1
-    return np.array(legs), points
+        last = stops[-1].forecast
+        needs = np.array([each.error - each.slack for each in (last, *last.limits)])
+    return np.array(legs + aside), points
 
 
 def maximise(
@@ -121,7 +148,7 @@ def maximise(
     strategy = cma.CMAEvolutionStrategy(np.zeros(len(legs)), _SIGMA, options)
     for _ in range(generations):
         population = strategy.ask()
-        found = [objective(start.step + x @ legs, mixing, start.estimator) for x in population]
+        found = [objective(start.step + x @ legs, mixing, start) for x in population]
         strategy.tell(population, [-point.forecast.score for point in found])
         best = _best(best, *found)
     return best
@@ -135,7 +162,11 @@ def search(
     best = maximise(objective, walk(objective, rng), mixing, GENERATIONS, rng)
     found: Any = policy.moved(best.step)
     found = found if mixing == 1 else towards(policy, found, mixing)
-    return Proposal([Rung(found, best.estimator, if_uncovered=EXPLORE)], best.forecast.passes)
+    first, *others = best.estimators
+    tunings = goal.tunings(objective.trace(best.step, mixing), others) if others else ()
+    return Proposal(
+        [Rung(found, first, if_uncovered=EXPLORE, tunings=tunings)], best.forecast.passes
+    )
 
 
 def search_kfold(
@@ -152,17 +183,18 @@ def search_kfold(
     order = np.argsort(np.argsort(np.repeat(folds, train.lengths), kind="stable"))
     scores = []
     for by_fold in zip(*results, strict=True):
-        taken, largest = zip(*by_fold, strict=True)
+        taken, largest, *parts = zip(*by_fold, strict=True)
         listed = None if largest[0] is None else np.concatenate(largest)[order]
-        pooled = Trace(train, np.concatenate(taken)[order], listed)
-        scores.append(forecast(pooled, goal.estimator(pooled), goal).score)
+        tables = [np.concatenate(table)[order] for table in parts]
+        pooled = Trace(train, np.concatenate(taken)[order], listed, tables)
+        scores.append(assess(np.zeros(0), pooled, goal).forecast.score)
     return search(policy, train, goal, rng, _MIXING[np.argmax(scores)])
 
 
 def _validate(
     policy: Parametric, train: Episodes, goal: Goal, job: tuple[np.ndarray, np.random.Generator]
-) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """One fold of Algorithm 5.6: for every λ, the two columns of the held-out episodes' trace.
+) -> list[tuple[Any, ...]]:
+    """One fold of Algorithm 5.6: for every λ, the columns of the held-out episodes' trace.
 
     The values of λ share one path and one search's generations. Nothing carries over between
     folds: that would leak their held-out episodes.
@@ -173,5 +205,5 @@ def _validate(
     for mixing in _MIXING:
         best = maximise(fit, path, mixing, GENERATIONS // len(_MIXING), rng)
         scored = check.trace(best.step, mixing)
-        columns.append((scored.log_ratios, scored.log_max_ratios))
+        columns.append((scored.log_ratios, scored.log_max_ratios, *scored.tables))
     return columns

@@ -32,17 +32,20 @@ class Forecast:
         slack: The bound that the test is predicted to give.
         error: The standard error of that prediction.
         support: How many episodes speak for it.
+        limits: The same for each further constraint.
     """
 
     gain: float
     slack: float
     error: float
     support: float
+    limits: tuple["Forecast", ...] = ()
 
     @property
     def passes(self) -> bool:
         """Whether the test is likelier to pass than to fail."""
-        return self.slack >= 0 and self.support >= _LEAST_SUPPORT
+        likely = all(each.slack >= 0 for each in (self, *self.limits))
+        return likely and self.support >= _LEAST_SUPPORT
 
     @property
     def score(self) -> float:
@@ -52,9 +55,11 @@ class Forecast:
         """
         if self.support < _LEAST_SUPPORT or not np.isfinite(self.slack):
             return _HOPELESS * (1 + 1 / (1 + self.support))
+        checks = (self, *self.limits)
         if self.gain <= 0:
-            return max(self.slack, _HOPELESS)
-        log_expected = np.log(self.gain) + log_ndtr(self.slack / max(self.error, 1e-12))
+            return max(self.slack + sum(min(each.slack, 0) for each in self.limits), _HOPELESS)
+        log_chance = sum(log_ndtr(max(x.slack, -1e9) / max(x.error, 1e-12)) for x in checks)
+        log_expected = np.log(self.gain) + log_chance
         return float(1 / (1 + np.logaddexp(0, -log_expected)))  # positive even where exp underflows
 
 
@@ -77,7 +82,7 @@ def levelled(trace: Trace, log_weights: np.ndarray) -> Trace:
     if largest is not None:
         largest = largest.copy()
         largest[trace.data.offsets[:-1]] -= excess
-    return Trace(trace.data, taken, largest)
+    return Trace(trace.data, taken, largest, trace.tables)
 
 
 def collapsed(x: np.ndarray, delta: float, size: int) -> tuple[float, float]:
@@ -93,7 +98,7 @@ def collapsed(x: np.ndarray, delta: float, size: int) -> tuple[float, float]:
 
 def _predicted(samples: Samples, goal: Goal) -> tuple[float, float]:
     """The test's bound, and its standard error."""
-    bound, delta, size = goal.plan.bound, goal.plan.delta, max(goal.size, 2)
+    bound, delta, size = goal.plan.bound, goal.plan.delta, goal.tested
     if bound.collapses:
         lower, error = collapsed(samples.values - samples.low, delta, size)
         return samples.low + lower, error
@@ -106,7 +111,7 @@ def forecast(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
     log_weights = np.add.reduceat(trace.log_ratios, trace.data.offsets[:-1])
     count = support(log_weights)
     if count < _LEAST_SUPPORT:
-        return Forecast(-np.inf, -np.inf, np.inf, count)
+        return Forecast(-np.inf, -np.inf, 1.0, count)
     # A weighted estimator is forecast by WIS's normal limit, which needs no resamples.
     samples = goal.samples(levelled(trace, log_weights), estimator if estimator.exact else WIS)
     lower, noise = _predicted(samples, goal)

@@ -1,5 +1,6 @@
 """A ladder of steps along the natural gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,8 @@ from safe_rl.data import behavior
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, ratios
 from safe_rl.policies import network
-from safe_rl.policies.distributions import Movable
 from safe_rl.policies.layered import Parametric
-from safe_rl.search import critic, ladder
+from safe_rl.search import critic, ladder, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes, pieces
 from safe_rl.search.goal import Goal, Proposal
 
@@ -20,6 +20,7 @@ from safe_rl.search.goal import Goal, Proposal
 _STEPS = [0.125 * 2 ** (rung / 2) for rung in range(11)]
 _FOLDS = 4
 _LARGEST_RATIO = 2.0
+_TRUST = 0.2  # in what a gradient does to the episodes that fitted it, beside the held-out ones
 
 
 def search(policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator) -> Proposal:
@@ -30,36 +31,78 @@ def search(policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Gener
     alike = np.isin(train.behaviors, goal.behaviors)
     if alike.sum() < 2:
         alike[:] = True
-    whole, by_fold, folds = _directions(policy, train, alike, rng)
-    forecast = _forecaster(policy, train if alike.all() else train[alike], by_fold, folds[alike])
-    return ladder.lay(_STEPS, forecast, lambda s: policy.moved(s * whole), goal, climbing=True)
+    slopes = _Gradients(policy, train, alike, goal, rng)
+    forecast = _forecaster(policy, train if alike.all() else train[alike], slopes, alike)
+
+    def build(step: float) -> Parametric:
+        return policy.moved(slopes.amounts(step) @ slopes.whole)
+
+    return ladder.lay(_STEPS, forecast, build, goal, climbing=True)
 
 
-def _directions(
-    policy: Parametric, train: Episodes, alike: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
-    """The direction from all the episodes, one from all but each fold, and the episodes' folds.
+class _Gradients:
+    """The natural gradient of the return, and of each constraint's outcome.
 
     Their lengths are measured on the episodes that are `alike` the test's in their behaviour.
+
+    Attributes:
+        whole: From all the episodes, one a row.
+        by_fold: The same from all but each fold.
+        folds: Each episode's.
     """
-    inputs, log_probs, slopes = [], [], []
-    for rows in pieces(policy, train):
-        near = policy.neighbourhood(behavior.view(policy, train, rows))
-        here = near.at()
-        inputs.append(near.inputs)
-        log_probs.append(here.log_prob(train.actions[rows]))
-        slopes.append(Slopes(near, here.score(train.actions[rows])))
-    ratio = np.exp(np.minimum(np.concatenate(log_probs) - train.log_probs, np.log(_LARGEST_RATIO)))
-    advantage, fisher = critic.advantages(_stacked(inputs), train, ratio, rng), Fisher(slopes)
-    alike_rows, folds = np.repeat(alike, train.lengths), rng.permutation(len(train)) % _FOLDS
 
-    def direction(weights: np.ndarray) -> np.ndarray:
-        step = fisher.natural_gradient(advantage, weights)
-        spread = np.sum(ratio * alike_rows * fisher.times(step) ** 2) / alike.sum()
-        return step / np.sqrt(spread) if spread > 0 else step
+    def __init__(
+        self,
+        policy: Parametric,
+        train: Episodes,
+        alike: np.ndarray,
+        goal: Goal,
+        rng: np.random.Generator,
+    ) -> None:
+        inputs, log_probs, slopes = [], [], []
+        for rows in pieces(policy, train):
+            near = policy.neighbourhood(behavior.view(policy, train, rows))
+            here = near.at()
+            inputs.append(near.inputs)
+            log_probs.append(here.log_prob(train.actions[rows]))
+            slopes.append(Slopes(near, here.score(train.actions[rows])))
+        log_ratios = np.concatenate(log_probs) - train.log_probs
+        ratio, fisher = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO))), Fisher(slopes)
+        goals = [goal, *goal.limits]
+        logs = [tradeoff.as_rewards(each, train) for each in goals] if goal.limits else [train]
+        advantages = np.array([critic.advantages(_stacked(inputs), x, ratio, rng) for x in logs])
+        self.folds = rng.permutation(len(train)) % _FOLDS
+        typical = ratio * np.repeat(alike, train.lengths) / alike.sum()
 
-    by_fold = [direction(ratio * np.repeat(folds != fold, train.lengths)) for fold in range(_FOLDS)]
-    return direction(ratio), by_fold, folds
+        def directions(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """With what each does to every step's log-probability."""
+            steps = np.array([fisher.natural_gradient(each, weights) for each in advantages])
+            changes = np.array([fisher.times(step) for step in steps])
+            spreads = np.sqrt(changes**2 @ typical)[:, None]
+            spreads[spreads == 0] = 1
+            return steps / spreads, changes / spreads
+
+        self.by_fold, unseen = [], np.zeros(advantages.shape)
+        for fold in range(_FOLDS):
+            held_out = np.repeat(self.folds == fold, train.lengths)
+            steps, changes = directions(ratio * ~held_out)
+            self.by_fold.append(steps)
+            unseen[:, held_out] = changes[:, held_out]
+        self.whole, changes = directions(ratio)
+        self._spreads = changes * typical @ changes.T
+        self._effects = advantages * ratio @ (unseen + _TRUST * (changes - unseen)).T / len(train)
+        self._needs, self._amounts = (
+            np.array([each.need for each in goals]),
+            {0.0: 0 * self._spreads[0]},
+        )
+
+    def amounts(self, step: float) -> np.ndarray:
+        """How much of each gradient makes a step of that size."""
+        if len(self.whole) == 1:
+            return np.array([step])
+        if step not in self._amounts:
+            self._amounts[step] = tradeoff.weigh(self._effects, self._spreads, self._needs, step)
+        return self._amounts[step]
 
 
 def _stacked(inputs: list[Any]) -> Any:
@@ -73,26 +116,31 @@ def _stacked(inputs: list[Any]) -> Any:
 
 
 def _forecaster(
-    policy: Parametric, data: Episodes, by_fold: list[np.ndarray], folds: np.ndarray
+    policy: Parametric, data: Episodes, slopes: _Gradients, alike: np.ndarray
 ) -> Callable[[float], Trace]:
     """The trace of a step, with each episode moved along the direction that did not see it."""
-    cuts, folds = pieces(policy, data), np.repeat(folds, data.lengths)
+    cuts, folds = pieces(policy, data), np.repeat(slopes.folds[alike], data.lengths)
 
-    def line(rows: slice) -> tuple[Movable, np.ndarray]:
+    def line(rows: slice) -> Callable[[float], tuple[Any, ...]]:
         near = policy.neighbourhood(behavior.view(policy, data, rows))
         here, push = near.at(), network.pushforward(near.layers, near.inputs)
-        change = np.zeros((len(folds[rows]), here.size), order="F")
-        for fold, direction in enumerate(by_fold):
-            np.copyto(change, push(direction), where=(folds[rows] == fold)[:, None])
-        return here, change
+        changes = [np.zeros((len(folds[rows]), here.size), order="F") for _ in slopes.whole]
+        for fold, directions in enumerate(slopes.by_fold):
+            for change, direction in zip(changes, directions, strict=True):
+                np.copyto(change, push(direction), where=(folds[rows] == fold)[:, None])
 
-    def columns(rows: slice, steps: list[float]) -> list[tuple[np.ndarray, Any]]:
-        here, change = line(rows)
-        return [ratios(here.shifted(step * change), data, rows) for step in steps]
+        def at(step: float) -> tuple[Any, ...]:
+            parts = (x * change for x, change in zip(slopes.amounts(step), changes, strict=True))
+            return ratios(here.shifted(functools.reduce(np.add, parts)), data, rows)
+
+        return at
+
+    def columns(rows: slice, steps: list[float]) -> list[tuple[Any, ...]]:
+        return [found[:2] for found in map(line(rows), steps)]
 
     if len(cuts) == 1:
-        here, change = line(slice(None))
-        return lambda step: Trace(data, *ratios(here.shifted(step * change), data))
+        whole = line(slice(None))
+        return lambda step: Trace(data, *whole(step))
     steps, traces = [0.0, *_STEPS], {}  # all at once, so that no piece's table need be kept
     for step, *found in zip(steps, *(columns(rows, steps) for rows in cuts), strict=True):
         taken, largest = zip(*found, strict=True)

@@ -16,13 +16,26 @@ _LEAST_ESS = 3  # beyond this the training episodes say nothing about a longer s
 
 @dataclass(frozen=True)
 class _Forecast:
-    step: float
     value: float
     bound: float
     estimator: Estimator
+    threshold: float
+    effective_size: float
 
-    def assurance(self, threshold: float) -> float:
+    @classmethod
+    def of(cls, goal: Goal, scored: Trace, value: float | None = None) -> "_Forecast":
+        estimator, scored = goal.estimator(scored), goal.within(scored)
+        value, samples = (
+            goal.value(scored) if value is None else value,
+            goal.samples(scored, estimator),
+        )
+        bound = min(goal.bound(samples) + samples.recentring(value), value - 1e-9)
+        return cls(value, bound, estimator, goal.threshold, samples.effective_size)
+
+    @property
+    def assurance(self) -> float:
         """The value's slack in widths of the bound, which orders rungs by their chance to pass."""
+        threshold = self.threshold
         if self.value <= threshold:
             return min(self.bound - threshold, 0)
         return (self.value - threshold) / max(self.value - self.bound, 1e-12)
@@ -42,20 +55,23 @@ def lay(
         forecast: The trace of a step's policy on training episodes.
         climbing: Keep only steps that are each predicted to improve on the one before.
     """
-    found: list[_Forecast] = []
+    found: list[list[_Forecast]] = []  # for each step, the return's and then each limit's
+    tunings, climbing = [], climbing and not goal.recovering
     standing = goal.value(forecast(0)) if climbing else -np.inf
     for step in steps:
         scored = forecast(step)
         value = goal.value(scored)
-        if climbing and found and value <= max(standing, found[-1].value):
+        if climbing and found and value <= max(standing, found[-1][0].value):
             break
-        estimator = goal.estimator(scored)
-        samples = goal.samples(scored, estimator)
-        bound = min(goal.bound(samples) + samples.recentring(value), value - 1e-9)
-        found.append(_Forecast(step, value, bound, estimator))
-        if climbing and samples.effective_size < _LEAST_ESS:
+        others = [_Forecast.of(limit, scored) for limit in goal.limits]
+        found.append([_Forecast.of(goal, scored, value), *others])
+        tunings.append(goal.tunings(scored, [other.estimator for other in others]))
+        if (climbing or goal.recovering) and found[-1][0].effective_size < _LEAST_ESS:
             break
-    first = max(found, key=lambda rung: rung.assurance(goal.threshold))
-    kept = [rung for rung in found if rung.step >= first.step]
-    rungs = [Rung(build(rung.step), rung.estimator, if_uncovered=EXPLORE) for rung in kept]
-    return Proposal(rungs, first.bound >= goal.threshold and first.value > standing)
+    first = int(np.argmax([min(check.assurance for check in checks) for checks in found]))
+    rungs = [
+        Rung(build(steps[at]), found[at][0].estimator, if_uncovered=EXPLORE, tunings=tunings[at])
+        for at in range(first, len(found))
+    ]
+    passes = all(check.bound >= check.threshold for check in found[first])
+    return Proposal(rungs, passes and found[first][0].value > standing)

@@ -8,7 +8,7 @@ import pandas as pd
 from gymnasium import spaces
 
 from safe_rl import _checks, _trees
-from safe_rl.data import ranges
+from safe_rl.data import ranges, signals
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
 from safe_rl.data.steps import actions, order, probabilities, times
@@ -44,6 +44,7 @@ class Declared:
     in_start_order: bool = False
     time_format: str | None = None
     finds_time: bool = True
+    signals: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.spec != AUTO and not isinstance(self.spec, ReturnSpec):
@@ -112,7 +113,9 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         in_start_order=declared.in_start_order,
         assumptions=tuple(text for text, applies in unchecked.items() if applies),
         clipped=declared.clipped,
+        roles=steps.reading,
     ).check()
+    data = signals.marked(data, declared.signals)
     if given == AUTO:
         data = ranges.with_own_range(data)
     return data if declared.behavior is None else declare(data, declared.behavior)

@@ -50,7 +50,8 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _column(name: str, column: np.ndarray, data: Ragged) -> np.ndarray:
     """As log-probabilities. A column named with `log_prob` holds them already."""
-    steps = Steps({name: column}, {}, place=lambda row: f"row {data.rows[row]}", decimal=None)
+    rows = range(len(column)) if data.rows is None else data.rows
+    steps = Steps({name: column}, {}, place=lambda row: f"row {rows[row]}", decimal=None)
     if column.ndim != 1:
         raise ValueError(f"column {name!r} must hold one number a row; it has shape {column.shape}")
     values = steps.numbers(name)

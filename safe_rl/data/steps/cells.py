@@ -27,6 +27,7 @@ class Steps:
         files: The index at which each file's rows end, by its name.
         decimal: The decimal mark that the log was read with; None if that is not known.
         logged_actions: The actions before any labels became numbers.
+        reading: The role of each of the user's columns that has one.
     """
 
     roles: dict[str, Any]
@@ -38,6 +39,7 @@ class Steps:
     files: Mapping[str, int] = field(default_factory=dict)
     decimal: str | None = "."
     logged_actions: Any = None
+    reading: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.roles = {role: values for role, values in self.roles.items() if values is not None}

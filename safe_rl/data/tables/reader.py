@@ -15,6 +15,7 @@ from safe_rl._types import PathLike
 from safe_rl.data import files
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.ragged import Clipped
+from safe_rl.data.signals import checked_names
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
 from safe_rl.data.tables import folders, formats, labels, roles
@@ -29,6 +30,7 @@ class ReadOptions(TypedDict, total=False):
     """The options that `read_episodes` and `Shards` share."""
 
     columns: roles.Columns | None
+    signals: Sequence[str]
     action_labels: Sequence[labels.Label] | None
     behavior: Policy | str | None
     prob_decimals: int | None
@@ -65,6 +67,7 @@ def read_episodes(
     Keyword Args:
         columns (dict): Your names by role, such as `{"reward": "click", "obs": ["age", "visits"]}`.
             A numeric time must be named here, and `{"time": None}` says that there is no time.
+        signals (list): Columns for constraints, to check now. A constraint may name any column.
         action_labels (list): The labels in the action column, in the order of the policy's actions.
         behavior (Policy | str): The one policy that wrote the log, or a name for it.
         prob_decimals (int): The number of decimals that the probabilities were rounded to.
@@ -117,6 +120,7 @@ class Reader:
 
     spec: SpecLike
     columns: roles.Columns | None = None
+    signals: Sequence[str] = ()
     action_labels: Sequence[labels.Label] | None = None
     behavior: Policy | str | None = None
     prob_decimals: int | None = None
@@ -197,6 +201,7 @@ class Reader:
             frame.index,
             files=dict(zip(sources, ends, strict=True)),
             decimal=self.decimal,
+            reading={str(name).strip(): role for role, names in found.items() for name in names},
         )
         if "action" in found:
             labels.resolve(steps, self.action_labels, self._dialect)
@@ -218,6 +223,7 @@ class Reader:
             self.in_start_order,
             self.time_format,
             finds_time="time" not in self.named,
+            signals=checked_names("signals", self.signals),
         )
         if self.clipped is None and written in ({"mass"}, {"draw"}):
             declared = dataclasses.replace(declared, clipped=written.pop())

@@ -15,7 +15,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.search.base import Search
 from safe_rl.search.goal import Goal, Proposal
-from safe_rl.search.ppo import settings
+from safe_rl.search.ppo import multipliers, settings
 
 # The learner looks back on this many times the last policy's steps, within limits.
 _BATCHES, _WINDOW, _WINDOW_BYTES = 2, (3000, 24_000), 256e6
@@ -82,13 +82,15 @@ class PPOSearch(Search):
 
         start, search = model.learnable(policy), self if self._models else PPOSearch(self.options)
         search.check(start)
-        done = update.update(search._models[0], start, train, self._memory, self._remaining, seed)
+        lessons, weights, sums = multipliers.shaped(train, goal, (self._memory or {}).get("sums"))
+        done = update.update(search._models[0], start, lessons, self._memory, self._remaining, seed)
         if done is None:
             why = "the learner diverged, and its update was dropped; lower its learning_rate"
             return Proposal([], False, self._memory, obstacle=why)
         rungs = steps.ladder(start, done, train, goal)
         why = "" if rungs else "the learner did not change the policy"
-        return Proposal(rungs, bool(rungs), done.memory, done.figures, why)
+        figures = done.figures | {f"train/multiplier_{n}": x for n, x in enumerate(weights, 1)}
+        return Proposal(rungs, bool(rungs), done.memory | {"sums": sums}, figures, why)
 
 
 def _rare(train: Episodes) -> np.ndarray | None:

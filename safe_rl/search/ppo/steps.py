@@ -15,6 +15,7 @@ from safe_rl.search.ppo.update import Update
 
 # A rung's height is the standard deviation that it gives an episode's log-weight.
 _LOWEST, _HIGHEST, _SPACING = 0.15, 4.0, 1.35
+_LEAST_CHANGE = 0.45  # the lowest rung where a cost must be shown to change
 _MOST_TRIES = 40
 _ROWS, _FEWEST = 6000, 10  # the latest steps, and episodes, on which heights are measured
 
@@ -22,6 +23,7 @@ _ROWS, _FEWEST = 6000, 10  # the latest steps, and episodes, on which heights ar
 def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> list[Rung]:
     """Rungs of growing height, up to the learner's own step."""
     data, rungs, share = _as_if_played_by(policy, train), [], 1.0
+    data, heights = dataclasses.replace(data, logger=policy if goal.limits else None), []
     for _ in range(_MOST_TRIES):
         try:
             step = policy.with_weights(_between(update, share))
@@ -32,10 +34,13 @@ def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> li
         if height == 0:
             break
         if height <= _HIGHEST:
-            rungs.append(Rung(step, goal.estimator(scored), if_uncovered=EXPLORE))
+            rungs.append(Rung(step, goal.estimator(scored), None, EXPLORE, goal.tunings(scored)))
+            heights.append(height)
         if height < _LOWEST * _SPACING:
             break
         share /= np.clip(height / _HIGHEST, _SPACING, 10)
+    if rungs and any(limit.plan.quantity.relative for limit in goal.limits):
+        rungs = rungs[: max(sum(height >= _LEAST_CHANGE for height in heights), 1)]
     return rungs[::-1]
 
 

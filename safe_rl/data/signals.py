@@ -1,0 +1,184 @@
+"""Signals and subgroups: what is known of a log's steps and episodes beside rewards and actions."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+
+from safe_rl.data.ragged import SIGNAL, Ragged
+
+Data = TypeVar("Data", bound=Ragged)
+Cell = str | int | float | bool
+_BEFORE_ACTING = ("obs", "feature", "group", "time")  # the roles that may define a subgroup
+_AFTER_ACTING = re.compile(r"(action|reward|return|done|terminated|truncated)s?(_.*)?")
+_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def fold(name: object) -> str:
+    """A column's name, whatever its letter case and the spaces or dashes in it."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+def find(name: str, names: Iterable[str]) -> str | None:
+    """That name among others, as written or else folded."""
+    names = list(names)
+    return name if name in names else next((x for x in names if fold(x) == fold(name)), None)
+
+
+def checked_names(argument: str, names: Any) -> tuple[str, ...]:
+    """A list of names, each once."""
+    names = [names] if isinstance(names, str) else names or ()
+    if not (isinstance(names, Iterable) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"{argument} is {names!r}; pass a list of names")
+    return tuple(dict.fromkeys(names))
+
+
+def _number(cell: object) -> float:
+    text = str(cell).strip().lower()
+    try:
+        return _TRUTH[text] if text in _TRUTH else float(text)
+    except ValueError:
+        return np.nan
+
+
+def signal(data: Ragged, name: str) -> np.ndarray:
+    """A signal's value at each step."""
+    if (key := find(name, data.columns)) is None:
+        if (role := data.roles.get(find(name, data.roles) or "")) is not None:
+            hint = "use 'return'" if role == "reward" else "copy it into a column of its own"
+            raise ValueError(f"{name!r} is the log's {role}, not a signal; {hint}")
+        raise ValueError(
+            f"these episodes have no signal {name!r}; collect them with signals=[{name!r}], or "
+            f"name one of their columns: {list(data.columns)!s:.200}"
+        )
+    values = cells = data.columns[key]
+    if cells.ndim != 1 or cells.dtype.kind in "mM":
+        raise ValueError(f"the signal {name!r} is not one number a step; give it a column of those")
+    if cells.dtype.kind not in "biuf":
+        seen, codes = np.unique(cells, return_inverse=True)
+        values = np.array([_number(cell) for cell in seen])[codes]
+    if not (sound := np.isfinite(values)).all():
+        row = int(sound.argmin())
+        raise ValueError(
+            f"the signal {name!r} is {cells[row].item()!r:.40} in row "
+            f"{row if data.rows is None else data.rows[row]}, which is missing or not a finite "
+            "number; give it at every step, as 0 where nothing happened"
+        )
+    return values.astype(float, copy=False)
+
+
+def marked(data: Data, names: Iterable[str]) -> Data:
+    """With those columns checked, and known as signals."""
+    found = {find(name, data.columns) or name: signal(data, name) for name in names}
+    roles = data.roles | dict.fromkeys(found, SIGNAL)
+    return replace(data, columns=data.columns | found, roles=roles) if found else data
+
+
+def observed(name: str, observations: Any) -> bool:
+    """Whether the name is that of a part of these observations, or of their space."""
+    if isinstance(observations, dict | spaces.Dict):
+        return name in observations.keys()  # noqa: SIM118 (a space's `in` tests membership)
+    return bool(re.fullmatch(r"obs(_\d+)?", name))
+
+
+def _first_values(data: Ragged, name: str) -> np.ndarray:
+    starts, role = data.offsets[:-1], data.roles.get(find(name, data.roles) or "")
+    if (role is None and _AFTER_ACTING.fullmatch(fold(name))) or role not in (
+        None,
+        *_BEFORE_ACTING,
+    ):
+        raise after_acting(name, "a signal" if role == SIGNAL else f"the {role or fold(name)}")
+    if (key := find(name, data.columns)) is not None:
+        return data.columns[key][starts]
+    parts = [key for key, role in data.roles.items() if role == "obs"]
+    if isinstance(data.observations, dict) and observed(name, data.observations):
+        return data.observations[name][starts]
+    if isinstance(data.observations, np.ndarray) and (role or observed(name, None)):
+        table = data.observations[starts].reshape(len(starts), -1)
+        if not role and name == "obs":
+            return table
+        index = parts.index(find(name, parts) or "") if role else int(name.removeprefix("obs_"))
+        if index < table.shape[1]:
+            return table[:, index]
+    known = [*data.columns, *parts]
+    close = difflib.get_close_matches(name, known, n=8, cutoff=0)
+    raise ValueError(
+        f"these episodes have no column {name!r} to define a subgroup by; name one of {close} or "
+        f"a part of the observation, or collect them with groups=[{name!r}]"
+    )
+
+
+def after_acting(name: str, what: str) -> ValueError:
+    """The error for a subgroup that the policy could move episodes in and out of."""
+    return ValueError(
+        f"a subgroup cannot be defined by {name!r}, {what}, which depends on what the policy did; "
+        "use values that are fixed before the first action"
+    )
+
+
+def matches(cell: object, wanted: Cell) -> bool:
+    """Text equals text as it is written. Otherwise they are compared as numbers."""
+    if isinstance(cell, str) and isinstance(wanted, str):
+        return cell.strip() == wanted.strip()
+    return str(cell) == str(wanted) or _number(cell) == _number(wanted)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes whose first row has, in each named column, one of the values listed."""
+
+    terms: tuple[tuple[str, tuple[Cell, ...]], ...]
+
+    @classmethod
+    def of(cls, where: Any) -> "Group":
+        """From a constraint's `where`."""
+        if not (isinstance(where, Mapping) and where and all(isinstance(k, str) for k in where)):
+            raise ValueError(f"where is {where!r}; map columns to values, as {{'country': 'DE'}}")
+        terms = []
+        for name, given in where.items():
+            if _AFTER_ACTING.fullmatch(fold(name)) and "_" not in fold(name):
+                raise after_acting(name, f"the {fold(name)}")
+            listed = sorted(given, key=str) if isinstance(given, set) else given
+            values = listed if isinstance(listed, list | tuple | range | np.ndarray) else [listed]
+            values = [v.item() if isinstance(v, np.generic) else v for v in values]
+            if not values or not all(isinstance(v, Cell) and v == v for v in values):
+                raise ValueError(f"where gives {name} {given!r}; pass text, a number or a list")
+            terms.append((name, tuple(values)))
+        return cls(tuple(terms))
+
+    def members(self, data: Ragged) -> np.ndarray:
+        """A flag for each episode."""
+        inside = np.ones(len(data), dtype=bool)
+        for name, wanted in self.terms if len(data) else ():
+            cells = _first_values(data, name)
+            if cells.size != len(data):
+                raise ValueError(f"{name!r} holds several values; name one, such as obs_0")
+            seen, codes = np.unique(cells.ravel(), return_inverse=True)
+            inside &= np.array([any(matches(x, w) for w in wanted) for x in seen])[codes]
+        return inside
+
+    def __str__(self) -> str:
+        return " and ".join(f"{k} is {' or '.join(map(repr, values))}" for k, values in self.terms)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a collection keeps of an env's `info`.
+
+    Attributes:
+        signals: Keys of every step's.
+        groups: Keys of the one that `reset` gives.
+    """
+
+    signals: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("signals", "groups"):
+            object.__setattr__(self, name, checked_names(name, getattr(self, name)))
+        if both := set(self.signals) & set(self.groups):
+            raise after_acting(min(both), "a signal")
