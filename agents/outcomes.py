@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from safe_rl._cells import matches
 from safe_rl.data.episodes import outside
-from safe_rl.data.signals import matches
 from safe_rl.estimators.base import Quantity
 from safe_rl.returns import ReturnSpec
 from safe_rl.statistics import RETURN, Total

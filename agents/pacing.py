@@ -12,6 +12,8 @@ _MOST_STEPS, _FOR_LIMITS = 100_000, 10  # an iteration's; and how many times tha
 _GROWTH = 1.5
 _ROOM, _NEAREST = 1.6, 0.5  # widths of a bound, within this share of what the limit allows
 _UNSEEN, _NOISE = 1.6, 2.0
+_EASE = 0.65  # how far long climbs may take a size below what the slack suggests
+_USUAL_CLIMB = 0.7  # the share of a test's episodes that the deployed step's weights are worth
 
 
 def needed(returns: Tally, threshold: float, spec: ReturnSpec, delta: float) -> float:
@@ -56,5 +58,9 @@ def next_size(
         wanted = size / _GROWTH**0.5 if last.deployed else size * _GROWTH
     elif last.tested and not last.deployed:
         wanted = max(wanted, size * _GROWTH)
+    elif last.tested and len(last.checks) == 1:
+        # A policy that is improving fast has more slack than its last episodes show.
+        shortness = last.bound.effective_sample_size / last.bound.episodes - _USUAL_CLIMB
+        wanted = min(max(size * (1 + shortness), _EASE * wanted), wanted)
     wanted = min(max(wanted, size / _GROWTH**2), size * _GROWTH, _MOST_STEPS * more / length)
     return math.ceil(max(wanted, FEWEST, least_steps / length))

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         load_policy,
     )
     from safe_rl.policies.base import PolicyLike, Step
+    from safe_rl.policies.rows.function import from_function
     from safe_rl.policies.sb3 import from_sb3
     from safe_rl.results import Bound, Clipping, RiskCurve, UpperBound
     from safe_rl.returns import ReturnSpec
@@ -71,6 +72,7 @@ _HOMES = {
     "improvement": "improve",
     "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
     "policies.base": "PolicyLike Step",
+    "policies.rows.function": "from_function",
     "policies.sb3": "from_sb3",
     "results": "Bound Clipping RiskCurve UpperBound",
     "returns": "ReturnSpec",
@@ -114,6 +116,7 @@ __all__ = [
     "confidence",
     "envs",
     "estimate",
+    "from_function",
     "from_sb3",
     "hcope",
     "hcope_upper",

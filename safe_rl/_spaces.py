@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl import _trees
+from safe_rl import _cells, _trees
 
 
 def to_state(space: spaces.Space | None) -> Any:
@@ -14,6 +14,8 @@ def to_state(space: spaces.Space | None) -> Any:
     match space:
         case None:
             return None
+        case _cells.Rows():
+            return ["Rows"]
         case spaces.Discrete():
             return ["Discrete", int(space.n), int(space.start)]
         case spaces.Box():
@@ -34,6 +36,8 @@ def from_state(state: Any) -> Any:
     match state:
         case None:
             return None
+        case ["Rows"]:
+            return _cells.Rows()
         case ["Discrete", n, start]:
             return spaces.Discrete(n, start=start)
         case ["Box", low, high]:
@@ -124,6 +128,8 @@ def batched(space: spaces.Space, observations: Any) -> tuple[_trees.Tree, bool]:
     is_array = isinstance(observations, np.ndarray) and observations.dtype.kind in "biuf"
     if is_array and observations.shape == space.shape:  # a server's usual call
         return observations[None], False
+    if isinstance(space, _cells.Rows):
+        return _cells.batched(observations)
     try:
         tree = _trees.map(lambda _, leaf: np.asarray(leaf), space, observations)
     except (KeyError, IndexError, TypeError, ValueError) as error:

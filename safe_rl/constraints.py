@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from gymnasium import Space
 
 from safe_rl import _checks
+from safe_rl._cells import Cell, find
 from safe_rl.data import signals
-from safe_rl.data.signals import Cell, Group, Wanted
+from safe_rl.data.signals import Group, Wanted
 from safe_rl.estimators.base import Quantity
 from safe_rl.outcomes import Negated, Outcome, Return
 from safe_rl.returns import ReturnSpec, checked_pair
@@ -323,7 +324,7 @@ def to_state(constraint: Constraint) -> dict[str, Any]:
 def check_groups(constraints: Sequence[Constraint]) -> None:
     """Refuse a subgroup that is defined by a signal which some constraint limits."""
     for name in (name for c in constraints for name in c.where or ()):
-        if signals.find(name, (c.outcome for c in constraints)):
+        if find(name, (c.outcome for c in constraints)):
             raise signals.after_acting(name, "a signal")
 
 

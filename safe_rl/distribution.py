@@ -98,8 +98,9 @@ def return_band(
         >>> env = "SafeRL/SimpleGridworld-v0"
         >>> data = srl.collect(env, srl.baseline_policy(env), 2000, seed=0)
         >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
-        >>> srl.return_band(candidate, data).points.tolist()
-        [-10.0, -9.0, -8.0, -7.0, -6.0]
+        >>> lower, upper = srl.return_band(candidate, data).at(-10)
+        >>> bool(lower < upper < 0.5)
+        True
     """
     candidate, data, delta = as_candidate(policy), as_log(data), _checks.fraction("delta", delta)
     survey = Survey(candidate, data, n_jobs)
@@ -116,7 +117,7 @@ def return_band(
     least = np.array([evidence.lower(delta / len(outcomes)) for evidence in found])
     estimate = np.array([evidence.samples.steady for evidence in found[: len(marks)]])
     fitted = identity.overlap(found[0].log.identities, fitted_on(candidate, found[0]))
-    return Band._of(marks, least, estimate, delta, not fitted)
+    return Band._of(marks, least, estimate, delta, found[0].is_exact(()) and not fitted)
 
 
 def _points(survey: Survey, spec: ReturnSpec) -> tuple[np.ndarray, Pilot]:

@@ -1,5 +1,6 @@
 """Off-policy estimates and confidence bounds, in the env's own units (thesis chapters 3 and 4)."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 
@@ -7,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from safe_rl import _checks, identity
+from safe_rl import _checks, guards, identity
 from safe_rl.bounds import methods
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log, as_log
 from safe_rl.estimators import table
 from safe_rl.estimators.base import Quantity
@@ -63,13 +65,21 @@ def _gather(
     return evidence, (_FITTED,) if dependent else ()
 
 
+def _for_a_number(evidence: Evidence) -> Evidence:
+    """A bare number cannot carry its label, so a warning does."""
+    if evidence.overlap is not None:
+        warnings.warn(guards.ESTIMATED, stacklevel=3)
+    return evidence
+
+
 def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -> float:
     """A point estimate of the policy's expected return, with no guarantee.
 
     Args:
         policy: A policy, an SB3 model, or the name of a column of its probabilities.
         data: The logged episodes.
-        estimator: is, pdis, npdis, wis, wpdis or cwpdis. For a clipped return, cwpdis is wis.
+        estimator: is, pdis, npdis, wis, wpdis, cwpdis, or the doubly robust dr and wdr. For a
+            clipped return, cwpdis is wis.
 
     Examples:
         >>> import safe_rl as srl
@@ -84,7 +94,10 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
         raise ValueError("there are no episodes to estimate from; pass a non-empty Episodes")
     chosen = steadiest(data.spec) if chosen is CWPDIS else chosen
     chosen.check_applies(data.spec)
-    return chosen.estimate(trace(as_candidate(policy), data), Return(data.spec))
+    check_labels(candidate := as_candidate(policy), data, whole=True)
+    if data.estimated:
+        warnings.warn(guards.ESTIMATED, stacklevel=2)
+    return chosen.estimate(trace(candidate, data), Return(data.spec))
 
 
 def hcope(
@@ -105,7 +118,8 @@ def hcope(
             been chosen without looking at `data`.
         data: `Episodes`, or `Shards` for logs larger than memory.
         delta: The chance that the bound exceeds the true value.
-        estimator: "auto", is, pdis, npdis, wis, cwpdis, or an `estimators.Stopped`.
+        estimator: "auto", is, pdis, npdis, wis, cwpdis, stopped, budgeted or modelled; or an
+            `estimators.Stopped` or `estimators.Budgeted`.
         bound: A method of `bounds.lower_bound`, or "bea".
         seed: For the bounds that draw: cut, cut+am and bca.
         max_ratio: The largest possible ratio of action probabilities, for ch, mpeb, bm and PDIS.
@@ -175,7 +189,7 @@ def predicted_bound(
     """
     methods.named(options.get("bound", "gaffke"), "bound for a prediction", lambda b: b.predict)
     size = _checks.count("episodes", episodes, least=2)
-    return _gather(policy, data, delta, **options)[0].predict(delta, size)
+    return _for_a_number(_gather(policy, data, delta, **options)[0]).predict(delta, size)
 
 
 def confidence(
@@ -197,6 +211,7 @@ def confidence(
         0.95
     """
     value, (evidence, _) = _checks.finite("value", value), _gather(policy, data, 0.05, **options)
+    _for_a_number(evidence)
     return methods.invert(lambda delta: evidence.lower(delta) - value, -25, 12)
 
 

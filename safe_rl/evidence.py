@@ -12,6 +12,7 @@ from safe_rl.bounds import methods
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log
 from safe_rl.environment import conditions
 from safe_rl.estimators import table
@@ -65,6 +66,8 @@ class Provenance:
         identities: Of every episode used, including any that chose the estimator.
         behaviors: The distinct fingerprints of the logging policies.
         uncovered: Whether the candidate is seen to take an action that they never do.
+        overlap: Where the probabilities were estimated, the steps, and how many of them the
+            candidate is expected to spend on actions that are not rare in the log.
     """
 
     identities: np.ndarray
@@ -72,6 +75,7 @@ class Provenance:
     uncovered: bool
     in_start_order: bool
     assumptions: tuple[str, ...]
+    overlap: np.ndarray | None
 
     @classmethod
     def joined(cls, parts: Sequence["Provenance"]) -> "Provenance":
@@ -82,6 +86,9 @@ class Provenance:
             any(part.uncovered for part in parts),
             all(part.in_start_order for part in parts),
             tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
+            sum(shares)
+            if (shares := [p.overlap for p in parts if p.overlap is not None])
+            else None,
         )
 
 
@@ -147,12 +154,19 @@ class Evidence:
     def is_exact(self, caveats: tuple[str, ...]) -> bool:
         """Whether a bound on it errs at most δ of the time. Any caveat rules that out."""
         sound = self.method.bound.exact and self.method.estimator.exact
+        sound &= self.log.overlap is None
         return sound and not caveats and not self._lacks_support
 
     @property
     def _lacks_support(self) -> bool:
         spec = self.quantity.outcome.spec
         return self.log.uncovered and not self.method.estimator.valid_without_support(spec)
+
+    @property
+    def overlap(self) -> float | None:
+        """The share of the candidate's choices that estimated probabilities cover."""
+        found = self.log.overlap
+        return None if found is None else float(min(found[1] / found[0], 1))
 
     @property
     def clipping(self) -> Clipping | None:
@@ -172,6 +186,11 @@ class Evidence:
         )
         notes = [f"{UNCOVERED}{estimator} is not valid."] * self._lacks_support
         notes += [*self.quantity.outcome.notes, *self.log.assumptions]
+        if self.overlap is not None:
+            notes.append(
+                f"{guards.ESTIMATED} Overlap: {self.overlap:.1%} of the candidate's choices had an "
+                f"estimated chance of at least {guards.RARE:.0%} in the log."
+            )
         if (group := self.quantity.group) is not None:
             names = " and ".join(name for name, _ in group.terms)
             notes.append(f"An episode's first row has the {names} from before its first action.")
@@ -217,6 +236,7 @@ class Evidence:
             relative=samples.is_gain,
             notes=(*caveats, *self._notes()),
             clipping=self.clipping,
+            overlap=self.overlap,
         )
 
 
@@ -255,6 +275,8 @@ def gather(
 ) -> list[Evidence]:
     """Score a candidate once for all the questions, and refuse what would void a bound."""
     whole, settled, survey = data.in_memory(), [], survey or Survey(candidate, data, n_jobs)
+    if not isinstance(candidate, str) and candidate.action_labels is not None:
+        check_labels(candidate, data.first(), whole=whole is not None)
     if data.spec.set_aside:
         ranges.require_rewards(data.spec)
     for question in questions:
@@ -292,7 +314,7 @@ def _reduce(candidate: Candidate, settled: list[Question], data: Episodes) -> Pa
     recipe = None if isinstance(candidate, str) else candidate.env_recipe
     assumed = data.assumptions + conditions.check(recipe, data.conditions, data.lengths.max())
     tables = any(method.estimator.needs_tables for method in (q.method for q in settled))
-    scored, columns = trace(candidate, data, tables=tables), []
+    scored, columns = trace(candidate, data, tables=tables or data.estimated), []
     unseen = data.spec.set_aside and identity.position(data.identities) >= data.spec.set_aside
     for question in settled:
         quantity, method = question.quantity, question.method
@@ -309,8 +331,9 @@ def _reduce(candidate: Candidate, settled: list[Question], data: Episodes) -> Pa
         if kept := [each for each in flags if isinstance(each, np.ndarray)]:
             samples = samples[np.logical_and.reduce(kept)]
         columns.append(samples)
+    overlap = guards.overlap(scored) if data.estimated else None
     who = (data.identities, np.unique(data.behaviors))
-    return Provenance(*who, scored.uncovered, data.in_start_order, assumed), columns
+    return Provenance(*who, scored.uncovered, data.in_start_order, assumed, overlap), columns
 
 
 def _join(parts: list[Part]) -> Part:

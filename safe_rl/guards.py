@@ -10,6 +10,21 @@ from safe_rl.policies.tabular import probability_table
 _IMPOSSIBLE = 1e-6  # the chance of refusing a sound log for its mean weight
 _DOUBTFUL = 0.1
 _LEAST_OUTLIER, _OUTLIER_SHARE = 20, 1 / 20  # a weight, and a share of the whole log's
+RARE = 0.02
+ESTIMATED = (
+    "The propensities were estimated, so this is approximate. It assumes no hidden confounding: "
+    "whatever swayed both the logged action and the reward is among the features."
+)
+
+
+def overlap(scored: Trace) -> np.ndarray:
+    """The steps, and the candidate's total chance in them of actions that are not rare."""
+    data = scored.data
+    if scored.tables and data.all_log_probs is not None:
+        covered = np.exp(scored.table)[data.all_log_probs >= np.log(RARE)].sum()
+    else:
+        covered = capped(scored.log_ratios)[data.log_probs >= np.log(RARE)].sum()
+    return np.array([len(data.rewards), covered])
 
 
 def outliers(samples: Samples) -> np.ndarray:

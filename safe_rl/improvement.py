@@ -9,16 +9,18 @@ from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
 from safe_rl.constraints import ConstraintsLike
 from safe_rl.data.episodes import Episodes, as_episodes
+from safe_rl.data.labelled import check_labels, has_features
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation
-from safe_rl.search.base import Search
+from safe_rl.search.base import Nearby, Search
 from safe_rl.search.goal import Goal
 from safe_rl.search.standing import standings
 
+_FOR_FEATURES = 0.5  # of a log, to search on
 _MAY_HAVE_LEARNT = (
     "The logging policy may have learnt from test episodes and passed that on to the search, so "
     "the error rate may exceed δ. Declare in_start_order=True to search on the earliest episodes, "
@@ -50,7 +52,8 @@ def improve(
 
     Args:
         policy: Where to start: usually the logging policy. Without it, "TabularPolicy",
-            "LinearPolicy" or "MlpPolicy" is fitted to the training episodes' actions.
+            "LinearPolicy" or "MlpPolicy" is fitted to the training episodes' actions. With a
+            log's `features`, it takes a raw row and gives the log's own action label.
         data: The logged episodes.
         rho_minus: A return in the env's units, or "incumbent".
         delta: The chance of passing a policy that falls short.
@@ -62,7 +65,8 @@ def improve(
             earliest episodes, so that the logging policy may have been learning.
         margin: With "incumbent", the loss that is tolerated.
         max_ratio: As in `hcope`.
-        train_fraction: The share to search on; 0.2 for CMA-ES and 0.35 for the others.
+        train_fraction: The share to search on; 0.2 for CMA-ES and 0.35 for the others, but
+            0.5 on a log with features.
         gate: Use this gate, with its settings and memory, in place of `rho_minus` and the rest.
         n_jobs: Worker processes for the folds of "cma-kfold".
 
@@ -118,8 +122,13 @@ def find(
     n_jobs: int | None = None,
 ) -> Found:
     """Split the log, and search its training side from a policy or a class's name."""
-    fraction = search.train_fraction if train_fraction is None else train_fraction
     data = as_episodes(data)
+    usual = (
+        _FOR_FEATURES
+        if has_features(data) and isinstance(search, Nearby)
+        else search.train_fraction
+    )
+    fraction = usual if train_fraction is None else train_fraction
     if data and isinstance(start, Policy):
         data = as_episodes(gate._logged_by(start, data))
     train, test, caveats = _split(data, _checks.fraction("train_fraction", fraction), gate)
@@ -128,6 +137,7 @@ def find(
             f"too few episodes: {len(train)} to search on and {len(test)} to test on; "
             "collect more, usually hundreds"
         )
+    check_labels(start, data, whole=True)
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
     goal = Goal.of(gate, data.spec, test.behaviors, standings(gate, policy, train))
     policy = search.start_for(policy, train)

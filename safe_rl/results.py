@@ -75,6 +75,8 @@ class Bound:
         clipping: If it concerns the clipped return, the range and the episodes outside it.
         subject: In the check of a constraint, what it concerns in place of the return.
         upper: In the check of a limit from above, the bound. `lower` is then the least possible.
+        overlap: With estimated propensities, the share of the candidate's choices that the log had
+            at least a 2% chance of making.
 
     Examples:
         >>> import safe_rl as srl
@@ -99,6 +101,7 @@ class Bound:
     clipping: Clipping | None = None
     subject: str = ""
     upper: float | None = None
+    overlap: float | None = None
 
     @classmethod
     def on_policy(

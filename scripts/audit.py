@@ -2,13 +2,14 @@
 
 import sys
 
-from experiments import audit, audit_floors, audit_limits, audit_live, faults, trials
+from experiments import audit, audit_floors, audit_limits, audit_live, audit_tables, faults, trials
 
 PARTS = {
     "gates": audit.gates,
     "wholes": audit.wholes,
     "floors": audit_floors.floors,
     "limits": audit_limits.limits,
+    "tables": audit_tables.tables,
     "live": audit_live.live,
     "faults": faults.faults,
 }

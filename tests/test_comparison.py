@@ -200,7 +200,7 @@ def test_each_runs_under_its_own_wrappers(cli):
     decision, page = json.loads(out), Path("r.html").read_text("utf-8")
     assert (code, decision["bound"]["episodes"]) == (0, 16)
     assert "To serve it, add TimeFeatureWrapper" in page
-    assert ("&lt;new&gt;" in page, "bound over time" in page, page.count("<img")) == (True, True, 2)
+    assert ("&lt;new&gt;" in page, "bound over time" in page, page.count("<img")) == (True, True, 3)
     assert cli(*flags, "live.db", "--candidate", old, "--record", "live.db")[0] == 1
     doubled = zoo_run("x", -1, [{"gymnasium.wrappers.ClipReward": {"min_reward": 2}}])
     code, _, error = cli(*flags, old, "--candidate", doubled)
@@ -212,7 +212,7 @@ def test_a_log_that_does_not_cover_the_candidate_points_here(cli):
     flags = ["--incumbent", old, "--candidate", new, "--episodes", 200, "--report", "r.html"]
     code, out, _ = cli("deploy", "--deterministic", *flags)
     assert (code, "--run-candidate" in out) == (1, True)
-    assert Path("r.html").read_text("utf-8").count("<img") == 4
+    assert Path("r.html").read_text("utf-8").count("<img") == 5
 
 
 def test_the_callback_runs_a_deterministic_learner_against_the_incumbent():

@@ -91,7 +91,7 @@ def test_auto_stops_weights_where_returns_sit_far_above_their_floor():
         srl.hcope(NEAR_CANDIDATE, data),
         srl.hcope(NEAR_CANDIDATE, data, estimator="npdis"),
     )
-    assert ours.estimator.startswith("stopped")
+    assert ours.estimator.startswith(("stopped", "budgeted"))
     assert ours.estimate - ours.lower < (plain.estimate - plain.lower) / 2
 
     # The choice is the same whatever happened in the episodes that are tested.

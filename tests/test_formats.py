@@ -102,9 +102,9 @@ def test_a_folder_is_read_whole_or_refused(tmp_path):
         (tmp_path / name).write_text("notes")
     srl.TabularPolicy.from_probs([[0.5, 0.5]]).save(tmp_path / "certified_policy.zip")
     assert [bound().episodes for bound in in_memory_and_in_shards(tmp_path)] == [300, 300]
-    (tmp_path / "d.xlsx").write_text("more episodes")
+    (tmp_path / "d.avro").write_text("more episodes")
     for bound in in_memory_and_in_shards(tmp_path):
-        with pytest.raises(ValueError, match=r"d\.xlsx is not a log in a known format"):
+        with pytest.raises(ValueError, match=r"d\.avro is not a log in a known format"):
             bound()
 
 

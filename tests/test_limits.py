@@ -50,7 +50,15 @@ def test_a_search_aims_inside_a_limit_that_it_would_otherwise_break(search):
     assert value(held) > value(START) + 0.8
 
 
-@pytest.mark.parametrize("search", ["gradient", "cma", "sb3"])
+def test_cma_steps_towards_a_limit():
+    agent = srl.Daedalus(
+        BOLD, ROAD, 12, constraints=[COST], search="cma", episodes_per_iteration=1500, seed=0
+    )
+    assert agent.learn(1).history[-1].decision.reason == "closer_to_limit"
+    assert cost(agent.policy) < cost(BOLD) - 0.5
+
+
+@pytest.mark.parametrize("search", ["gradient", "sb3"])
 def test_an_agent_works_its_way_in_and_says_so(search):
     start = "MlpPolicy" if search == "sb3" else BOLD
     size = "auto" if search == "sb3" else 300

@@ -62,7 +62,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(cli, tmp_path, more):
     )
     parser.feed((tmp_path / "r.html").read_text(encoding="utf-8"))
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}
-    assert [attrs["src"][:14] for tag, attrs in tags if tag == "img"] == ["data:image/png"] * 4
+    assert [attrs["src"][:14] for tag, attrs in tags if tag == "img"] == ["data:image/png"] * 5
     assert hostile in "".join(text)
     assert ("Passed" in text) == (code == 0) == ("cut" not in more)
     assert ("The test is approximate:" in text) == ("bca" in more)

@@ -31,7 +31,7 @@ def test_shards_give_the_result_in_memory_on_any_number_of_workers(folder):
         srl.hcope(NEAR_CANDIDATE, srl.Shards(folder, spec=DATA.spec), n_jobs=n) for n in (1, 2)
     )
     assert serial == parallel
-    assert serial.estimator.startswith("stopped")
+    assert serial.estimator.startswith(("stopped", "budgeted"))
     for data in (DATA, srl.read_episodes(folder, spec=DATA.spec)):
         assert serial.lower == pytest.approx(srl.hcope(NEAR_CANDIDATE, data).lower, rel=1e-9)
 

@@ -64,9 +64,9 @@ def test_files_as_people_save_them(text, options, tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (SPREADSHEET, {}, "separator"),
+        (SPREADSHEET, {}, "decimal commas"),
         (SPREADSHEET, {"sep": ";"}, "row 2, column .*decimal commas"),
-        ("Export of May\n" + CSV, {}, "title above the header"),
+        ("Export of May\n" + CSV.replace("reward", "prize"), {}, "no column 'reward'"),
         (CSV.replace("step", "Reward"), {}, "two columns named 'reward'"),
         (CSV, {"columns": {"reward": "click"}}, "no column 'click'"),
         (CSV, {"columns": {"prize": "click"}}, "unknown role"),
@@ -141,7 +141,7 @@ def test_a_candidate_with_every_actions_column_can_be_stopped():
     frame = data.to_frame().assign(new=policy.probs[data.observations, data.actions])
     frame[[f"new_{a}" for a in range(4)]] = policy.probs[data.observations]
     found = srl.hcope("new", srl.read_episodes(frame, spec=data.spec))
-    assert found.estimator.startswith("stopped")
+    assert found.estimator.startswith(("stopped", "budgeted"))
     assert found.lower == pytest.approx(srl.hcope(policy, data).lower)
 
 

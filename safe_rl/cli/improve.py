@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
 
     def prepare(gate: SafetyGate) -> judge.Test:
         start = args.policy if args.policy in imitation.NAMED else models.load(args.policy, args)
-        data, search = logs.read(args, may_stream=False), SEARCHES[args.search]
+        data, search = logs.read(args, [start], may_stream=False), SEARCHES[args.search]
         found = find(search, start, data, gate, args.seed, args.train_fraction, args.n_jobs)
         return lambda: found.test(gate)
 

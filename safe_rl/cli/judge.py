@@ -37,7 +37,8 @@ def decide(
         prepare: Reads the log and does any search, and returns the test itself. Only that keeps
             other processes out of the record.
     """
-    verdict.check_outputs([output, args.report], args.record, [args.log, args.policy])
+    policies = args.policy if isinstance(args.policy, list) else [args.policy]
+    verdict.check_outputs([output, args.report], args.record, [args.log, *policies])
     policy, report, record = map(arguments.anchored, (output, args.report, args.record))
     gate = SafetyGate(**verdict.gate_options(args), seed=args.seed, record=record)
     with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:

@@ -1,6 +1,7 @@
 """The flags that describe a log, and reading it by them."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from safe_rl.data.shards import Shards
 from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
 from safe_rl.environment.recipes import make_env
+from safe_rl.policies.rows.policy import RowPolicy
 from safe_rl.returns import AUTO, of_env
 
 _STREAM_FROM = 5_000_000  # rows
@@ -18,7 +20,7 @@ _STREAM_FROM = 5_000_000  # rows
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the flags that describe a log."""
     parser.add_argument(
-        "log", type=Path, help="a CSV, JSON Lines, Parquet or episodes file, or a folder of shards"
+        "log", type=Path, help="a CSV, Excel, JSON Lines, Parquet or episodes file, or a folder"
     )
     add = parser.add_argument_group("the log").add_argument
     add(
@@ -28,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ROLE:NAME",
         help="such as reward:click obs:age,visits time:seq; time: alone says that there is none",
     )
+    add("--features", nargs="+", default=(), metavar="NAME", help="the columns that a policy reads")
+    add("--propensities", choices=["estimate"], help="for a log that lacks them; approximate")
     add("--signals", nargs="+", default=(), metavar="NAME", help="columns for constraints")
     add("--action-labels", nargs="+", help="the action column's labels, in the policy's order")
     add("--behavior", metavar="NAME", help="declare that this one policy wrote the whole log")
@@ -39,26 +43,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--time-format", help="how date-times are written, such as '%%d/%%m/%%Y %%H:%%M'")
     add("--in-start-order", action="store_true", help="declare it, for --bound betting")
-    add("--sep", help="a CSV's separator (default: a comma)")
+    add("--sep", help="a CSV's separator, if it is not found")
     add("--decimal", default=".", help="a CSV's decimal mark (default: a point)")
     add("--thousands", help="a CSV's separator of thousands")
-    add("--skip-rows", type=int, default=0, help="lines above the header")
+    add("--skip-rows", type=int, default=0, help="lines above the header, if it is not found")
+    add("--sheet", help="which of a workbook's sheets holds the log")
     add("--encoding", default="utf-8-sig", help="a text file's encoding (default: UTF-8)")
     add("--max-rows", type=int, default=formats.MAX_ROWS, help="the most rows to hold in memory")
     arguments.add_spec(parser)
     arguments.add_env(parser)
 
 
-def read(args: argparse.Namespace, *, may_stream: bool) -> Any:
-    """The log as `Episodes`; as `Shards` if it is a folder that is large or is given workers."""
+def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool) -> Any:
+    """The log as `Episodes`; as `Shards` if it is a folder that is large or is given workers.
+
+    Without `--features`, it has those that the policies read.
+    """
     spec, path = arguments.spec_from(args), _archive.existing(args.log)
     here = Path.cwd()
     arguments.import_packages(args.gym_packages)
     if spec in (None, AUTO) and args.env and not _archive.kind(path):
-        known = of_env(make_env(args.env, **args.env_kwargs or {}), spec)
-        spec = spec if known.automatic else known
+        own = of_env(make_env(args.env, **args.env_kwargs or {}), spec)
+        spec = spec if own.automatic else own
     path = path if Path.cwd() == here else here / path  # an env may change the current folder
     given = {name: getattr(args, name) for name in ReadOptions.__annotations__}
+    known = [name for p in policies if isinstance(p, RowPolicy) for name in p.features]
+    known = [] if _archive.kind(path) else known
+    given["features"] = tuple(name for item in args.features for name in item.split(",")) or tuple(
+        known
+    )
     options = cast(ReadOptions, given | {"columns": dict(map(_role, args.columns)) or None})
     if may_stream and spec is not None and path.is_dir():
         rows = folders.rough_rows(folders.find(path))

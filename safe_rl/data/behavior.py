@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl import _spaces
+from safe_rl import _cells, _spaces
+from safe_rl.data import labelled
 from safe_rl.data.ragged import Ragged
 from safe_rl.policies import point
 from safe_rl.policies.base import Policy
@@ -51,7 +52,15 @@ def readable(policy: Policy, data: Data) -> Data:
     if data.action_space is None or data.clipped != "mass":
         _check_edges(policy.action_space, data)
         _check_masks(policy.action_space, data)
+    if policy.action_labels is not None:
+        data = labelled.renumbered(data, policy.action_labels)
+    if isinstance(policy.observation_space, _cells.Rows):
+        is_named = labelled.has_features(data)
+        return data if is_named else dataclasses.replace(data, observations=labelled.rows_of(data))
     observations, shape = data.observations, policy.observation_space.shape
+    if labelled.has_features(data) and shape is not None:
+        observations = np.column_stack(list(observations.values()))
+        data = dataclasses.replace(data, observations=observations)
     if isinstance(observations, np.ndarray) and shape is not None:
         if observations.dtype.kind == "U":
             raise ValueError(
@@ -143,6 +152,8 @@ def declare(data: Data, behavior: Policy | str) -> Data:
         data = dataclasses.replace(data, clipped="mass")  # the comparison below bears it out
     elif (data.behaviors == tag(behavior)).all() and not behavior._is_custom:
         return data
+    if behavior.action_labels is not None:
+        data = labelled.renumbered(data, behavior.action_labels)
     scored = [(d.log_prob(data.actions[rows]), listed(d)) for rows, d in replay(behavior, data)]
     log_probs = np.concatenate([log_prob for log_prob, _ in scored])
     _check_agreement(behavior, log_probs, data)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from safe_rl import _archive, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
-from safe_rl.data import ranges
+from safe_rl.data import labelled, ranges
 from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
@@ -59,6 +59,8 @@ class Episodes(Ragged, Log["Episodes"]):
         clipped: How actions on an edge of their Box were scored; None if the log does not say.
         conditions: The env's wrappers and arguments, for collected episodes.
         roles: What each named column was taken for, such as "reward" or "signal".
+        action_labels: What the numbers in `actions` stand for, if they were listed.
+        estimated: Whether the probabilities were estimated, so that no result is exact.
         logger: The one policy that is known to have run them, if it is at hand. It is not saved.
 
     Examples:
@@ -238,6 +240,8 @@ class Episodes(Ragged, Log["Episodes"]):
         state |= {"spec": ReturnSpec(**state["spec"]), "assumptions": tuple(state["assumptions"])}
         if state.get("conditions") is not None:
             state["conditions"] = tuple(state["conditions"])
+        if state.get("action_labels") is not None:
+            state["action_labels"] = tuple(state["action_labels"])
         state.setdefault("clipped", None if state["action_space"] is None else "mass")
         return cls(**state).check()
 
@@ -296,7 +300,11 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     first = parts[0]
     if len(parts) == 1:
         return first
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"estimated": any(part.estimated for part in parts)}
+    if all(part.action_labels for part in parts):
+        labels = tuple(dict.fromkeys(x for part in parts for x in part.action_labels or ()))
+        parts = [labelled.renumbered(part, labels) for part in parts]
+        fields["action_labels"] = labels
     for name in _SPACES:
         known = [space for part in parts if (space := getattr(part, name)) is not None]
         if any(space != known[0] for space in known):

@@ -6,15 +6,20 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _archive, identity
+from safe_rl.data.labelled import has_features
 from safe_rl.data.ragged import Ragged
 
 CLIPPED_COLUMN = "clipped_action_scoring"  # holds `Episodes.clipped`, for real-valued actions
+ESTIMATED_COLUMN = "action_prob_is_estimated"
 
 
 def to_frame(data: Ragged) -> pd.DataFrame:
     """The table that `read_episodes` turns back into these episodes, with their identities."""
     labels = data.identities[:, identity.LABEL]
-    if isinstance(data.observations, dict | tuple) or identity.has_repeated_labels(labels):
+    features = data.observations if has_features(data) else {}
+    if (
+        isinstance(data.observations, dict | tuple) and not features
+    ) or identity.has_repeated_labels(labels):
         raise ValueError("nested observations and repeated ids do not fit a table; save a .zip")
     table = {"episode": np.repeat(labels.view(np.int64), data.lengths), "step": data.steps}
 
@@ -26,7 +31,7 @@ def to_frame(data: Ragged) -> pd.DataFrame:
                 {f"{stem}_{i}": x for i, x in enumerate(values.reshape(len(values), -1).T)}
             )
 
-    spread("obs", data.observations)
+    spread("obs", None if features else data.observations)
     spread("action", data.actions)
     spread("reward", data.rewards)
     if data.has_densities:
@@ -39,7 +44,9 @@ def to_frame(data: Ragged) -> pd.DataFrame:
     spread("done", data.steps == np.repeat(data.lengths - 1, data.lengths))
     scoring = {CLIPPED_COLUMN: data.clipped} if data.has_densities and data.clipped else {}
     kept = {name: x if x.ndim == 1 else x.tolist() for name, x in data.columns.items()}
-    return pd.DataFrame(table | scoring | kept)
+    return pd.DataFrame(
+        table | scoring | kept | features | ({ESTIMATED_COLUMN: True} if data.estimated else {})
+    )
 
 
 def is_collected(frame: pd.DataFrame) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from safe_rl import _trees, identity
+from safe_rl._cells import Cell
 from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
@@ -52,6 +53,8 @@ class Ragged:
     clipped: Clipped | None = "mass"
     conditions: tuple[str, ...] | None = None
     roles: dict[str, str] = field(default_factory=dict)
+    action_labels: tuple[Cell, ...] | None = None
+    estimated: bool = False
     logger: Policy | None = None
 
     def __post_init__(self) -> None:

@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _parallel, identity
+from safe_rl._cells import fold
 from safe_rl._types import PathLike
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.data.steps import times
 from safe_rl.data.tables import folders, formats
-from safe_rl.data.tables.dialect import fold
 from safe_rl.data.tables.reader import Reader, ReadOptions
 from safe_rl.returns import ReturnSpec, SpecLike
 

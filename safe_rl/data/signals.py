@@ -9,24 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 
+from safe_rl._cells import Cell, find, fold, matches, number
 from safe_rl.data.ragged import SIGNAL, Ragged
 
 Data = TypeVar("Data", bound=Ragged)
-Cell = str | int | float | bool
-_BEFORE_ACTING = ("obs", "feature", "group", "time")  # the roles that may define a subgroup
+_BEFORE_ACTING = (
+    "obs",
+    "feature",
+    "category",
+    "group",
+    "time",
+)  # the roles that may define a subgroup
 _AFTER_ACTING = re.compile(r"(action|reward|return|done|terminated|truncated)s?(_.*)?")
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-
-def fold(name: object) -> str:
-    """A column's name, whatever its letter case and the spaces or dashes in it."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
-
-
-def find(name: str, names: Iterable[str]) -> str | None:
-    """That name among others, as written or else folded."""
-    names = list(names)
-    return name if name in names else next((x for x in names if fold(x) == fold(name)), None)
 
 
 def checked_names(argument: str, names: Any) -> tuple[str, ...]:
@@ -35,14 +29,6 @@ def checked_names(argument: str, names: Any) -> tuple[str, ...]:
     if not (isinstance(names, Iterable) and all(isinstance(name, str) for name in names)):
         raise ValueError(f"{argument} is {names!r}; pass a list of names")
     return tuple(dict.fromkeys(names))
-
-
-def _number(cell: object) -> float:
-    text = str(cell).strip().lower()
-    try:
-        return _TRUTH[text] if text in _TRUTH else float(text)
-    except ValueError:
-        return np.nan
 
 
 def signal(data: Ragged, name: str) -> np.ndarray:
@@ -60,7 +46,7 @@ def signal(data: Ragged, name: str) -> np.ndarray:
         raise ValueError(f"the signal {name!r} is not one number a step; give it a column of those")
     if cells.dtype.kind not in "biuf":
         seen, codes = np.unique(cells, return_inverse=True)
-        values = np.array([_number(cell) for cell in seen])[codes]
+        values = np.array(list(map(number, seen)), dtype=float)[codes]
     if not (sound := np.isfinite(values)).all():
         row = int(sound.argmin())
         raise ValueError(
@@ -92,11 +78,10 @@ def _first_values(data: Ragged, name: str) -> np.ndarray:
         *_BEFORE_ACTING,
     ):
         raise after_acting(name, "a signal" if role == SIGNAL else f"the {role or fold(name)}")
-    if (key := find(name, data.columns)) is not None:
-        return data.columns[key][starts]
+    for table in (data.observations, data.columns):
+        if isinstance(table, dict) and (key := find(name, table)) is not None:
+            return table[key][starts]
     parts = [key for key, role in data.roles.items() if role == "obs"]
-    if isinstance(data.observations, dict) and observed(name, data.observations):
-        return data.observations[name][starts]
     if isinstance(data.observations, np.ndarray) and (role or observed(name, None)):
         table = data.observations[starts].reshape(len(starts), -1)
         if not role and name == "obs":
@@ -118,13 +103,6 @@ def after_acting(name: str, what: str) -> ValueError:
         f"a subgroup cannot be defined by {name!r}, {what}, which depends on what the policy did; "
         "use values that are fixed before the first action"
     )
-
-
-def matches(cell: object, wanted: Cell) -> bool:
-    """Text equals text as it is written. Otherwise they are compared as numbers."""
-    if isinstance(cell, str) and isinstance(wanted, str):
-        return cell.strip() == wanted.strip()
-    return str(cell) == str(wanted) or _number(cell) == _number(wanted)
 
 
 @dataclass(frozen=True)

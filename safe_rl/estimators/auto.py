@@ -1,4 +1,4 @@
-"""`estimator="auto"`: the choice among NPDIS, IS, the stopped and the budgeted estimator.
+"""`estimator="auto"`: the choice among NPDIS, IS and the estimators that correct the weights.
 
 Nothing here may see the episodes that are tested.
 """
@@ -10,8 +10,10 @@ import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
+from safe_rl.data.labelled import has_features
 from safe_rl.estimators.base import Estimator, Plan
-from safe_rl.estimators.budgeted import Budgeted, for_caps
+from safe_rl.estimators.budgeted import Budgeted, corrections, for_caps
+from safe_rl.estimators.doubly_robust import Modelled, fitted_centres
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.samples import Samples
@@ -22,8 +24,9 @@ from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import weighted_mean
 from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
+from safe_rl.statistics import Statistic
 
-_LEAST_FOR_PILOT, _LEAST_IN_GROUP = 100, 20
+_LEAST_FOR_PILOT, _LEAST_IN_GROUP, _LEAST_FOR_MODEL = 100, 20, 200
 _CLEAR_GAIN = 0.75  # another estimator must cut the predicted loss to this share of the default's
 _NEAR_BEST = 1.1
 
@@ -89,6 +92,7 @@ class Auto(Estimator):
         ):  # only a sum of bounded rewards has anything to show early
             options += contest.stopped()
         options += contest.budgeted() if listed else ()
+        options += contest.modelled() if listed and has_features(contest.trace.data) else ()
         losses = contest.losses(options)
         if losses.min() >= _CLEAR_GAIN * losses[0]:
             return options[0].estimator
@@ -96,7 +100,7 @@ class Auto(Estimator):
 
 
 class Tuned(Auto):
-    """Stands for the stopped or the budgeted estimator, with the cap that `auto` would give it."""
+    """Stands for one family of estimators, with the cap that `auto` would give it."""
 
     def __init__(
         self, kind: type[Estimator], family: Callable[["_Contest"], Iterator[_Option]]
@@ -111,7 +115,7 @@ class Tuned(Auto):
         return trace.log_reach is not None  # which is an error without every action's probability
 
     def _choose(self, contest: "_Contest") -> Estimator:
-        options = list(self._family(contest))
+        options = list(self._family(contest)) or list(contest.budgeted())
         return _near_best(options, contest.losses(options))
 
 
@@ -174,6 +178,16 @@ class _Contest:
                 each = Budgeted(cap, centre)
                 yield _Option(each, each.corrected(self._whole, correction), self._unseen, cap)
 
+    def modelled(self) -> Iterator[_Option]:
+        """Each episode is judged by a model that did not see it."""
+        if self._n < _LEAST_FOR_MODEL:
+            return
+        model, centres = fitted_centres(self.trace.data, self._outcome)
+        found = corrections(self.trace, np.array(self._caps), centres)
+        for cap, correction in zip(self._caps, found, strict=True):
+            each = Modelled(cap, model)
+            yield _Option(each, each.corrected(self._whole, correction), self._unseen, cap)
+
     def losses(self, options: list[_Option]) -> np.ndarray:
         """The bound's distance below the samples' mean, plus the value that is given up.
 
@@ -184,7 +198,9 @@ class _Contest:
         values, counts = summarise(x)
         predict = self._plan.bound.predict_rows or saddlepoint_bound
         bounds = predict(values, counts * self._size / self._n, self._plan.delta)
-        return x.mean(axis=1) - bounds + [option.given_up for option in options]
+        # A limit's outcome lies near its ceiling, where what all give up would hide any difference.
+        shared = self._unseen * isinstance(self._outcome, Statistic)
+        return x.mean(axis=1) - bounds + [option.given_up - shared for option in options]
 
 
 def _stop_chance(trace: Trace) -> Callable[[float], float]:
@@ -205,4 +221,9 @@ def _stop_chance(trace: Trace) -> Callable[[float], float]:
 
 
 AUTO = Auto()
-ESTIMATORS = [AUTO, Tuned(Stopped, _Contest.stopped), Tuned(Budgeted, _Contest.budgeted)]
+ESTIMATORS = [
+    AUTO,
+    Tuned(Stopped, _Contest.stopped),
+    Tuned(Budgeted, _Contest.budgeted),
+    Tuned(Modelled, _Contest.modelled),
+]

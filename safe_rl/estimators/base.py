@@ -119,6 +119,9 @@ class Estimator(ABC):
         """The point estimate in the user's units, with a warning where it cannot be trusted."""
         if self.needs_support and trace.uncovered:
             warnings.warn(f"{UNCOVERED}{self} may err either way", stacklevel=3)
+        return self._estimate(trace, outcome)
+
+    def _estimate(self, trace: Trace, outcome: Outcome) -> float:
         return Quantity(outcome).in_user_units(self.samples(trace, outcome).estimate)
 
     def check_applies(self, spec: ReturnSpec) -> None:

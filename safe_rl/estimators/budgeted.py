@@ -30,26 +30,33 @@ def pieces(
     return mass[:, -1:] / mass, np.cumsum(chances * ratios, axis=1) / mass - taken[:, None]
 
 
-def corrections(trace: Trace, caps: np.ndarray) -> np.ndarray:
+def corrections(trace: Trace, caps: np.ndarray, centres: np.ndarray | None = None) -> np.ndarray:
     """Each episode's correction, shape (caps, episodes). Its mean is 0, and it is below its cap.
 
     It is cap − 1 − R, for a reserve R ≥ 0 that starts at cap − 1. Until some action could take the
     weight past the cap, nothing is truncated and R = cap − w.
+
+    Args:
+        centres: A factor on each step's part of it, which was known before that step's action.
     """
     data, result = trace.data, np.tile(capped(trace.final_log_weights) - 1, (len(caps), 1))
     first = data.offsets[:-1]
-    if trace.log_max_ratios is not None:
+    if trace.log_max_ratios is not None and centres is None:
         risky = np.append(np.flatnonzero(trace.log_reach > np.log(caps.min())), len(data.rewards))
         first = risky[np.searchsorted(risky, first)]
     left = data.offsets[1:] - first
     episodes = np.argsort(-left, kind="stable")[: np.count_nonzero(left > 0)]
     size = np.cumsum(left[episodes]) * trace.width // _BLOCK
     for some in np.split(episodes, np.flatnonzero(np.diff(size)) + 1) if len(episodes) else ():
-        result[:, some] = caps[:, None] - 1 - _reserves(trace, caps, first[some], left[some])
+        result[:, some] = (
+            caps[:, None] - 1 - _reserves(trace, caps, first[some], left[some], centres)
+        )
     return result
 
 
-def _reserves(trace: Trace, caps: np.ndarray, first: np.ndarray, left: np.ndarray) -> np.ndarray:
+def _reserves(
+    trace: Trace, caps: np.ndarray, first: np.ndarray, left: np.ndarray, centres: np.ndarray | None
+) -> np.ndarray:
     """At the ends of episodes that have `left` steps from the rows `first`, the longest first."""
     counts = np.searchsorted(-left, -np.arange(left[0]))  # of the episodes that last past each step
     ends = np.cumsum(counts)
@@ -57,6 +64,7 @@ def _reserves(trace: Trace, caps: np.ndarray, first: np.ndarray, left: np.ndarra
     rows = first[np.arange(ends[-1]) - (ends - counts)[steps]] + steps
     slopes, offsets = pieces(*trace.choices(rows), capped(trace.log_ratios[rows]))
     offsets *= capped(trace.log_weights_before[rows])[:, None]
+    offsets *= 1 if centres is None else centres[rows, None]
     slopes, offsets = (np.ascontiguousarray(x.T)[:, None] for x in (slopes, offsets))
     reserve = np.maximum(caps[:, None] - capped(trace.log_weights_before[first]), 0)
     for count, end in zip(counts.tolist(), ends.tolist(), strict=True):

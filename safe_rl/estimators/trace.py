@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from safe_rl import identity
-from safe_rl.data.behavior import is_own_point, replay, view
+from safe_rl.data.behavior import is_own_point, readable, replay, view
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
-from safe_rl.policies.distributions import Distribution
+from safe_rl.policies.distributions import Distribution, listed
 from safe_rl.policies.view import View
 
 Candidate = Policy | str  # a policy, or the name of a column of its probabilities
@@ -33,6 +33,7 @@ class Trace:
         log_max_ratios: The largest over all actions, where every action's probability is known.
         tables: Blocks of rows with the candidate's log-probability of every action. Where those
             cannot be listed, the log-ratios of the action taken and of fresh draws beside it.
+        own_tables: The candidate's tables, where the log has none to hold them against.
         memo: What estimators have worked out from the weights alone.
     """
 
@@ -40,6 +41,7 @@ class Trace:
     log_ratios: np.ndarray
     log_max_ratios: np.ndarray | None = None
     tables: Sequence[np.ndarray] = ()
+    own_tables: Sequence[np.ndarray] = ()
     memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def of(self, episodes: np.ndarray) -> "Trace":
@@ -55,6 +57,13 @@ class Trace:
         if not self.tables:
             raise ValueError(_UNLISTED.format("budgeted"))
         return self.tables[0] if len(self.tables) == 1 else np.concatenate(self.tables)
+
+    @cached_property
+    def listed(self) -> np.ndarray | None:
+        """The candidate's log-probability of every action, if that is known."""
+        if self.tables and self.log_max_ratios is not None:
+            return self.table
+        return np.concatenate(self.own_tables) if self.own_tables else None
 
     @property
     def width(self) -> int:
@@ -162,8 +171,10 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
     if isinstance(candidate, str):
         result = _from_columns(candidate, data)
     else:
+        if candidate.action_labels is not None:
+            data = readable(candidate, data)
         taken, largest = np.empty(len(data.rewards)), np.empty(len(data.rewards))
-        kept, logger = [], data.logger if tables else None
+        kept, own, logger = [], [], data.logger if tables else None
         rng = logger and np.random.default_rng(identity.digest(data.identities))
         for rows, distribution in replay(candidate, data):
             taken[rows], block, table = ratios(distribution, data, rows)
@@ -172,8 +183,10 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
             elif logger and rng:
                 others = _drawn(distribution, logger, view(logger, data, rows), rng)
                 table = [np.column_stack([taken[rows], *others])]
+            elif tables and (alone := listed(distribution)) is not None:
+                own.append(alone)
             kept += table * tables
-        result = Trace(data, taken, None if block is None else largest, kept)
+        result = Trace(data, taken, None if block is None else largest, kept, own)
     if not result.log_ratios.max() < np.inf:
         raise ValueError("the candidate gives a NaN or infinite probability; check its weights")
     return result

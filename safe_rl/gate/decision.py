@@ -31,7 +31,7 @@ _CAUSES = {
 # The keys of the stored form, which outlive any renaming of a field.
 _KEYS = (
     *("passed", "rho_minus", "threshold", "reason", "delta_spent", "candidate", "data"),
-    *("episodes_needed", "weight", "own_lower", "remedy", "certifies_nothing"),
+    *("episodes_needed", "weight", "own_lower", "remedy", "certifies_nothing", "choice"),
 )
 
 
@@ -59,6 +59,7 @@ class Decision:
         remedy: What else might help after a refusal.
         checks: One for each constraint, the return's first.
         certifies_nothing: Whether it passed a threshold at or below the least value possible.
+        choice: From `select`, the index of the candidate that it concerns.
 
     Examples:
         >>> import safe_rl as srl
@@ -84,6 +85,7 @@ class Decision:
     remedy: str = ""
     checks: tuple[Check, ...] = ()
     certifies_nothing: bool = False
+    choice: int | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -139,6 +141,9 @@ class Decision:
             return f"NOT TESTED: {self.bound.notes[0]}"
         goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
         share = "" if self.weight is None else f" The candidate's weight is {self.weight:g}."
+        if self.choice is not None:
+            name = f", {self.policy!r}" * isinstance(self.policy, str)
+            share = f" That is candidate number {self.choice + 1}{name}."
         if self._lists_checks:
             wrong = [
                 c for c in self.checks if not c.passed and self.deployed == (c.reason == CLOSER)

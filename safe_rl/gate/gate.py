@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from safe_rl import _checks, identity
 from safe_rl import constraints as limits
+from safe_rl._cells import find
 from safe_rl._types import PathLike
 from safe_rl.constraints import Constraint, ConstraintsLike, Demand
 from safe_rl.data.behavior import declare, tag
 from safe_rl.data.log import Log, as_log
-from safe_rl.data.signals import after_acting, find
+from safe_rl.data.signals import after_acting
 from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
@@ -23,7 +25,7 @@ from safe_rl.gate import check, looks
 from safe_rl.gate.budget import Budget, Memory
 from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
 from safe_rl.gate.decision import Decision
-from safe_rl.gate.ladder import Rung, Tested, Tuning
+from safe_rl.gate.ladder import Rung, Tested, Tuning, chosen, climbed
 from safe_rl.gate.record import Record, Taken
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
@@ -189,6 +191,32 @@ class SafetyGate:
         rungs = [Rung(policy)]
         return self.examine(rungs, data, incumbent=incumbent, reuse=reuse, n_jobs=n_jobs)[0]
 
+    def select(
+        self,
+        candidates: Sequence[PolicyLike],
+        data: Log,
+        *,
+        incumbent: PolicyLike | None = None,
+        reuse: bool = False,
+        n_jobs: int | None = None,
+    ) -> Decision:
+        """Choose among several candidates, all fixed without looking at `data`, for one δ.
+
+        Each of k is tested at δ/k. Of those that pass, the one with the highest bound on its return
+        is the decision's `policy`. A refusal concerns the one that came closest.
+
+        Args:
+            candidates: Each as in `test`.
+            data: As in `test`.
+            incumbent: As in `test`.
+            reuse: As in `test`.
+            n_jobs: As in `test`.
+        """
+        if isinstance(candidates, str | Mapping) or not isinstance(candidates, Iterable):
+            raise ValueError("select takes a list of candidates; for a single one, use test")
+        rungs, how = list(map(Rung, candidates)), {"reuse": reuse, "n_jobs": n_jobs, "select": True}
+        return self.examine(rungs, data, incumbent=incumbent, **how)[0]  # type: ignore[arg-type]
+
     def examine(
         self,
         rungs: Sequence[Rung],
@@ -199,6 +227,7 @@ class SafetyGate:
         caveats: tuple[str, ...] = (),
         n_jobs: int | None = None,
         mark: bool = False,
+        select: bool = False,
     ) -> tuple[Decision, Evidence]:
         """Test rungs in an order fixed beforehand, up to the first failure, and keep the last pass.
 
@@ -212,6 +241,7 @@ class SafetyGate:
             caveats: Reasons why the decision is only approximate.
             n_jobs: As in `test`.
             mark: Mark the policy that passes as depending on these episodes, which picked it.
+            select: Choose among them as `select` does, in place of climbing.
 
         Returns:
             The decision, and the evidence on the return that it rests on.
@@ -223,7 +253,8 @@ class SafetyGate:
         self._check_reachable(data.spec)
         with self._budget.transaction():
             memory, delta = self._budget.memory, self.next_delta
-            found = self._gather(rungs[0], data, delta, n_jobs)
+            ways = len(rungs) if select else 1
+            found = self._gather(rungs[0], data, delta / ways, n_jobs)
             episodes, settings = found[0].log.identities, (self.delta, self.budget)
             key = looks.key(rungs[0].policy, found, settings) if len(rungs) == 1 else None
             look = looks.earlier(key, found, memory)
@@ -231,14 +262,13 @@ class SafetyGate:
             others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
             caveats += _admit(rungs, found[0], others, _checks.flag("reuse", reuse))
 
-            kept = Tested(rungs[0], self._demands, found, delta, caveats)
-            for rung in rungs[1:] if kept.cleared else ():
-                evidence = self._gather(rung, data, delta, n_jobs)
-                if not (higher := Tested(rung, self._demands, evidence, delta, caveats)).cleared:
-                    break
-                kept = higher
-
-            details = kept.explained(len(rungs), (looks.NOTE,) * (look is not None))
+            rest = (self._gather(rung, data, delta / ways, n_jobs) for rung in rungs[1:])
+            tested = (
+                Tested(rung, self._demands, evidence, delta / ways, caveats)
+                for rung, evidence in zip(rungs, itertools.chain([found], rest), strict=True)
+            )
+            notes = (looks.NOTE,) * (look is not None)
+            kept, details = chosen(tested, ways) if ways > 1 else climbed(tested, len(rungs), notes)
             policy = kept.rung.policy
             if mark and isinstance(policy, Policy):
                 policy = policy.fitted((episodes,))

@@ -1,7 +1,7 @@
 """The candidates of one test, what the episodes show of each, and the reasons for a verdict."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ _LADDER = (
     "Several steps were tested in a fixed order. That certifies the threshold for the last one "
     "that passed, not that step's own bound at δ."
 )
+_CHOSEN = "There were {0} candidates, each tested at δ/{0}, so the confidence covers the choice."
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ class Tested:
         """Whether every bound reached its floor."""
         return all(check.reason in (PASSED, CLOSER) for check in self._checks(self._bounds))
 
+    @property
+    def merit(self) -> tuple[int, float]:
+        """Orders candidates by the checks that they pass, and then by the return's bound."""
+        return sum(check.passed for check in self._checks(self._bounds)), self._bounds[0].lower
+
     def explained(self, rungs: int, notes: tuple[str, ...] = ()) -> dict[str, Any]:
         """The fields of the decision, if a test of that many rungs ends with this one."""
         evidence, bounds = self.found[0], self._bounds
@@ -99,3 +105,26 @@ class Tested:
                 del why["remedy"]
                 checks[at] = dataclasses.replace(check, **why)
         return details | {"checks": tuple(checks)}
+
+
+def climbed(
+    tested: Iterator[Tested], rungs: int, notes: tuple[str, ...]
+) -> tuple[Tested, dict[str, Any]]:
+    """The last rung before the first failure, or else the first; and its decision's fields."""
+    kept = next(tested)
+    for higher in tested if kept.cleared else ():
+        if not higher.cleared:
+            break
+        kept = higher
+    return kept, kept.explained(rungs, notes)
+
+
+def chosen(tested: Iterator[Tested], ways: int) -> tuple[Tested, dict[str, Any]]:
+    """The best candidate. Each had its share of δ, so the chosen one's bounds hold at the whole."""
+    place, kept = max(enumerate(tested), key=lambda pair: pair[1].merit)
+    details = kept.explained(1, (_CHOSEN.format(ways),))
+    details["checks"] = tuple(
+        dataclasses.replace(check, bound=dataclasses.replace(check.bound, delta=kept.delta * ways))
+        for check in details["checks"]
+    )
+    return kept, details | {"choice": place}

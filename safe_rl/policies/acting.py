@@ -11,7 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from safe_rl import _spaces, _trees
+from safe_rl import _cells, _spaces, _trees
+from safe_rl._cells import Cell
 from safe_rl._trees import Batch, Tree
 from safe_rl._types import Observation, RngLike
 from safe_rl.policies.distributions import Distribution
@@ -33,7 +34,7 @@ class Step:
     """What `Policy.act` returns.
 
     Args:
-        action: The action, or one for each observation of a batch.
+        action: The action, or one for each observation of a batch; its label, if it has one.
         log_prob: The log-probability to log with it.
         state: What to pass to the next `act` of the episode; None for a policy without memory.
 
@@ -43,7 +44,7 @@ class Step:
         Step(action=1, log_prob=0.0, state=None)
     """
 
-    action: int | np.ndarray
+    action: Cell | np.ndarray
     log_prob: float | np.ndarray
     state: View | None = None
 
@@ -54,6 +55,7 @@ class Actor:
     memory: int = 1
     needs_masks: bool = False
     deterministic: bool = False
+    action_labels: tuple[Cell, ...] | None = None
     _recurrent: tuple[Any, ...] = ()  # the recurrent networks that it holds
     _open_ended: bool = False  # its Discrete spaces were read off a log, and may be too small
 
@@ -98,7 +100,7 @@ class Actor:
                 episodes in order.
         """
         batch, _ = _spaces.batched(self.observation_space, observations)
-        n, taken = len(View(batch)), np.asarray(actions)
+        n, taken = len(View(batch)), self._numbered(np.asarray(actions))
         if n == 1:
             taken = taken.reshape(1, -1)
         if taken.shape[:1] != (n,):
@@ -135,8 +137,10 @@ class Actor:
         actions = self._draw(distribution, view, rng)
         log_prob, state = distribution.log_prob(actions), view if self._has_state else None
         if was_batch:
-            return Step(actions, log_prob, state)
-        return Step(actions[0] if actions.ndim > 1 else int(actions[0]), float(log_prob[0]), state)
+            return Step(self._labelled(actions), log_prob, state)
+        action = actions[0] if actions.ndim > 1 else int(actions[0])
+        action = action if self.action_labels is None else self.action_labels[action]
+        return Step(action, float(log_prob[0]), state)
 
     def predict(
         self,
@@ -166,7 +170,7 @@ class Actor:
                 stacklevel=2,
             )
         view, was_batch = self._view(observation, state, episode_start, action_masks)
-        actions = self._draw(self.at(view), view, rng)
+        actions = self._labelled(self._draw(self.at(view), view, rng))
         return actions if was_batch else actions[0], view if self._has_state else None
 
     def row_blocks(self, observations: Batch) -> list[slice]:
@@ -208,6 +212,21 @@ class Actor:
             f"the policy's {kind} space is {_spaces.one_line(ours)}, which does not fit "
             f"{_spaces.one_line(theirs)}; use a policy built for this env"
         )
+
+    def _labelled(self, actions: np.ndarray) -> np.ndarray:
+        labels = self.action_labels
+        if labels is None:
+            return actions
+        return np.array(labels, dtype=object if len(set(map(type, labels))) > 1 else None)[actions]
+
+    def _numbered(self, actions: np.ndarray) -> np.ndarray:
+        if self.action_labels is None:
+            return actions
+        seen, codes = _cells.distinct(actions.ravel())
+        places = _cells.places(seen, self.action_labels)
+        if -1 in places:
+            raise ValueError(f"{seen[places.index(-1)]!r} is not among {list(self.action_labels)}")
+        return np.array(places)[codes]
 
     def _observes(self, space: spaces.Space) -> bool:
         def channels_last(shape: Any) -> Any:

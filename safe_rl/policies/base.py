@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from safe_rl import _archive, _spaces, _trees, identity
+from safe_rl import _archive, _cells, _spaces, _trees, identity
 from safe_rl._types import CustomObjects, PathLike, SB3Model
 from safe_rl.policies import point, probes
 from safe_rl.policies.acting import Actor
@@ -33,6 +33,7 @@ class Policy(Actor):
         memory: How many of the latest observations it reads.
         needs_masks: Whether it must be told which actions are allowed.
         deterministic: Whether it is known always to take one action in a given situation.
+        action_labels: What `act` gives for each action, if not its number.
         fitted_on: The episodes that it is known to depend on, which a gate will not test it on.
         env_recipe: For a policy from an rl-zoo run, how that run built its env.
 
@@ -55,6 +56,10 @@ class Policy(Actor):
     def _built_from(self, *parts: "Policy") -> None:
         if any(part._is_a_point for part in parts):
             raise ValueError(point.REFUSAL)
+        if len({part.action_labels for part in parts}) > 1:
+            raise ValueError("these policies differ in their action labels or in their order")
+        if parts[0].action_labels is not None:
+            vars(self)["action_labels"] = parts[0].action_labels
         networks = {n.fingerprint: n for part in parts for n in part._recurrent}
         self._recurrent = tuple(networks.values())
         self.memory = max(part.memory for part in parts)
@@ -123,6 +128,10 @@ class Policy(Actor):
 
     @cached_property
     def _probe(self) -> np.ndarray:
+        if isinstance(
+            self.observation_space, _cells.Rows
+        ):  # a user's model may refuse made-up rows
+            return np.zeros(32)
         return _trees.frozen(probes.probe(self, whole=False))
 
     def _state(self) -> dict[str, Any]:

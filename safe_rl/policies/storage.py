@@ -15,11 +15,23 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
 from safe_rl.policies.masks import Masked
 from safe_rl.policies.mixture import Mixture, Shifted
+from safe_rl.policies.rows.function import FunctionPolicy
+from safe_rl.policies.rows.policy import RowPolicy
 from safe_rl.policies.tabular import TabularPolicy
 
 _CLASSES: dict[str, type[Policy]] = {
     kind.__name__: kind
-    for kind in (TabularPolicy, LinearPolicy, MlpPolicy, AdjustedPolicy, Mixture, Shifted, Masked)
+    for kind in (
+        TabularPolicy,
+        LinearPolicy,
+        MlpPolicy,
+        AdjustedPolicy,
+        Mixture,
+        Shifted,
+        Masked,
+        RowPolicy,
+        FunctionPolicy,
+    )
 }
 _NETWORKS = {"SB3Policy": "policy", "RecurrentPolicy": "recurrent"}  # and their modules
 
@@ -30,7 +42,8 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
     Args:
         path: The file. `.zip` may be left out.
         custom_objects: Your own classes by name: a Policy subclass (or an instance of it), a
-            features extractor, an SB3 policy class or an env wrapper.
+            features extractor, an SB3 policy class or an env wrapper. Under any name, a policy
+            of `from_function`.
 
     Examples:
         >>> import safe_rl as srl

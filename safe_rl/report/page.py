@@ -17,7 +17,7 @@ from safe_rl.evaluation import curve
 from safe_rl.evidence import Evidence
 from safe_rl.gate import Decision
 from safe_rl.gate.sequential import Runs
-from safe_rl.report import plots
+from safe_rl.report import columns, estimates, plots
 
 
 def write_report(
@@ -61,8 +61,12 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
         "weights": plots.weights(evidence),
         "band": plots.band(return_band(evidence.candidate, evidence.data, decision.bound.delta)),
     }
+    if evidence.overlap is not None:
+        figures["overlap"] = plots.propensities(evidence.data.first().log_probs)
     return figures, {
         "ran": False,
+        "estimates": estimates.side_by_side(evidence),
+        "columns": columns.as_read(evidence.data.first(), decision, evidence.candidate),
         "spec": spec,
         "observed": {"in the log": returns.mean()},
         "may_look_again": evidence.method.bound.anytime,

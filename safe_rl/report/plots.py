@@ -133,6 +133,13 @@ def band(found: Band) -> Figure:
     return figure
 
 
+def propensities(log_probs: np.ndarray) -> Figure:
+    """A histogram of the estimated chances of the logged actions."""
+    figure, axes = _axes("Estimated chance of the action that was logged", "Steps")
+    axes.stairs(*np.histogram(np.exp(log_probs), np.linspace(0, 1, 51)), fill=True, color=BLUE)
+    return figure
+
+
 def weights(evidence: Evidence) -> Figure:
     """A histogram of the episodes' importance weights, by their power of ten."""
     figure, axes = _axes("Importance weight (the first bar holds all smaller ones)", "Episodes")

@@ -8,10 +8,13 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_rl import _parallel
+from safe_rl._cells import Rows
 from safe_rl.data.behavior import readable
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
+from safe_rl.policies.masks import masked
 from safe_rl.policies.parametric import Parametric, searchable
+from safe_rl.search import rows
 from safe_rl.search.goal import Goal, Proposal
 
 
@@ -71,6 +74,10 @@ class Search(ABC):
         """Candidates to replace `policy`, in the order in which to test them."""
 
 
+def _reads_rows(policy: Policy) -> bool:
+    return isinstance(policy.observation_space, Rows)
+
+
 class Nearby(Search):
     """A search over the parameters of the policy, or of a correction to it."""
 
@@ -86,11 +93,13 @@ class Nearby(Search):
         self.climbs, self.after_a_pass = climbs, after_a_pass
 
     def start_for(self, policy: Policy, log: Episodes) -> Policy:
-        return policy if log.masks is None else searchable(policy, masked=True)
+        if log.masks is None:
+            return policy
+        return masked(policy) if _reads_rows(policy) else searchable(policy, masked=True)
 
     @_parallel.one_thread()
     def propose(
         self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
     ) -> Proposal:
-        start = searchable(policy)
+        start = rows.movable(policy, train, goal) if _reads_rows(policy) else searchable(policy)
         return self._find(start, readable(start, train), goal, np.random.default_rng(seed), n_jobs)

@@ -24,7 +24,7 @@ from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes
-from safe_rl.search.forecast import Forecast, forecast
+from safe_rl.search.forecast import Forecast, for_limit, forecast
 from safe_rl.search.goal import EXPLORE, Goal, Proposal
 
 GENERATIONS = 10
@@ -60,9 +60,8 @@ class Objective:
     def trace(self, step: np.ndarray, mixing: float, *, full: bool = True) -> Trace:
         """The mixed policy's trace; without `full`, too little of it for the stopped estimator."""
         mixed, data = blend(self._start, self._near.at(step), mixing), self.data
-        if full:  # levelled weights flatter the budgeted estimator, so `auto` is not offered it
-            taken, largest, tables = ratios(mixed, data)
-            return Trace(data, taken, largest, tables * self.goal.asked.needs_tables)
+        if full:
+            return Trace(data, *ratios(mixed, data))
         return Trace(data, mixed.log_prob(data.actions) - data.log_probs)
 
     def __call__(self, step: np.ndarray, mixing: float, like: Point | None = None) -> Point:
@@ -98,12 +97,15 @@ class Objective:
 
 def assess(step: np.ndarray, scored: Trace, goal: Goal, like: Point | None = None) -> Point:
     """The prospects of a step with that trace. While a limit is eased, gain means nearing it."""
-    goals = (goal, *goal.limits)
-    estimators = like.estimators if like else tuple(each.estimator(scored) for each in goals)
-    first, *others = (
-        forecast(each.within(scored), estimator, each)
-        for each, estimator in zip(goals, estimators, strict=True)
+    # Levelled weights flatter the budgeted estimator, so `auto` is not offered it for the return.
+    plain = scored if goal.asked.needs_tables else dataclasses.replace(scored, tables=())
+    estimators = (
+        like.estimators
+        if like
+        else (goal.estimator(plain), *(x.estimator(scored) for x in goal.limits))
     )
+    first = forecast(plain, estimators[0], goal)
+    others = [for_limit(scored, *pair) for pair in zip(estimators[1:], goal.limits, strict=True)]
     gains = [x.gain for x, limit in zip(others, goal.limits, strict=True) if limit.eased]
     gain = min(gains, default=first.gain)
     return Point(step, estimators, dataclasses.replace(first, gain=gain, limits=tuple(others)))

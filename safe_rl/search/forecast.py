@@ -119,3 +119,15 @@ def forecast(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
     value, needed = samples.steady, goal.threshold + _OPTIMISM * doubt
     lower -= max(float(samples.values.mean()) - value, 0)
     return Forecast(value - needed, lower - needed, float(np.hypot(noise, doubt)), count)
+
+
+def for_limit(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
+    """The same against a constraint. Its error is capped, or noise would pass for a chance."""
+    samples = goal.samples(goal.within(trace), estimator if estimator.exact else WIS)
+    if (count := support(samples.log_weights)) < _LEAST_SUPPORT:
+        return Forecast(-np.inf, -np.inf, 1.0, count)
+    lower, noise = _predicted(samples, goal)
+    doubt = standard_error(samples.log_weights, samples.outcomes, count)
+    gain = samples.steady - goal.threshold - _OPTIMISM * doubt
+    slack = gain - (float(samples.values.mean()) - lower)
+    return Forecast(gain, slack, min(float(np.hypot(noise, doubt)), goal.room / 2), count)

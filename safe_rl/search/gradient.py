@@ -9,15 +9,16 @@ from scipy import sparse
 
 from safe_rl.data import behavior
 from safe_rl.data.episodes import Episodes
-from safe_rl.estimators.trace import Trace, ratios
+from safe_rl.estimators.trace import Trace, capped, ratios
 from safe_rl.policies import network
 from safe_rl.policies.layered import Parametric
-from safe_rl.search import critic, ladder, tradeoff
+from safe_rl.search import critic, ladder, tables, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes, pieces
 from safe_rl.search.goal import Goal, Proposal
 
 # A step of 1 gives episodes' log-weights a standard deviation of about 1.
-_STEPS = [0.125 * 2 ** (rung / 2) for rung in range(11)]
+_STEPS = [0.125 * 2 ** (rung / 2) for rung in range(15)]
+_USUAL_STEPS = 11  # where episodes have several steps, longer ones would leave no weight
 _FOLDS = 4
 _LARGEST_RATIO = 2.0
 _TRUST = 0.2  # in what a gradient does to the episodes that fitted it, beside the held-out ones
@@ -31,13 +32,24 @@ def search(policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Gener
     alike = np.isin(train.behaviors, goal.behaviors)
     if alike.sum() < 2:
         alike[:] = True
+    steps = _STEPS[: _USUAL_STEPS if train.lengths.mean() >= 2 else None]
     slopes = _Gradients(policy, train, alike, goal, rng)
-    forecast = _forecaster(policy, train if alike.all() else train[alike], slopes, alike)
+    forecast = _forecaster(policy, train if alike.all() else train[alike], slopes, alike, steps)
 
     def build(step: float) -> Parametric:
         return policy.moved(slopes.amounts(step) @ slopes.whole)
 
-    return ladder.lay(_STEPS, forecast, build, goal, climbing=True)
+    if (errors := slopes.errors) is None:
+        return ladder.lay(steps, forecast, build, goal, climbing=True)
+    start = forecast(0)
+    standing = goal.value(start)
+
+    def value(scored: Trace) -> float:
+        """To first order. A small gain would be lost in the noise of whole episodes' weights."""
+        changes = capped(scored.log_ratios) - capped(start.log_ratios)
+        return standing + float(changes @ errors) / len(scored.data)
+
+    return ladder.lay(steps, forecast, build, goal, climbing=True, value_of=value)
 
 
 class _Gradients:
@@ -49,6 +61,7 @@ class _Gradients:
         whole: From all the episodes, one a row.
         by_fold: The same from all but each fold.
         folds: Each episode's.
+        errors: For a large table, the normalised temporal differences of the steps that are alike.
     """
 
     def __init__(
@@ -70,13 +83,25 @@ class _Gradients:
         ratio, fisher = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO))), Fisher(slopes)
         goals = [goal, *goal.limits]
         logs = [tradeoff.as_rewards(each, train) for each in goals] if goal.limits else [train]
-        advantages = np.array([critic.advantages(_stacked(inputs), x, ratio, rng) for x in logs])
+        features = _stacked(inputs)
+        states = tables.states_of(policy, features, train)
+        if states is None:
+            advantages = np.array([critic.advantages(features, x, ratio, rng) for x in logs])
+            uphill: Any = fisher.natural_gradient
+        else:
+            advantages = np.array([tables.errors(states, x, ratio) for x in logs])
+            pairs = states * policy.layers[0].shape[1] + train.actions.astype(int)
+            uphill = functools.partial(tables.tilt, pairs, policy.n_parameters)
+        unit = 1 if goal.limits else train.spec.span
+        self.errors = (
+            None if states is None else advantages[0][np.repeat(alike, train.lengths)] / unit
+        )
         self.folds = rng.permutation(len(train)) % _FOLDS
         typical = ratio * np.repeat(alike, train.lengths) / alike.sum()
 
         def directions(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """With what each does to every step's log-probability."""
-            steps = np.array([fisher.natural_gradient(each, weights) for each in advantages])
+            steps = np.array([uphill(each, weights) for each in advantages])
             changes = np.array([fisher.times(step) for step in steps])
             spreads = np.sqrt(changes**2 @ typical)[:, None]
             spreads[spreads == 0] = 1
@@ -116,7 +141,7 @@ def _stacked(inputs: list[Any]) -> Any:
 
 
 def _forecaster(
-    policy: Parametric, data: Episodes, slopes: _Gradients, alike: np.ndarray
+    policy: Parametric, data: Episodes, slopes: _Gradients, alike: np.ndarray, sizes: list[float]
 ) -> Callable[[float], Trace]:
     """The trace of a step, with each episode moved along the direction that did not see it."""
     cuts, folds = pieces(policy, data), np.repeat(slopes.folds[alike], data.lengths)
@@ -141,7 +166,7 @@ def _forecaster(
     if len(cuts) == 1:
         whole = line(slice(None))
         return lambda step: Trace(data, *whole(step))
-    steps, traces = [0.0, *_STEPS], {}  # all at once, so that no piece's table need be kept
+    steps, traces = [0.0, *sizes], {}  # all at once, so that no piece's table need be kept
     for step, *found in zip(steps, *(columns(rows, steps) for rows in cuts), strict=True):
         taken, largest = zip(*found, strict=True)
         listed = None if largest[0] is None else np.concatenate(largest)

@@ -7,12 +7,15 @@ from gymnasium import spaces
 
 from safe_rl.data.behavior import readable
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.labelled import has_features
 from safe_rl.policies import LinearPolicy, MlpPolicy, TabularPolicy
 from safe_rl.policies.parametric import Parametric, searchable
+from safe_rl.search import rows as by_rows
+from safe_rl.search import tables
 from safe_rl.search.fisher import Fisher, Slopes, pieces
 
 NAMED = {"TabularPolicy": TabularPolicy, "LinearPolicy": LinearPolicy, "MlpPolicy": MlpPolicy}
-_ROUNDS = 12
+_ROUNDS, _HIDDEN = 12, 32
 _SCALES = (0.1, 0.3, 1)
 _MOST_STATES = 10_000  # greater whole numbers are quantities, unless a table is asked for
 _MOST_IN_A_TABLE, _MOST_ACTIONS, _MOST_PAIRS = 1_000_000, 100_000, 100_000_000
@@ -26,8 +29,10 @@ def imitate(name: str, train: Episodes) -> Parametric:
     It is fitted to the logged actions by maximum likelihood. With few steps for each parameter
     that would learn their noise, so it is then fitted to their log-probabilities by least squares.
     """
-    policy = searchable(_uninformed(name, train), masked=train.masks is not None)
+    policy = searchable(_uninformed(NAMED[name], train), masked=train.masks is not None)
     train = readable(policy, train)
+    if NAMED[name] is TabularPolicy and (table := tables.copied(policy, train)) is not None:
+        return table
     ones, cuts = np.ones(len(train.rewards)), pieces(policy, train)
     scarce = policy.n_parameters * _STEPS_A_PARAMETER > len(ones)
 
@@ -60,12 +65,15 @@ def imitate(name: str, train: Episodes) -> Parametric:
     return policy
 
 
-def _uninformed(name: str, train: Episodes) -> Parametric:
+def _uninformed(kind: Any, train: Episodes) -> Parametric:
     """For the log's spaces. A table's are read off these episodes, and so are left open-ended."""
+    if has_features(train):
+        hidden = _HIDDEN * (kind is MlpPolicy)
+        return by_rows.uninformed(train, table=kind is TabularPolicy, hidden=hidden)
     options: dict[str, Any] = {}
     observations, actions = train.observation_space, train.action_space
     if actions is None:
-        most = _MOST_IN_A_TABLE if NAMED[name] is TabularPolicy else _MOST_STATES
+        most = _MOST_IN_A_TABLE if kind is TabularPolicy else _MOST_STATES
         observations, actions = _observed(train.observations, most), _chosen(train)
         options["open_ended"] = True
         if spaces.flatdim(observations) * spaces.flatdim(actions) > _MOST_PAIRS:
@@ -73,17 +81,17 @@ def _uninformed(name: str, train: Episodes) -> Parametric:
                 f"the log's observations and actions, {observations} and {actions}, make over "
                 f"{_MOST_PAIRS:,} pairs; number them from 0 without gaps, or pass a policy"
             )
-    if isinstance(observations, spaces.Box) and NAMED[name] is not TabularPolicy:
+    if isinstance(observations, spaces.Box) and kind is not TabularPolicy:
         seen = train.observations.reshape(-1, *observations.shape)
         options |= {"input_range": (seen.min(axis=0), seen.max(axis=0)), "fourier_order": 0}
-    return NAMED[name](observations, actions, **options)
+    return kind(observations, actions, **options)
 
 
 def _observed(observations: Any, most: int) -> spaces.Space:
     if not isinstance(observations, np.ndarray) or observations.dtype.kind not in "biuf":
         raise ValueError(
             "building a policy from a log needs numeric obs columns; map them with columns, "
-            "or pass a policy"
+            "name columns of any kind in features, or pass a policy"
         )
     if observations.ndim == 1 and _numbered(observations, most):
         return spaces.Discrete(int(observations.max()) + 1)

@@ -48,19 +48,22 @@ def lay(
     goal: Goal,
     *,
     climbing: bool,
+    value_of: Callable[[Trace], float] | None = None,
 ) -> Proposal:
     """From the step likeliest to pass, upwards.
 
     Args:
         forecast: The trace of a step's policy on training episodes.
         climbing: Keep only steps that are each predicted to improve on the one before.
+        value_of: Estimates a step's value, in place of the goal's own way.
     """
     found: list[list[_Forecast]] = []  # for each step, the return's and then each limit's
     tunings, climbing = [], climbing and not goal.recovering
-    standing = goal.value(forecast(0)) if climbing else -np.inf
+    value_of = value_of or goal.value
+    standing = value_of(forecast(0)) if climbing else -np.inf
     for step in steps:
         scored = forecast(step)
-        value = goal.value(scored)
+        value = value_of(scored)
         if climbing and found and value <= max(standing, found[-1][0].value):
             break
         others = [_Forecast.of(limit, scored) for limit in goal.limits]

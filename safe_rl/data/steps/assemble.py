@@ -11,7 +11,7 @@ from safe_rl import _checks, _trees
 from safe_rl.data import ranges, signals
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
-from safe_rl.data.steps import actions, order, probabilities, times
+from safe_rl.data.steps import actions, order, probabilities, propensities, times
 from safe_rl.data.steps.cells import Steps, as_arrays
 from safe_rl.data.steps.identities import identify
 from safe_rl.policies.base import Policy
@@ -45,12 +45,15 @@ class Declared:
     time_format: str | None = None
     finds_time: bool = True
     signals: tuple[str, ...] = ()
+    propensities: str | None = None
 
     def __post_init__(self) -> None:
         if self.spec != AUTO and not isinstance(self.spec, ReturnSpec):
             raise ValueError(
                 "pass spec=ReturnSpec(horizon=..., reward_range=(low, high)) or 'auto'"
             )
+        if self.propensities is not None:
+            _checks.choice("propensities", self.propensities, ["estimate"])
         if self.clipped is not None:
             _checks.choice("clipped", self.clipped, get_args(Clipped))
 
@@ -62,11 +65,13 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     others = {str(name): as_arrays(values) for name, values in steps.others.items()}
     _check_lengths(roles | arrays | others)
     rewards, taken = steps.numbers("reward"), arrays.get("action")
+    costs = "cost" in steps.reading.values()
+    rewards = 0.0 - rewards if costs else rewards
     for role, tree in arrays.items():
         for leaf in _trees.leaves(tree):
             if leaf.dtype.kind == "f":
                 steps.refuse(role, ~np.isfinite(leaf), "is missing or not finite; fix the log")
-    chances = _probabilities(steps, taken, declared)
+    chances = _probabilities(steps, taken, declared, len(rewards))
     masks = actions.masks(steps, taken)
     rows = _arrange(steps, others, declared, len(rewards))
     longest = int(np.diff(rows.offsets).max())
@@ -83,7 +88,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     steps.refuse(
         "reward",
         outside(rewards, low, high),
-        f"is outside the declared range [{low:g}, {high:g}]; fix it, or widen reward_range",
+        f"is outside the declared range [{low:g}, {high:g}]; fix it, or widen reward_range"
+        + ", which is that of minus the cost" * costs,
         kept,
     )
     numbers = kept if steps.row_numbers is None else np.asarray(steps.row_numbers)[kept]
@@ -92,11 +98,12 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         _UNCHECKED_REUSE: "episode" not in roles,
         _UNCHECKED_ROWS: "episode" not in roles and given == AUTO,
         _UNCHECKED_ORDER: rows.assumed,
+        f"A reward is minus the column {steps.names.get('reward')!r}, so more is better.": costs,
     } | {text: declared.clipped == name for name, text in _CLIPPED.items()}
     data = kind(
         spec=spec,
         offsets=np.append(0, np.cumsum(lengths)),
-        observations=_trees.take(arrays.get("obs"), kept),
+        observations=_trees.take(steps.features or arrays.get("obs"), kept),
         actions=_trees.take(taken, kept),
         rewards=rewards,
         log_probs=chances.log_probs[kept],
@@ -114,7 +121,10 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         assumptions=tuple(text for text, applies in unchecked.items() if applies),
         clipped=declared.clipped,
         roles=steps.reading,
+        action_labels=steps.labels,
     ).check()
+    if declared.propensities:
+        data = propensities.estimated(data)
     data = signals.marked(data, declared.signals)
     if given == AUTO:
         data = ranges.with_own_range(data)
@@ -135,9 +145,13 @@ def _check_lengths(columns: dict[str, Any]) -> None:
 
 
 def _probabilities(
-    steps: Steps, taken: np.ndarray | None, declared: Declared
+    steps: Steps, taken: np.ndarray | None, declared: Declared, n: int
 ) -> probabilities.Probabilities:
     """Actions are real numbers if some has a fraction, or if the user says so."""
+    if declared.propensities:
+        if logged := {"action_prob", "action_log_prob", "action_probs"} & set(steps.roles):
+            raise ValueError(f"the log has its {min(logged)}; leave propensities out, and use that")
+        return probabilities.Probabilities(np.ones(n), np.zeros(n), None)
     in_box = isinstance(getattr(declared.behavior, "action_space", None), spaces.Box)
     stated, fractions = in_box or declared.clipped is not None, has_fractions(taken)
     if taken is not None and fractions and not stated:

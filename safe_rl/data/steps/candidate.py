@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from safe_rl._cells import fold
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import rounding
 from safe_rl.data.steps.cells import Steps
@@ -14,8 +15,8 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
 
     They come from the column `name`, from `name_0`, `name_1`, …, or from both, in any letter case.
     """
-    columns = {key.strip().lower(): values for key, values in data.columns.items()}
-    stem = name.strip().lower()
+    columns = {fold(key): values for key, values in data.columns.items()}
+    stem = fold(name)
     own = data.columns.get(name, columns.get(stem))
     numbered = (f"{stem}_{action}" for action in itertools.count())
     each = [columns[key] for key in itertools.takewhile(columns.__contains__, numbered)]
@@ -55,7 +56,7 @@ def _column(name: str, column: np.ndarray, data: Ragged) -> np.ndarray:
     if column.ndim != 1:
         raise ValueError(f"column {name!r} must hold one number a row; it has shape {column.shape}")
     values = steps.numbers(name)
-    if "logprob" not in name.lower().replace("_", ""):
+    if "logprob" not in fold(name).replace("_", ""):
         steps.refuse(name, values < 0, "is negative; name a column of logarithms '…_log_prob'")
         if data.column_decimals is None:
             rounding.warn_if_rounded(name, values)

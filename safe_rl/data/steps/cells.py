@@ -28,6 +28,8 @@ class Steps:
         decimal: The decimal mark that the log was read with; None if that is not known.
         logged_actions: The actions before any labels became numbers.
         reading: The role of each of the user's columns that has one.
+        features: Raw cells by name, which take the place of the observations.
+        labels: The action labels, if they were listed.
     """
 
     roles: dict[str, Any]
@@ -40,6 +42,8 @@ class Steps:
     decimal: str | None = "."
     logged_actions: Any = None
     reading: dict[str, str] = field(default_factory=dict)
+    features: dict[str, np.ndarray] = field(default_factory=dict)
+    labels: tuple[Any, ...] | None = None
 
     def __post_init__(self) -> None:
         self.roles = {role: values for role, values in self.roles.items() if values is not None}

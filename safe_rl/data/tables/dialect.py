@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import pandas as pd
 
 HINT = (
-    "If the file has another separator or a title above the header, "
-    "set sep or skip_rows (--sep, --skip-rows)"
+    "If the file's separator or its header was not found, set sep or skip_rows (--sep, --skip-rows)"
 )
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The options of `read_episodes` for text files, and the columns that must stay text."""
+    """The options of `read_episodes` for text files, and the columns that must stay text.
+
+    Attributes:
+        landmarks: A header has one of these folded names.
+    """
 
     sep: str | None = None
     decimal: str = "."
@@ -21,6 +24,8 @@ class Dialect:
     skip_rows: int = 0
     encoding: str = "utf-8-sig"
     as_text: tuple[str, ...] = ()
+    landmarks: tuple[str, ...] = ()
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if len(self.decimal) != 1 or len(self.thousands or " ") != 1:
@@ -46,8 +51,3 @@ class Dialect:
             text = text.str.replace(self.decimal, ".", regex=False)
         numbers = pd.to_numeric(text.astype(object), errors="coerce")
         return column if (numbers.isna() & (text != "")).any() else numbers
-
-
-def fold(name: object) -> str:
-    """A column's name without its letter case and surrounding spaces."""
-    return str(name).strip().lower()

@@ -10,9 +10,10 @@ from urllib.parse import unquote
 import pandas as pd
 
 from safe_rl import _archive, identity
+from safe_rl._cells import fold
 from safe_rl._types import PathLike
 from safe_rl.data.tables import formats
-from safe_rl.data.tables.dialect import Dialect, fold
+from safe_rl.data.tables.dialect import Dialect
 
 # What lies beside logs and cannot be one: notes, pictures, code, and the companions of a record.
 _BESIDE = re.compile(

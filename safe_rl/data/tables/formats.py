@@ -1,11 +1,9 @@
 """The table of log formats. A file's name alone says which it is."""
 
-import functools
 import gzip
 import io
 import itertools
 import json
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,44 +15,15 @@ from typing import IO, cast
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from python_calamine import CalamineError
 
-from safe_rl.data.tables.dialect import HINT, Dialect, fold
+from safe_rl.data.tables import sheets
+from safe_rl.data.tables.dialect import HINT, Dialect
 
 MAX_ROWS = 50_000_000
 _BYTES_A_ROW = 100  # turns the limit on rows into one on the size of text, which is known at once
 _UNPACKING = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError)
 _DAMAGED = "It is damaged; export it again"
-
-
-def _read_csv(file: IO[bytes], dialect: Dialect, rows: int, sep: str = ",") -> pd.DataFrame:
-    options = {
-        "sep": "\t" if dialect.sep == r"\t" else dialect.sep or sep,
-        "skiprows": dialect.skip_rows,
-        "encoding": dialect.encoding,
-        "index_col": False,
-        "skipinitialspace": True,
-        "keep_default_na": False,  # "NA" and "None" are ids and labels like any other
-    }
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pd.errors.ParserWarning)  # it would drop surplus cells
-        header = pd.read_csv(file, header=None, nrows=1, dtype=str, **options).iloc[0].tolist()
-        file.seek(0)
-        frame = pd.read_csv(
-            file,
-            dtype={name: str for name in header if fold(name) in dialect.as_text},
-            decimal=dialect.decimal,
-            na_values=[""],
-            low_memory=False,
-            nrows=rows,
-            **options,
-        )
-    for name, original in zip(frame, header, strict=True):
-        if dialect.thousands and frame[name].dtype.kind == "O":
-            keep = fold(original) in dialect.as_text
-            frame[name] = frame[name] if keep else dialect.numbers(frame[name])
-    frame.columns = header  # pandas would rename a repeated column, and hide the clash
-    frame.index += 1 + dialect.skip_rows
-    return frame.loc[:, [bool(name.strip()) for name in header]]
 
 
 def _read_json_lines(file: IO[bytes], dialect: Dialect, rows: int) -> pd.DataFrame:
@@ -97,10 +66,18 @@ class Format:
 
 
 FORMATS = (
-    Format((".csv", ".txt"), _read_csv, HINT),
-    Format((".tsv",), functools.partial(_read_csv, sep="\t"), HINT),
-    Format((".jsonl", ".ndjson"), _read_json_lines, "Write one whole JSON object on each line"),
+    Format((".csv", ".txt"), sheets.read_csv, HINT),
+    Format((".tsv",), sheets.read_tsv, HINT),
+    Format(
+        (".jsonl", ".ndjson", ".json"), _read_json_lines, "Write one whole JSON object on each line"
+    ),
     Format((".parquet", ".pq"), _read_parquet, _DAMAGED, lambda p: pq.read_metadata(p).num_rows),
+    Format(
+        (".xlsx", ".xlsm", ".xls", ".ods"),
+        sheets.read_workbook,
+        "Or save it as CSV",
+        sheets.workbook_rows,
+    ),
 )
 KNOWN = ", ".join(kind.suffixes[0] for kind in FORMATS) + ", or such text as .gz or .zip"
 
@@ -193,6 +170,7 @@ def _explained(path: Path, remedy: str, encoding: str = "") -> Iterator[None]:
         TypeError,
         OSError,
         pa.ArrowException,
+        CalamineError,
         pd.errors.ParserWarning,
     )
     try:

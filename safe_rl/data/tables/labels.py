@@ -28,6 +28,8 @@ def resolve(steps: Steps, labels: Sequence[Label] | None, dialect: Dialect) -> N
         actions = np.append(_numbers(seen, typed, labels), -1)[codes]
         steps.refuse("action", actions < 0, f"is not among action_labels {list(labels)}; add it")
         steps.roles["action"] = actions
+        plain = (x.item() if isinstance(x, np.generic) else x for x in labels)
+        steps.labels = tuple(x if isinstance(x, Label) else str(x) for x in plain)
     elif typed is not None and not _merges(seen, typed):
         steps.roles["action"] = steps.logged_actions
 

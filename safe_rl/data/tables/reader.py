@@ -11,15 +11,18 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _archive, _checks
+from safe_rl._cells import find
 from safe_rl._types import PathLike
 from safe_rl.data import files
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.ragged import Clipped
 from safe_rl.data.signals import checked_names
+from safe_rl.data.steps import features
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.tables import folders, formats, labels, roles
-from safe_rl.data.tables.dialect import Dialect, fold
+from safe_rl.data.tables import folders, formats, labels, lists, roles
+from safe_rl.data.tables.dialect import Dialect
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
 from safe_rl.policies.base import Policy
@@ -30,9 +33,11 @@ class ReadOptions(TypedDict, total=False):
     """The options that `read_episodes` and `Shards` share."""
 
     columns: roles.Columns | None
+    features: Sequence[str]
     signals: Sequence[str]
     action_labels: Sequence[labels.Label] | None
     behavior: Policy | str | None
+    propensities: str | None
     prob_decimals: int | None
     clipped: Clipped | None
     in_start_order: bool
@@ -41,6 +46,7 @@ class ReadOptions(TypedDict, total=False):
     decimal: str
     thousands: str | None
     skip_rows: int
+    sheet: str | None
     encoding: str
     max_rows: int
 
@@ -51,7 +57,7 @@ def read_episodes(
     spec: SpecLike | None = None,
     **options: Unpack[ReadOptions],
 ) -> Episodes:
-    """Read a log from a CSV, JSON Lines or Parquet file, a folder of them, or a DataFrame.
+    """Read a log from a CSV, Excel, JSON Lines or Parquet file, a folder of them, or a DataFrame.
 
     The columns are `episode`, `obs` (or `obs_0`, `obs_1`, …), `action`, `reward`, `action_prob` or
     `action_log_prob`, and optionally `step` and `done`, in any letter case. Others are kept. A
@@ -67,18 +73,23 @@ def read_episodes(
     Keyword Args:
         columns (dict): Your names by role, such as `{"reward": "click", "obs": ["age", "visits"]}`.
             A numeric time must be named here, and `{"time": None}` says that there is no time.
+            `{"cost": "loss"}` takes minus that column as the reward.
+        features (list): The columns that a policy reads, in place of `obs`: numbers of any scale,
+            categories and booleans, with or without gaps.
         signals (list): Columns for constraints, to check now. A constraint may name any column.
         action_labels (list): The labels in the action column, in the order of the policy's actions.
         behavior (Policy | str): The one policy that wrote the log, or a name for it.
+        propensities (str): "estimate", for a log without probabilities. No result is then exact.
         prob_decimals (int): The number of decimals that the probabilities were rounded to.
         clipped (str): "mass" or "draw", as in `Episodes.from_steps`.
         in_start_order (bool): Declares that episodes first appear in the order in which they
             started, going through a folder's files by name.
         time_format (str): How date-times are written, such as "%d/%m/%Y %H:%M".
-        sep (str): What separates a CSV file's cells; a comma by default, and a tab in a `.tsv`.
+        sep (str): What separates a CSV file's cells, if that is not found.
         decimal (str): A CSV file's decimal mark.
         thousands (str): A CSV file's separator of thousands.
-        skip_rows (int): The lines above a CSV file's header.
+        skip_rows (int): The lines above the header, if that is not found.
+        sheet (str): Which of a workbook's sheets holds the log.
         encoding (str): A text file's encoding; UTF-8 by default.
         max_rows (int): Larger logs are refused; 50 million by default. See `Shards`.
 
@@ -120,9 +131,11 @@ class Reader:
 
     spec: SpecLike
     columns: roles.Columns | None = None
+    features: Sequence[str] = ()
     signals: Sequence[str] = ()
     action_labels: Sequence[labels.Label] | None = None
     behavior: Policy | str | None = None
+    propensities: str | None = None
     prob_decimals: int | None = None
     clipped: Clipped | None = None
     in_start_order: bool = False
@@ -131,6 +144,7 @@ class Reader:
     decimal: str = "."
     thousands: str | None = None
     skip_rows: int = 0
+    sheet: str | None = None
     encoding: str = "utf-8-sig"
     max_rows: int = formats.MAX_ROWS
 
@@ -145,7 +159,9 @@ class Reader:
         named += [self.named.get("time", [])] if self.time_format else []
         as_text = tuple(names[0] for names in named if len(names) == 1)
         skipped = _checks.count("skip_rows", self.skip_rows, least=0)
-        return Dialect(self.sep, self.decimal, self.thousands, skipped, self.encoding, as_text)
+        marks = self.named.get("reward") or self.named.get("cost") or ["reward", "rewards"]
+        how = (self.sep, self.decimal, self.thousands, skipped, self.encoding)
+        return Dialect(*how, as_text, tuple(marks), self.sheet)
 
     def arrange(self, found: list[LogFile]) -> list[LogFile]:
         """A folder's files in the order to read them, none of them a plain copy."""
@@ -162,6 +178,7 @@ class Reader:
         for file in found:
             if len(frame := file.read(self._dialect, self.max_rows)):
                 filled.append(file)
+                frame = lists.as_steps(frame, self.named, str(file.path), file.number << FILE_BITS)
                 frames[str(file.path)], rows = frame, rows + len(frame)
                 formats.check_size(rows, self.max_rows)
         if not filled:
@@ -177,6 +194,7 @@ class Reader:
         """A DataFrame as a log."""
         formats.check_size(len(source), self.max_rows)
         frame, index = formats.without_index(source).dropna(how="all"), source.index
+        frame = lists.as_steps(frame, self.named, "the DataFrame", 0)
         steps = self._steps({"the DataFrame": frame})
         # An index of distinct numbers still names its rows after the frame has been sliced.
         if index.dtype.kind in "iu" and index.is_unique:
@@ -207,7 +225,37 @@ class Reader:
             labels.resolve(steps, self.action_labels, self._dialect)
         if self.action_labels is None:
             roles.check_numbering(found, self.named)
+        if "cost" in self.named:
+            steps.reading[str(found["reward"][0]).strip()] = "cost"
+        self._add_features(steps, frame)
         return steps
+
+    def _add_features(self, steps: Steps, frame: pd.DataFrame) -> None:
+        header, signals = {str(name).strip(): name for name in frame}, self._signals
+        for name in checked_names("features", self.features):
+            if "obs" in self.named:
+                raise ValueError("features take the place of obs; leave obs out of columns")
+            if (key := find(name, header)) is None:
+                raise ValueError(
+                    f"the log has no column {name!r} for a feature; its header reads "
+                    f"{list(header)!s:.200}"
+                )
+            role = "signal" if find(key, signals) else steps.reading.get(key, "obs")
+            if role == "episode":
+                raise ValueError(f"{name!r} is the episode's id; leave it out of features")
+            if role not in ("obs", "step", "time", "action_masks", FEATURE, CATEGORY):
+                raise features.leak(name, f"also the log's {role}")
+            series = frame[header[key]]
+            steps.features[name] = features.read(series, steps.place, self.decimal)
+            steps.reading.pop(key, None)
+            steps.reading[name] = CATEGORY if series.dtype == "category" else FEATURE
+        if steps.features:
+            steps.reading = {name: role for name, role in steps.reading.items() if role != "obs"}
+            features.refuse_leaks(steps, steps.features)
+
+    @property
+    def _signals(self) -> tuple[str, ...]:
+        return checked_names("signals", self.signals)
 
     def _assemble(self, steps: Steps, first: pd.DataFrame) -> Episodes:
         """A table that `to_frame` wrote says itself how its clipped actions were scored."""
@@ -223,14 +271,21 @@ class Reader:
             self.in_start_order,
             self.time_format,
             finds_time="time" not in self.named,
-            signals=checked_names("signals", self.signals),
+            signals=self._signals,
+            propensities=self.propensities,
         )
         if self.clipped is None and written in ({"mass"}, {"draw"}):
             declared = dataclasses.replace(declared, clipped=written.pop())
-        return assemble(Episodes, steps, declared)
+        data = assemble(Episodes, steps, declared)
+        return (
+            dataclasses.replace(data, estimated=True) if files.ESTIMATED_COLUMN in first else data
+        )
 
 
 def _join(frames: dict[str, pd.DataFrame], episode: str) -> pd.DataFrame:
+    def fold(name: object) -> str:  # "a b" and "a_b" may stand side by side
+        return str(name).strip().lower()
+
     names, renamed = {fold(name): name for name in next(iter(frames.values())).columns}, []
     for source, frame in frames.items():
         folded = pd.Index([fold(name) for name in frame.columns])
@@ -245,7 +300,9 @@ def _join(frames: dict[str, pd.DataFrame], episode: str) -> pd.DataFrame:
         renamed.append(frame.set_axis([names[name] for name in folded], axis=1))
     if len(renamed) == 1:
         return renamed[0]
-    if (ids := names.get(episode)) is not None and len({f[ids].dtype for f in renamed}) > 1:
+    if (ids := names.get(find(episode, names) or "")) is not None and len(
+        {f[ids].dtype for f in renamed}
+    ) > 1:
         for frame in renamed:  # joined as they are, whole numbers could turn into floats
             frame[ids] = frame[ids].convert_dtypes().astype("string").astype(object)
     return pd.concat(renamed)

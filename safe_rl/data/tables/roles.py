@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _checks
+from safe_rl._cells import fold
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.tables.dialect import HINT, fold
+from safe_rl.data.tables.dialect import HINT
 
 ROLES = (
     *("episode", "step", "time", "obs", "action", "reward", "action_prob", "action_log_prob"),
-    *("action_probs", "action_masks", "done", "truncated"),
+    *("action_probs", "action_masks", "done", "truncated", "cost"),
 )
 # The roles that may span numbered columns, and those columns' stem.
 NUMBERED = {
@@ -33,7 +34,8 @@ def mapping(columns: Columns | None) -> dict[str, list[str]]:
         raise ValueError("columns must map roles to your names, such as {'reward': 'click'}")
     found = {}
     for pair in (columns or {}).items():
-        role, given = pair[::-1] if pair[0] not in ROLES and pair[1] in ROLES else pair
+        turned = pair[0] not in ROLES[:-1] and pair[1] in ROLES
+        role, given = pair[::-1] if turned else pair
         role = _checks.choice("role in columns", role, ROLES)
         names = given if isinstance(given, list | tuple) else [given]
         found[role] = [fold(name) for name in names if name not in (None, "")]
@@ -41,12 +43,18 @@ def mapping(columns: Columns | None) -> dict[str, list[str]]:
             raise ValueError(f"{role} takes one column, not {list(names)}; join them into one")
         if not found[role] and role != "time":
             raise ValueError(f"columns gives {role} no name; name its column, or leave it out")
+    if {"cost", "reward"} <= found.keys():
+        raise ValueError(
+            "columns names both a reward and a cost; a limit on a cost is a Constraint"
+        )
     return found
 
 
 def find(header: Sequence[Any], named: dict[str, list[str]], source: str) -> dict[str, list[Any]]:
     """A table's columns for each role that it has. Times take theirs later, by their cells."""
-    folded = {fold(name): name for name in header}
+    by_last_resort = sorted(header, key=lambda name: fold(name) == str(name).strip().lower())
+    folded = {fold(name): name for name in by_last_resort}
+    named = {"reward" if role == "cost" else role: names for role, names in named.items()}
     found: dict[str, list[Any]] = {}
     for role in sorted(ROLES, key=lambda role: role not in named):
         names = named[role] if role in named else _usual(role, folded)
@@ -54,7 +62,8 @@ def find(header: Sequence[Any], named: dict[str, list[str]], source: str) -> dic
         if missing and (role in named or role == "reward"):
             raise ValueError(
                 f"{source} has no column {missing[0]!r}; its header reads "
-                f"{list(map(str, header))!s:.200}. Map it with columns (--columns). {HINT}"
+                f"{list(map(str, header))!s:.200}. Map it with columns (--columns), as "
+                f"{role}:NAME{', or as cost:NAME if less is better' * (role == 'reward')}. {HINT}"
             )
         taken = [name for others in found.values() for name in others]
         if names and not missing and (role in named or folded[names[0]] not in taken):
@@ -68,7 +77,7 @@ def find(header: Sequence[Any], named: dict[str, list[str]], source: str) -> dic
 
 
 def _usual(role: str, folded: Mapping[str, Any]) -> list[str]:
-    if role == "time":
+    if role in ("time", "cost"):
         return []
     if role == "done" and "terminated" in folded:
         return ["terminated"]

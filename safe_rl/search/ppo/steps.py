@@ -14,15 +14,16 @@ from safe_rl.search.goal import EXPLORE, Goal
 from safe_rl.search.ppo.update import Update
 
 # A rung's height is the standard deviation that it gives an episode's log-weight.
-_LOWEST, _HIGHEST, _SPACING = 0.15, 4.0, 1.35
+_LOWEST, _HIGHEST, _SPACING = 0.15, 4.0, 1.25
 _LEAST_CHANGE = 0.45  # the lowest rung where a cost must be shown to change
+_FURTHEST = 2.0  # a short step finds a better direction than a long one, and may then be stretched
 _MOST_TRIES = 40
 _ROWS, _FEWEST = 6000, 10  # the latest steps, and episodes, on which heights are measured
 
 
 def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> list[Rung]:
-    """Rungs of growing height, up to the learner's own step."""
-    data, rungs, share = _as_if_played_by(policy, train), [], 1.0
+    """Rungs of growing height, up to twice the learner's own step."""
+    data, rungs, share = _as_if_played_by(policy, train), [], _FURTHEST
     data, heights = dataclasses.replace(data, logger=policy if goal.limits else None), []
     for _ in range(_MOST_TRIES):
         try:

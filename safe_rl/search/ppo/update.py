@@ -1,6 +1,7 @@
 """One update of the learner, from the running policy's weights."""
 
 import copy
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,7 @@ def update(
                 _assess(model, experience, data, scaling, with_actor=False)
                 _fit_critic(model, experience)
             _assess(model, experience, data, scaling, with_actor=True)
-            model.train()
+            _train(model)
         except ValueError as error:  # torch's distributions refuse parameters that are NaN
             if "invalid values" not in str(error):
                 raise
@@ -91,6 +92,27 @@ def update(
     kept = {"critic": critic, "optimiser": _state(network.optimizer), "updates": model._n_updates}
     figures = {key: float(value) for key, value in model.logger.name_to_value.items()}
     return Update((scaling.outward(start) if is_new else raw) | critic, target, kept, figures)
+
+
+def _train(model: Any) -> None:
+    """PPO's `train`, ending at a mean of its iterates that favours the late ones.
+
+    The last iterate's own noise would use up much of the short step that a test can certify.
+    """
+    weights = list(model.policy.parameters())
+    means, count = [x.detach().clone() for x in weights], itertools.count(2)
+
+    @torch.no_grad()
+    def follow(*_: Any) -> None:
+        share = 2 / next(count)
+        for mean, x in zip(means, weights, strict=True):
+            mean.lerp_(x, share)
+
+    with model.policy.optimizer.register_step_post_hook(follow):
+        model.train()
+    with torch.no_grad():
+        for x, mean in zip(weights, means, strict=True):
+            x.copy_(mean)
 
 
 def _assess(

@@ -1,0 +1,121 @@
+"""Tables with raw features: what `improve` gains on them, and what reading them costs."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import safe_rl as srl
+from experiments import speed
+from experiments.trials import Study
+from safe_rl.envs import offers
+
+SPEC = srl.ReturnSpec(1, (0, 1))
+_ROWS = 20_000
+Rule = Callable[[pd.DataFrame], np.ndarray]
+
+
+def _wide(n: int, rng: np.random.Generator) -> pd.DataFrame:
+    noise = {f"x{i}": rng.standard_cauchy(n) * 10.0**i for i in range(6)}
+    shops = {"shop": np.char.add("s", rng.integers(120, size=n).astype(str))}
+    return offers.customers(n, rng).assign(**noise, **shops)
+
+
+def _bonus(best: pd.Series, size: float) -> np.ndarray:
+    return 0.3 + size * (best.to_numpy()[:, None] % 3 == np.arange(3))
+
+
+# The customers of each table, and their chance of a sale after each offer.
+TABLES: dict[str, tuple[Callable[..., pd.DataFrame], Rule]] = {
+    "The guide's offers": (offers.customers, offers.chances),
+    "Half that effect, and seven useless columns": (
+        _wide,
+        lambda x: _bonus((x.country == "DE") + 2 * (x.income > 45_000), 0.1),
+    ),
+    "Every country its own rule; gaps matter": (
+        offers.customers,
+        lambda x: _bonus(
+            x.country.map({"DE": 0, "ES": 1, "FR": 2, "PL": 1})
+            + (x.income > 25_000)
+            + 2 * x.income.isna(),
+            0.2,
+        ),
+    ),
+    "120 shops": (_wide, lambda x: _bonus(x.shop.str[1:].astype(int) * (x.age > 25), 0.3)),
+    "Smooth in age and income": (
+        offers.customers,
+        lambda x: (
+            0.4
+            + 0.15
+            * np.column_stack(
+                [(x.age - 49) / 31, np.tanh(np.log(x.income.fillna(3e4) / 3e4)), 0 * x.age]
+            )
+        ),
+    ),
+}
+
+
+def gain(name: str, seed: int, policy: str = "LinearPolicy") -> float:
+    """The share of the possible gain that `improve` gets; 0 after a refusal."""
+    (people, rule), rng = TABLES[name], np.random.default_rng(seed)
+    rows, at = people(_ROWS, rng), np.arange(_ROWS)
+    probs = offers.logging_probs(rows)
+    taken = (rng.random((_ROWS, 1)) > probs.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    log = rows.assign(action=np.array(offers.OFFERS)[taken], action_prob=probs[at, taken])
+    log["reward"] = 1 * (rng.random(_ROWS) < rule(rows)[at, taken])
+    with warnings.catch_warnings(action="ignore"):
+        data = srl.read_episodes(log, spec=SPEC, features=list(rows), behavior="v1")
+    if not (decision := srl.improve(policy, data, "incumbent")):
+        return 0.0
+    rows = people(_ROWS, rng)
+    chances, old = rule(rows), offers.logging_probs(rows)
+    new = np.exp([decision.policy.log_prob(rows, [x] * _ROWS) for x in offers.OFFERS]).T
+    start = (old * chances).sum()
+    return float(((new * chances).sum() - start) / (chances.max(axis=1).sum() - start))
+
+
+def features(study: Study) -> bool:
+    """Over seeds, on each table."""
+    rows = []
+    for name in list(TABLES)[: study.size(1, None)]:
+        shares = np.array(study.map(gain, [(name, seed) for seed in study.seeds(1, 10)], name))
+        cells = (f"{share:.0%}" for share in (np.median(shares), shares.min()))
+        rows.append(
+            [name, f"{np.count_nonzero(shares)} of {len(shares)}", *cells, np.median(shares) >= 0.7]
+        )
+    return study.table("features", ["Table", "Passed", "Of the possible gain", "Worst seed"], rows)
+
+
+def reading(study: Study) -> bool:
+    """A million rows, beside the call of pandas that reads them."""
+    n, rows = study.size(20_000, 1_000_000), []
+    env = "SafeRL/DigitalMarketing-v0"
+    steps = srl.collect(env, srl.baseline_policy(env), n // 10, seed=0)
+    simple = srl.collect(
+        "SafeRL/HazardRoad-v0", srl.baseline_policy("SafeRL/HazardRoad-v0"), n // 10, seed=0
+    )
+    names = {"episode": "customer", "action": "offer", "reward": "sale"}
+    cases = {
+        "numbers, 10 steps an episode": (steps.to_frame(), {"spec": steps.spec}),
+        "small whole numbers, 10 steps": (simple.to_frame(), {"spec": simple.spec}),
+        "the guide's table, with text ids and features": (
+            offers.log(n, 0),
+            {"spec": SPEC, "columns": names, "features": offers.FEATURES},
+        ),
+    }
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = Path(folder, "log.csv")
+        for name, (frame, options) in cases.items():
+            frame.to_csv(path, index=False)
+            times = speed.best_times(
+                lambda options=options: srl.read_episodes(path, **options),
+                lambda: pd.read_csv(path),
+                repeats=3,
+            )
+            rows.append(
+                speed.at_most(f"{len(frame):,} rows of {name}", "`pandas.read_csv`", *times, 1.5)
+            )
+    return speed.report(study, "reading", rows)
