@@ -27,10 +27,10 @@ wheel: $(READY)
 	rm -rf dist
 	$(BIN)/python -m build
 
-# The packages that the benchmark compares with, kept apart from our own dependencies.
+# The packages that the benchmark compares with or takes data from, kept apart from our own dependencies.
 peers: $(READY)
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/peers vw-estimators==0.2.2 \
-		seldonian-engine==0.8.11 autograd graphviz scikit-learn narwhals
+		seldonian-engine==0.8.11 autograd graphviz scikit-learn narwhals icu-sepsis==2.0.1
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -23,6 +23,7 @@ nav:
       - Models as policies: models.md
       - Environments: environments.md
       - From a log to a report: logs.md
+      - From a raw table to a served policy: analysis.md
       - The record: record.md
   - Reference:
       - Commands: commands.md

@@ -7,10 +7,19 @@ import gymnasium as gym
 from safe_rl._types import EnvLike
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from safe_rl.policies import Policy
     from safe_rl.returns import ReturnSpec
 
-__all__ = ["baseline_policy", "best_policy", "exact_cost", "exact_value", "gridworld_policy"]
+__all__ = [
+    "baseline_policy",
+    "best_policy",
+    "exact_cost",
+    "exact_value",
+    "gridworld_policy",
+    "offers_log",
+]
 
 for _name, _entry, _horizon in (
     ("Gridworld", "gridworld:Gridworld", 100),
@@ -136,6 +145,23 @@ def gridworld_policy(number: int) -> "Policy":
     from safe_rl.envs.gridworld import thesis_policy
 
     return thesis_policy(number)
+
+
+def offers_log(customers: int, *, seed: int = 0) -> "pd.DataFrame":
+    """A synthetic table of customers, the offer that each was made, and whether it sold.
+
+    Args:
+        customers: How many rows.
+        seed: Each gives other customers.
+
+    Examples:
+        >>> import safe_rl as srl
+        >>> list(srl.envs.offers_log(10))[-3:]
+        ['offer', 'action_prob', 'sale']
+    """
+    from safe_rl.envs import offers
+
+    return offers.log(customers, seed)
 
 
 def _has(env: Any, method: str) -> bool:

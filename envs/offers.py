@@ -1,9 +1,7 @@
-"""A synthetic table of customers and offers, as an analyst might have it, with its true values."""
+"""A synthetic table of customers and offers, as an analyst might have it."""
 
 import numpy as np
 import pandas as pd
-
-from safe_rl.policies import Policy
 
 FEATURES = ["country", "income", "age", "member"]
 OFFERS = ["call", "coupon", "email"]
@@ -43,10 +41,3 @@ def log(n: int, seed: int) -> pd.DataFrame:
     rows.insert(0, "customer", [f"c{seed}-{number}" for number in range(n)])
     sales = (rng.random(n) < chances(rows)[at, offers]).astype(int)
     return rows.assign(offer=np.array(OFFERS)[offers], action_prob=probs[at, offers], sale=sales)
-
-
-def value(policy: Policy) -> float:
-    """A policy's chance of a sale, over 50,000 other customers."""
-    rows = customers(50_000, np.random.default_rng(2**40))
-    probs = np.exp([policy.log_prob(rows, [offer] * len(rows)) for offer in OFFERS])
-    return float((probs.T * chances(rows)).sum(axis=1).mean())

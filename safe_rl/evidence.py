@@ -86,7 +86,7 @@ class Provenance:
             any(part.uncovered for part in parts),
             all(part.in_start_order for part in parts),
             tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
-            sum(shares)
+            np.sum(shares, axis=0)
             if (shares := [p.overlap for p in parts if p.overlap is not None])
             else None,
         )

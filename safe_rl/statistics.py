@@ -80,10 +80,11 @@ class Statistic(Outcome):
     @property
     def notes(self) -> list[str]:
         name, limits = self.total.name, self.total.limits
+        notes = [f"Constraints concern an episode's first {self.spec.horizon:,} steps."]
         if limits is None:
-            return []
+            return notes
         how = "is clipped to" if self.total.clip else "always lies in"
-        return [f"An episode's {name} {how} [{limits[0]:g}, {limits[1]:g}], as declared."]
+        return [*notes, f"An episode's {name} {how} [{limits[0]:g}, {limits[1]:g}], as declared."]
 
 
 def between(horizon: int, *ends: float) -> ReturnSpec:

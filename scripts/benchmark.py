@@ -23,6 +23,7 @@ from experiments import (
 
 PARTS = {
     "levels": levels.levels,
+    "tuned": levels.tuned,
     "curve": levels.curve,
     "toy-text": toy_text.toy_text,
     "fine-tuning": fine_tuning.fine_tuning,

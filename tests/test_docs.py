@@ -76,6 +76,15 @@ def test_the_logs_page(cli):
     assert srl.SafetyGate(0, record="looks.db").delta_spent == 0.05
 
 
+def test_the_guide_from_a_raw_table(cli):
+    commands = (shlex.split(block.replace("\\\n", ""))[1:] for block in blocks("analysis.md", "sh"))
+    assert [cli(*command)[0] for command in commands] == [0, 0]
+    assert Path("offers.csv").read_text().startswith(blocks("analysis.md", "text")[0])
+    names = run("analysis.md")
+    assert names["step"].action in ("call", "coupon", "email")
+    assert (names["decision"].passed, names["rough"].exact) == (True, False)
+
+
 def test_a_bound_is_added_as_one_file():
     shutil.copytree(ROOT / "safe_rl", "safe_rl")  # found first, as it is in the current folder
     module, use = blocks("development.md")

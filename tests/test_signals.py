@@ -51,6 +51,9 @@ EVEN = srl.TabularPolicy(Counter.observation_space, Counter.action_space)
     "env",
     [
         *(functools.partial(Counter, form) for form in (None, "six", "last", "reuses")),
+        lambda: gym.make(
+            gym.envs.registration.EnvSpec("Six-v0", Counter, max_episode_steps=4), form="six"
+        ),
         *(SyncVectorEnv([Counter] * 3, autoreset_mode=mode) for mode in AutoresetMode),
         VecMonitor(DummyVecEnv([Counter] * 3)),
     ],

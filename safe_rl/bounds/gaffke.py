@@ -59,7 +59,7 @@ def _tally(x: np.ndarray) -> tuple[Tally, Tally]:
     """The samples with x₀ = 0 added: exactly, and in a few groups."""
     x = np.sort(np.append(x, 0.0))
     starts = np.flatnonzero(np.append(True, x[1:] != x[:-1]))
-    means, sizes = summarise(x[1:])
+    means, sizes = summarise(x[1:], in_order=True)
     return (x[starts], np.diff(starts, append=len(x))), (np.append(0, means), np.append(1, sizes))
 
 
@@ -144,7 +144,9 @@ def _integrate(phi: Callable[[np.ndarray], np.ndarray], width: float, reach: flo
     return result
 
 
-def summarise(x: np.ndarray, groups: int = 96) -> tuple[np.ndarray, np.ndarray]:
+def summarise(
+    x: np.ndarray, groups: int = 96, *, in_order: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """Group means and sizes of the sorted samples (..., n); both tails stay ungrouped."""
     n = x.shape[-1]
     if n <= 2 * groups:
@@ -152,7 +154,9 @@ def summarise(x: np.ndarray, groups: int = 96) -> tuple[np.ndarray, np.ndarray]:
     ranks = np.geomspace(1, n / 2, groups).astype(int)
     edges = np.unique(np.concatenate([[0, n], ranks, n - ranks]))
     counts = np.diff(edges).astype(float)
-    return np.add.reduceat(np.sort(x, axis=-1), edges[:-1], axis=-1) / counts, counts
+    return np.add.reduceat(
+        x if in_order else np.sort(x, axis=-1), edges[:-1], axis=-1
+    ) / counts, counts
 
 
 def saddlepoint_bound(x: np.ndarray, counts: np.ndarray, delta: float) -> np.ndarray:

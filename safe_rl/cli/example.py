@@ -1,4 +1,4 @@
-"""`safe-rl example`: a small synthetic log of a website, to try the other commands on."""
+"""`safe-rl example`: a small synthetic log, to try the other commands on."""
 
 import argparse
 from pathlib import Path
@@ -7,21 +7,26 @@ import numpy as np
 import pandas as pd
 
 from safe_rl.data import files
+from safe_rl.envs import offers_log
 
-_USERS, _VISITS = 1200, 3
+_USERS, _VISITS, _CUSTOMERS = 1200, 3, 20_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     parser.add_argument("-o", "--output", type=Path, default=Path("website_log.csv"))
+    parser.add_argument(
+        "--raw", action="store_true", help="customers and offers, with raw features"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     """Write the log."""
     if args.output.exists():
         raise ValueError(f"{args.output} exists; name a new file with -o")
-    files.write(website_log(), args.output)
-    print(f"Wrote {_USERS:,} synthetic users' visits to {args.output}")
+    table = offers_log(_CUSTOMERS) if args.raw else website_log()
+    files.write(table, args.output)
+    print(f"Wrote {len(table):,} synthetic rows to {args.output}")
     return 0
 
 

@@ -59,7 +59,7 @@ def readable(policy: Policy, data: Data) -> Data:
         return data if is_named else dataclasses.replace(data, observations=labelled.rows_of(data))
     observations, shape = data.observations, policy.observation_space.shape
     if labelled.has_features(data) and shape is not None:
-        observations = np.column_stack(list(observations.values()))
+        observations = np.column_stack(list(labelled.rows_of(data).values()))
         data = dataclasses.replace(data, observations=observations)
     if isinstance(observations, np.ndarray) and shape is not None:
         if observations.dtype.kind == "U":

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from safe_rl import _trees
 from safe_rl._trees import Tree
+from safe_rl.environment.costs import with_cost
 
 # Observations, rewards, terminated, truncated, and which observations begin a new episode.
 Outcome = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
@@ -49,16 +50,6 @@ def _told_together(infos: Mapping[str, Any], key: str, rows: np.ndarray) -> np.n
     if key not in infos or (f"_{key}" in infos and not infos[f"_{key}"][rows].all()):
         raise Untold(*(name for name in infos if name[:1] != "_" and name != key))
     return np.asarray(infos[key])[rows]
-
-
-def with_cost(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Six values from `step` as five, with the cost in the info.
-
-    Safety-Gymnasium puts it after the reward. One that comes after the info is taken too.
-    """
-    at = 2 if isinstance(result[-1], Mapping) else 5
-    *others, info = result[:at] + result[at + 1 :]
-    return *others, {**{k: v for k, v in info.items() if k != "_cost"}, "cost": result[at]}
 
 
 class Pool:

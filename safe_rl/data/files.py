@@ -1,6 +1,7 @@
 """Episodes written out as a table, and the signs by which such a table is known again."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ ESTIMATED_COLUMN = "action_prob_is_estimated"
 def to_frame(data: Ragged) -> pd.DataFrame:
     """The table that `read_episodes` turns back into these episodes, with their identities."""
     labels = data.identities[:, identity.LABEL]
-    features = data.observations if has_features(data) else {}
+    features: Any = data.observations if has_features(data) else {}
     if (
         isinstance(data.observations, dict | tuple) and not features
     ) or identity.has_repeated_labels(labels):

@@ -11,7 +11,7 @@ import gymnasium as gym
 from safe_rl import _checks
 from safe_rl.data import drivers
 from safe_rl.data.signals import Wanted
-from safe_rl.environment import conditions, independence, recipes, wrappers
+from safe_rl.environment import conditions, costs, independence, recipes, wrappers
 from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec, SpecLike, of_env
@@ -127,6 +127,7 @@ class Source:
             else:
                 env = [env] if self._factory is None else self._copies(self._factory, size, stack)
                 driver = drivers.Pool(env)
+                stack.enter_context(costs.five_values(env))
             if self.known:
                 yield driver, []
             else:

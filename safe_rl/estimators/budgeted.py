@@ -42,8 +42,7 @@ def corrections(trace: Trace, caps: np.ndarray, centres: np.ndarray | None = Non
     data, result = trace.data, np.tile(capped(trace.final_log_weights) - 1, (len(caps), 1))
     first = data.offsets[:-1]
     if trace.log_max_ratios is not None and centres is None:
-        risky = np.append(np.flatnonzero(trace.log_reach > np.log(caps.min())), len(data.rewards))
-        first = risky[np.searchsorted(risky, first)]
+        first = trace.first_risk(caps.min())
     left = data.offsets[1:] - first
     episodes = np.argsort(-left, kind="stable")[: np.count_nonzero(left > 0)]
     size = np.cumsum(left[episodes]) * trace.width // _BLOCK
@@ -63,10 +62,10 @@ def _reserves(
     steps = np.repeat(np.arange(len(counts)), counts)
     rows = first[np.arange(ends[-1]) - (ends - counts)[steps]] + steps
     slopes, offsets = pieces(*trace.choices(rows), capped(trace.log_ratios[rows]))
-    offsets *= capped(trace.log_weights_before[rows])[:, None]
+    offsets *= capped(trace.log_weights_at(rows))[:, None]
     offsets *= 1 if centres is None else centres[rows, None]
     slopes, offsets = (np.ascontiguousarray(x.T)[:, None] for x in (slopes, offsets))
-    reserve = np.maximum(caps[:, None] - capped(trace.log_weights_before[first]), 0)
+    reserve = np.maximum(caps[:, None] - capped(trace.log_weights_at(first)), 0)
     for count, end in zip(counts.tolist(), ends.tolist(), strict=True):
         now, live = slice(end - count, end), reserve[:, :count]
         np.minimum.reduce(live * slopes[..., now] + offsets[..., now], out=live, axis=0)

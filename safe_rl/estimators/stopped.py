@@ -50,11 +50,10 @@ def stop(trace: Trace, outcome: Outcome, cap: float, outcomes: np.ndarray | None
 
 def _stops(trace: Trace, cap: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """M, which episodes are stopped, and at which rows. No outcome plays a part."""
-    log_m, rows = trace.final_log_weights.copy(), np.flatnonzero(trace.log_reach > np.log(cap))
-    first = np.searchsorted(rows, trace.data.offsets)
-    stopped = np.diff(first) > 0
-    rows = rows[first[:-1][stopped]]
-    log_m[stopped] = trace.log_weights_before[rows]
+    log_m, first = trace.final_log_weights.copy(), trace.first_risk(cap)
+    stopped = first < trace.data.offsets[1:]
+    rows = first[stopped]
+    log_m[stopped] = trace.log_weights_at(rows)
     return np.minimum(capped(log_m), cap), stopped, rows
 
 

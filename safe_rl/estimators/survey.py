@@ -11,7 +11,7 @@ from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.log import Log
 from safe_rl.estimators.trace import Candidate, Trace, trace
 
-_SHARE, _LARGEST = 0.1, 5000
+_SHARE, _LARGEST = 0.1, 2000
 MANY = 10**6  # stands for the size of a log that is too large to hold
 
 

@@ -12,6 +12,7 @@ from safe_rl.data.behavior import is_own_point, readable, replay, view
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution, listed
+from safe_rl.policies.tabular import TabularPolicy
 from safe_rl.policies.view import View
 
 Candidate = Policy | str  # a policy, or the name of a column of its probabilities
@@ -22,6 +23,24 @@ _UNLISTED = (
     "the {} estimator needs every action's probability under both policies; "
     "log them, or use estimator='auto'"
 )
+
+
+@dataclass(frozen=True)
+class _ByState:
+    """Stands for a table's row at each step, and takes only those that are asked for."""
+
+    table: np.ndarray
+    states: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.states), self.table.shape[1]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.table[self.states[rows]]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.table[self.states]
 
 
 @dataclass(frozen=True)
@@ -97,26 +116,45 @@ class Trace:
         """Each episode's log-weight at its end."""
         return self.log_weights[self.data.offsets[1:] - 1]
 
+    def first_risk(self, cap: float) -> np.ndarray:
+        """Each episode's first row at which some action could take its weight past `cap`.
+
+        For an episode that has none, it is at or past the episode's end.
+        """
+        starts, largest, limit = self.data.offsets[:-1], self._largest, np.log(cap)
+        rows = np.flatnonzero(self.log_weights[:-1] > limit - self._steepest - 1e-9)
+        rows = rows[self.log_weights[rows] + largest[rows + 1] > limit] + 1
+        later = np.append(rows, len(largest))[np.searchsorted(rows, starts, "right")]
+        return np.where(largest[starts] > limit, starts, later)
+
     @cached_property
-    def log_weights_before(self) -> np.ndarray:
-        """The log-weight with which each step was entered."""
-        before = np.empty_like(self.log_weights)
-        before[1:] = self.log_weights[:-1]
-        before[self.data.offsets[:-1]] = 0
-        return before
+    def _steepest(self) -> float:
+        return float(self._largest.max())
+
+    @property
+    def _largest(self) -> np.ndarray:
+        if self.log_max_ratios is None:
+            raise ValueError(_UNLISTED.format("stopped or budgeted"))
+        return self.log_max_ratios
+
+    def log_weights_at(self, rows: np.ndarray) -> np.ndarray:
+        """The log-weight with which those steps were entered."""
+        return np.where(self.data.steps[rows] > 0, self.log_weights[rows - 1], 0)
 
     @cached_property
     def log_reach(self) -> np.ndarray:
         """The largest log-weight that each step could have led to; NaN once the weight is 0."""
-        if self.log_max_ratios is None:
-            raise ValueError(_UNLISTED.format("stopped or budgeted"))
+        largest = self._largest
+        reach, starts = np.empty_like(self.log_weights), self.data.offsets[:-1]
         with np.errstate(invalid="ignore"):
-            return self.log_weights_before + self.log_max_ratios
+            np.add(self.log_weights[:-1], largest[1:], out=reach[1:])
+        reach[starts] = largest[starts]
+        return reach
 
     @property
     def uncovered(self) -> bool:
         """Whether the candidate is seen to take an action that the behaviour policy never does."""
-        return self.log_max_ratios is not None and bool(self.log_max_ratios.max() == np.inf)
+        return self.log_max_ratios is not None and self._steepest == np.inf
 
 
 def running_sum(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -170,6 +208,8 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
         return Trace(data, np.zeros(len(data.rewards)))
     if isinstance(candidate, str):
         result = _from_columns(candidate, data)
+    elif (by_state := _from_tables(candidate, data)) is not None:
+        result = by_state
     else:
         if candidate.action_labels is not None:
             data = readable(candidate, data)
@@ -190,6 +230,24 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
     if not result.log_ratios.max() < np.inf:
         raise ValueError("the candidate gives a NaN or infinite probability; check its weights")
     return result
+
+
+def _from_tables(candidate: Policy, data: Episodes) -> Trace | None:
+    """Where one table ran the whole log and the candidate is another, each ratio is looked up."""
+    logged = data.behavior_tables.get(f"{data.behaviors[0]:016x}") if len(data) else None
+    if logged is None or type(candidate) is not TabularPolicy or data.all_log_probs is None:
+        return None
+    own, states = candidate.layers[0], readable(candidate, data).observations
+    usable = own.shape == logged.shape and data.observation_space == candidate.observation_space
+    if not (usable and own.size < len(states) and (data.behaviors == data.behaviors[0]).all()):
+        return None
+    with np.errstate(divide="ignore"):
+        largest = _largest(own, np.log(logged))
+    pairs = states * own.shape[1]
+    pairs += data.actions
+    taken = own.take(pairs)
+    taken -= data.log_probs
+    return Trace(data, taken, largest.take(states), [_ByState(own, states)])  # type: ignore[list-item]
 
 
 def _from_columns(name: str, data: Episodes) -> Trace:

@@ -31,7 +31,7 @@ def as_read(data: Episodes, decision: Decision, candidate: Candidate) -> list[tu
     uses = {name: "a subgroup's value" for limit in limits for name in limit.where or ()}
     uses |= {limit.outcome: "a signal" for limit in limits}
     uses |= {candidate: "the candidate's probability"} if isinstance(candidate, str) else {}
-    features = data.observations if labelled.has_features(data) else {}
+    features = labelled.rows_of(data) if labelled.has_features(data) else {}
     labels = data.action_labels and data.actions is not None
     held = {
         "action": np.array(data.action_labels, dtype=str)[data.actions] if labels else data.actions,
@@ -40,7 +40,7 @@ def as_read(data: Episodes, decision: Decision, candidate: Candidate) -> list[tu
         "action_prob": np.exp(data.log_probs),
         "action_log_prob": data.log_probs,
     }
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, role in data.roles.items():
         cells = features.get(name, data.columns.get(name, held.get(role)))
         rows.append((name, _ROLES.get(role, f"the {role}"), _summary(cells, role == "category")))

@@ -24,7 +24,7 @@ _LARGEST_WEIGHT = 20.0
 
 def _labels(train: Episodes, start: Policy | None) -> list[Cell]:
     if start is not None and start.action_labels is None:
-        return list(range(np.shape(start.at(train.view(slice(1), 1)).table())[1]))
+        return list(range(np.asarray(start.at(train.view(slice(1), 1)).table()).shape[1]))
     labels = list((start and start.action_labels) or labelled.labels_of(train)[0])
     if len(labels) > _MOST_ACTIONS:
         raise ValueError(

@@ -14,6 +14,7 @@ from experiments.trials import Study
 from safe_rl.policies.sb3 import zoo
 from safe_rl.report import plots
 from safe_rl.returns import of_env
+from safe_rl.search.ppo.settings import DEFAULTS
 
 LANDER, HOPPER = "LunarLander-v3", "Hopper-v5"
 INITIAL = {"rho_minus": "initial", "margin": "5%"}
@@ -66,10 +67,11 @@ def _one_thread() -> None:
     torch.set_num_threads(1)
 
 
-def safe_steps(env: str, initial: bool, seed: int) -> list[float]:
+def safe_steps(env: str, initial: bool, seed: int, tuned: dict | None = None) -> list[float]:
     """The steps to the level, and the processor's seconds a step."""
     _one_thread()
-    agent = srl.SafePPO("MlpPolicy", env, seed=seed, device="cpu", **INITIAL if initial else {})
+    options = (INITIAL if initial else {}) | (tuned or {})
+    agent = srl.SafePPO("MlpPolicy", env, seed=seed, device="cpu", **options)
     watch = Stopwatch(env)
     with warnings.catch_warnings(action="ignore"):
         while not watch.is_over(agent.learn(1).policy, agent.num_timesteps):
@@ -153,6 +155,24 @@ def levels(study: Study) -> bool:
     rows.append(["Geometric mean over PPO's, without Hopper", "", "", *cells, met])
     header = ["Environment", "Level", "PPO", "`SafePPO`", '`"initial"`, 5%', "Time a step"]
     return study.table("levels", header, rows)
+
+
+def tuned(study: Study) -> bool:
+    """The YAML entries that tune the learner, which must reach the level within their run."""
+    rows = []
+    for env, entry in zoo.read_yaml(
+        Path(srl.agents.__file__).with_name("hyperparams") / "safeppo.yml"
+    ).items():
+        if options := {key: value for key, value in entry.items() if key in DEFAULTS}:
+            given = options | {key: entry[key] for key in INITIAL if key in entry}
+            runs = np.array(
+                study.map(safe_steps, [(env, False, s, given) for s in study.seeds(1, 5)], env)
+            )
+            settings = ", ".join(f"`{key}={value}`" for key, value in options.items())
+            rows.append(
+                [env, settings, _steps(runs), np.median(runs[:, 0]) <= entry["n_timesteps"]]
+            )
+    return study.table("tuned", ["Environment", "Settings", "`SafePPO`"], rows)
 
 
 def curve(study: Study) -> None:

@@ -1,6 +1,7 @@
 """A log's columns by role, read as numbers or flags, with errors that point at a cell."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -127,6 +128,11 @@ def as_arrays(column: Any) -> Any:
 
 
 def _without_objects(values: np.ndarray) -> np.ndarray:
+    if values.dtype.hasobject and values.size and isinstance(values.flat[0], str):
+        with suppress(TypeError):  # a list among the text
+            codes, seen = pd.factorize(values.ravel())
+            if codes.min() >= 0 and pd.api.types.infer_dtype(seen) == "string":
+                return seen.astype(str)[codes].reshape(values.shape)
     if values.dtype.hasobject:
         values = pd.Series(values.ravel()).infer_objects().to_numpy().reshape(values.shape)
     return values.astype(str) if values.dtype.hasobject else values

@@ -1,6 +1,7 @@
 """A log's feature columns as they come: numbers, booleans and categories, with gaps."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ def read(series: pd.Series, place: Callable[[int], str], decimal: str) -> np.nda
 def refuse_leaks(steps: Steps, features: dict[str, np.ndarray]) -> None:
     """Refuse a feature that repeats what is known only once the action has been drawn."""
     for role in ("action", "reward", "action_prob", "action_log_prob"):
-        cells = steps.logged_actions if role == "action" else steps.roles.get(role)
+        cells: Any = steps.logged_actions if role == "action" else steps.roles.get(role)
         for name, values in features.items() if isinstance(cells, np.ndarray) else ():
             alike = cells.shape == values.shape and (cells[:50] == values[:50]).all()
             if alike and (cells == values).all() and (values != values[0]).any():

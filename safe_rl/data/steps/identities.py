@@ -54,10 +54,20 @@ def _contents(
     if actions is not None and actions.dtype.kind in "biuf":
         columns += list(actions.reshape(len(actions), -1).T)
     elif actions is not None:
-        hashes = mix(hashes) + pd.util.hash_array(actions[rows.order].astype(object))
+        hashes = mix(hashes) + _hashed(actions)[rows.order]
     for column in columns:
         hashes = mix(hashes) + _single(column)[rows.order]
     return np.add.reduceat(mix(hashes), rows.offsets[:-1])
+
+
+def _hashed(texts: np.ndarray) -> np.ndarray:
+    """pandas's hash of each cell, worked out once for each distinct one if they are few."""
+    levels = np.unique(texts[:_SAMPLE])
+    if texts.ndim == 1 and len(levels) <= _SAMPLE // 16:
+        places = np.searchsorted(levels, texts).clip(max=len(levels) - 1)
+        if (levels[places] == texts).all():
+            return pd.util.hash_array(levels.astype(object))[places]
+    return pd.util.hash_array(texts.astype(object))
 
 
 def _single(column: np.ndarray) -> np.ndarray:
@@ -113,7 +123,7 @@ def _by_episode(column: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "mM":
         bits = column.astype(f"{column.dtype.kind}8[us]").view(np.uint64)
     elif column.dtype.kind not in "biuf":
-        bits = pd.util.hash_array(column.astype(str).astype(object))
+        bits = _hashed(column.astype(str, copy=False))
     elif abs(float(column[0])) < 2**24:
         bits = _single(column)
     else:  # ids and epoch times, which float32 would run together

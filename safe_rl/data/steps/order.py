@@ -98,7 +98,8 @@ def _ids(steps: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     whole = np.asarray(pc.match_substring_regex(text, r"^(0|-?[1-9]\d{0,17}|[1-8]\d{18})$"))
     labels = np.empty(len(ids), dtype=np.uint64)
     labels[whole] = np.asarray(text.filter(whole).cast(pa.int64())).view(np.uint64)
-    labels[~whole] = pd.util.hash_array(np.asarray(text.filter(~whole), dtype=object))
+    others = text.filter(~whole).to_numpy(zero_copy_only=False)
+    labels[~whole] = pd.util.hash_array(others, categorize=False)
     merged, labels = pd.factorize(labels)  # 7 and "7" are one id
     return merged[codes], labels, np.bincount(merged, ~whole) > 0
 

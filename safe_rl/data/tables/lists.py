@@ -59,7 +59,7 @@ def as_steps(
             "unlike the first row; give every episode one"
         )
     roles = {fold(x): role for role, names in named.items() for x in names}
-    steps = {
+    steps: dict[Any, Any] = {
         name: _spread(
             column,
             lengths,

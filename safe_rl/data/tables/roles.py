@@ -119,10 +119,16 @@ def kept(frame: pd.DataFrame, names: list[Any]) -> dict[str, np.ndarray]:
     for name in names:
         if not isinstance(_first(frame[name]), bytes | dict):
             with suppress(ValueError):
-                cells = column(frame[name])
+                cells = _texts(frame[name]) if frame[name].dtype == "str" else column(frame[name])
                 if not (cells.ndim > 1 and cells.size and isinstance(cells.flat[0], bytes)):
                     found[str(name).strip()] = cells
     return found
+
+
+def _texts(series: pd.Series) -> np.ndarray:
+    """Without a Python object for each cell."""
+    codes, seen = pd.factorize(series, use_na_sentinel=False)
+    return seen.to_numpy(object).astype(str)[codes]
 
 
 def column(series: pd.Series) -> Any:

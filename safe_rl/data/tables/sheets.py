@@ -39,7 +39,8 @@ def _sniff(sample: str, sep: str | None) -> tuple[str, int]:
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect() as connection:
         Path(folder, "sample.csv").write_text(sample, "utf-8")
-        query = f"SELECT Delimiter, SkipRows FROM sniff_csv(?, null_padding = true, ignore_errors = true{', delim = ?' * bool(sep)})"
+        options = "null_padding = true, ignore_errors = true" + ", delim = ?" * bool(sep)
+        query = f"SELECT Delimiter, SkipRows FROM sniff_csv(?, {options})"
         try:
             return connection.execute(
                 query, [f"{folder}/sample.csv", *[sep] * bool(sep)]

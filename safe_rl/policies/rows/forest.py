@@ -61,4 +61,4 @@ class Forest:
             nodes, before = self.children[nodes, above.view(np.int8)], nodes
             if np.array_equal(nodes, before):
                 break
-        return sum(self.values[leaves] for leaves in nodes.T) / len(self.roots)
+        return np.asarray(sum(self.values[leaves] for leaves in nodes.T)) / len(self.roots)
