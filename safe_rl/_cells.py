@@ -1,6 +1,7 @@
 """Rows of a table as people hand them over, and their cells as numbers or as text."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -74,7 +75,7 @@ def _column(cells: Any) -> np.ndarray:
 def text(cell: object) -> str:
     """A cell as a category. A missing one is empty, and 7.0 is 7."""
     if isinstance(cell, str):
-        return cell.strip()
+        return unicodedata.normalize("NFC", cell.strip())
     if isinstance(cell, float | np.floating) and float(cell).is_integer():
         return str(int(cell))
     return "" if (written := str(cell)).lower() in (*GAPS, "nat") else written

@@ -7,19 +7,25 @@ default:
 
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: 120000
+  n_timesteps: 100000
+  gamma: 0.98
+  gae_lambda: 0.7
 
 InvertedPendulum-v5:
   policy: MlpPolicy
-  n_timesteps: 150000
+  n_timesteps: 120000
+  gamma: 0.97
 
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 250000
+  clip_range: 0.2
+  n_epochs: 8
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 600000
+  n_timesteps: 400000
+  gamma: 0.92
 
 # With --rho-minus initial --margin 5%, 500,000 steps are enough.
 LunarLander-v3:

@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from safe_rl import _checks
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.samples import Samples
+from safe_rl.estimators.stopped import Corrected
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
 
 _BLOCK = 1 << 20  # numbers in the tables of the steps that are worked through at a time
 
@@ -74,7 +72,7 @@ def _reserves(
 
 
 @dataclass(frozen=True)
-class Budgeted(Estimator):
+class Budgeted(Corrected):
     """The budgeted estimator, X = W·G − centre·C. Choose it without the tested episodes.
 
     C follows W − 1, and is truncated at each step just enough to stay below cap − 1, with a mean of
@@ -92,19 +90,7 @@ class Budgeted(Estimator):
         'budgeted(cap=5, centre=0.9)'
     """
 
-    cap: float
-    centre: float
-
-    name, exact, needs_support = "budgeted", True, False
-    needs_every_action = needs_tables = True
-
-    def __post_init__(self) -> None:
-        _checks.fraction("centre", self.centre, closed=True)
-        if _checks.finite("cap", self.cap) <= 1:
-            raise ValueError(f"cap is {self.cap}; pass a number above 1")
-
-    def __str__(self) -> str:
-        return f"budgeted(cap={self.cap:.3g}, centre={self.centre:.3g})"
+    name, needs_tables = "budgeted", True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         return self.corrected(IS.samples(trace, outcome), for_caps(trace, [self.cap])[0])
@@ -118,9 +104,6 @@ class Budgeted(Estimator):
         if bound.needs_ceiling:
             return "its samples have no ceiling; use gaffke, betting or cut"
         return super().objection(bound)
-
-    def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
-        return False
 
     def to_state(self) -> dict[str, float | str]:
         return {"name": self.name, "cap": self.cap, "centre": self.centre}

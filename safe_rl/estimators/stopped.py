@@ -58,7 +58,28 @@ def _stops(trace: Trace, cap: float) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 @dataclass(frozen=True)
-class Stopped(Estimator):
+class Corrected(Estimator):
+    """Takes the weights' noise off, at the price of a floor of −centre·(cap − 1)."""
+
+    cap: float
+    centre: float
+
+    exact, needs_support, needs_every_action = True, False, True
+
+    def __post_init__(self) -> None:
+        _checks.fraction("centre", self.centre, closed=True)
+        if _checks.finite("cap", self.cap) <= 1:
+            raise ValueError(f"cap is {self.cap}; pass a number above 1")
+
+    def __str__(self) -> str:
+        return f"{self.name}(cap={self.cap:.3g}, centre={self.centre:.3g})"
+
+    def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Stopped(Corrected):
     """The stopped estimator, X = M·G − centre·(M − 1). Choose it without the tested episodes.
 
     M is the episode's weight, stopped before the first step at which some action could take it past
@@ -76,18 +97,7 @@ class Stopped(Estimator):
         'stopped(cap=5, centre=0.9)'
     """
 
-    cap: float
-    centre: float
-
-    name, exact, needs_support, needs_every_action = "stopped", True, False, True
-
-    def __post_init__(self) -> None:
-        _checks.fraction("centre", self.centre, closed=True)
-        if _checks.finite("cap", self.cap) <= 1:
-            raise ValueError(f"cap is {self.cap}; pass a number above 1")
-
-    def __str__(self) -> str:
-        return f"stopped(cap={self.cap:.3g}, centre={self.centre:.3g})"
+    name = "stopped"
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         return self.centred(stop(trace, outcome, self.cap))
@@ -98,9 +108,6 @@ class Stopped(Estimator):
         values = at.weights * at.least - centre * (at.weights - 1)
         limits = (-centre * (cap - 1), cap * (1 - centre) + centre)
         return Samples(values, *limits, at.log_weights, at.outcomes)
-
-    def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
-        return False
 
     def to_state(self) -> dict[str, float]:
         return {"cap": self.cap, "centre": self.centre}

@@ -166,7 +166,7 @@ def tuned(study: Study) -> bool:
         if options := {key: value for key, value in entry.items() if key in DEFAULTS}:
             given = options | {key: entry[key] for key in INITIAL if key in entry}
             runs = np.array(
-                study.map(safe_steps, [(env, False, s, given) for s in study.seeds(1, 5)], env)
+                study.map(safe_steps, [(env, False, s, given) for s in study.seeds(1, 3)], env)
             )
             settings = ", ".join(f"`{key}={value}`" for key, value in options.items())
             rows.append(

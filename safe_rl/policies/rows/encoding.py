@@ -37,11 +37,8 @@ class Number:
     @classmethod
     def fitted(cls, name: str, cells: np.ndarray) -> "Number":
         """From its quantiles."""
-        known = (
-            np.sort(x[np.isfinite(x)])
-            if np.isfinite(x := cells.astype(float)).any()
-            else np.zeros(1)
-        )
+        finite = np.isfinite(values := cells.astype(float))
+        known = np.sort(values[finite]) if finite.any() else np.zeros(1)
         knots = np.unique(np.quantile(known, np.linspace(0, 1, _KNOTS), method="nearest"))
         below = np.searchsorted(known, knots) + np.searchsorted(known, knots, "right")
         return cls(name, knots, below / len(known) - 1)
@@ -77,7 +74,7 @@ class Category:
         """Without scores."""
         levels, counts = np.unique(_cells.texts(cells), return_counts=True)
         levels, counts = levels[counts >= _LEAST_COUNT], counts[counts >= _LEAST_COUNT]
-        flags = np.argsort(-counts, kind="stable")[:_MOST_FLAGS]
+        flags = np.argsort(-counts, kind="stable")[:_MOST_FLAGS] if len(counts) else np.array([-1])
         return cls(name, levels, flags, np.zeros((len(levels), 0)))
 
     def places(self, rows: Table) -> np.ndarray:
