@@ -313,7 +313,8 @@ class Daedalus:
         if self._search.learns_after_testing and not gate.relative:
             needed = pacing.needed(now.floor.latest, gate.threshold, now.spec, gate.next_delta)
             found = standings(gate, now.policy, dataclasses.replace(now.train, spec=now.spec))
-            needed = max([needed, *(pacing.for_limit(x, gate.next_delta) for x in found[1:])])
+            how = (gate.next_delta, now.size, now.history[-1].episodes)
+            needed = max([needed, *(pacing.for_limit(each, *how) for each in found[1:])])
         last, least = now.history[-1].decision, self._search.least_steps(now.train)
         return dataclasses.replace(
             now, size=pacing.next_size(now.size, last, needed, length, least)

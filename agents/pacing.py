@@ -11,6 +11,7 @@ FEWEST, FIRST = 6, 24
 _MOST_STEPS, _FOR_LIMITS = 100_000, 10  # an iteration's; and how many times that with constraints
 _GROWTH = 1.5
 _ROOM, _NEAREST = 1.6, 0.5  # widths of a bound, within this share of what the limit allows
+_SHARE = 0.05
 _UNSEEN, _NOISE = 1.6, 2.0
 _EASE = 0.65  # how far long climbs may take a size below what the slack suggests
 _USUAL_CLIMB = 0.7  # the share of a test's episodes that the deployed step's weights are worth
@@ -30,16 +31,20 @@ def needed(returns: Tally, threshold: float, spec: ReturnSpec, delta: float) -> 
     return -math.log(delta) * (_UNSEEN * unseen + _NOISE * noise)
 
 
-def for_limit(standing: Standing, delta: float) -> float:
-    """The same for a constraint. Near its limit or outside, enough to show a modest change."""
+def for_limit(standing: Standing, delta: float, size: int, so_far: int) -> float:
+    """The same for a constraint. Near its limit or outside, enough to show a modest change.
+
+    Only larger tests let a policy come nearer to a limit, so while one holds it back they grow
+    with the episodes `so_far`.
+    """
     relative = standing.quantity.relative
     reach = max(standing.slack, _NEAREST * (1 - standing.level if not relative else 1), 1e-4)
     reach = max(reach, -standing.slack / 4)
     sizes = (math.ceil(FEWEST * 1.1**power) for power in range(100))
     stepping = relative or standing.slack < 0
-    return next(
-        (n for n in sizes if _ROOM * standing.width(n, delta, relative=stepping) <= reach), math.inf
-    )
+    enough = (n for n in sizes if _ROOM * standing.width(n, delta, relative=stepping) <= reach)
+    held_back = standing.slack < 2 * _ROOM * standing.width(size, delta, relative=relative)
+    return max(next(enough, math.inf), _SHARE * so_far * held_back)
 
 
 def next_size(

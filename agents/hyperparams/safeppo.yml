@@ -30,7 +30,7 @@ Pendulum-v1:
 # With --rho-minus initial --margin 5%, 500,000 steps are enough.
 LunarLander-v3:
   policy: MlpPolicy
-  n_timesteps: 3000000
+  n_timesteps: 3500000
 
 # Long episodes and three joints leave little room for a step, so this floor stays at the start.
 Hopper-v5:
