@@ -129,6 +129,7 @@ def test_a_rollout_promotes_only_within_the_limits_and_keeps_its_traffic_within_
     live.save("half.zip")
     copy = srl.SafeDeployment.load("half.zip", ROAD).trial
     assert copy.run(1500) == "promoted"
+    assert [check.bound.delta for check in copy.decision.checks] == pytest.approx([0.05 / 6] * 3)
     first, _, in_group = (check.bound.episodes for check in copy.decision.checks)
     assert 0.35 * first < in_group < 0.65 * first
 
@@ -158,6 +159,16 @@ def test_a_watch_sounds_for_a_broken_limit_and_for_no_other(limit):
             watch.record(watch.start(), total, signals=signals | {"lane": signals["lane"][0]})
         assert watch.status == status
     assert str(limit) in live.history[-1].note
+
+
+def test_the_detectors_of_a_watch_share_its_delta():
+    def delay(delta, limits):
+        watch = srl.SafeDeployment(START, ROAD, 15, delta, constraints=limits).watch(episodes=500)
+        return next(
+            n for n in range(500) if watch.record(watch.start(), 14, signals={"cost": 0}) != "ok"
+        )
+
+    assert delay(0.1, [COST]) == delay(0.05, []) > delay(0.1, [])
 
 
 def test_a_watch_on_cvar_needs_every_pivot_to_agree():
