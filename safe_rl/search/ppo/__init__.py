@@ -82,12 +82,16 @@ class PPOSearch(Search):
 
         start, search = model.learnable(policy), self if self._models else PPOSearch(self.options)
         search.check(start)
-        lessons, weights, sums = multipliers.shaped(train, goal, (self._memory or {}).get("sums"))
-        done = update.update(search._models[0], start, lessons, self._memory, self._remaining, seed)
-        if done is None:
-            why = "the learner diverged, and its update was dropped; lower its learning_rate"
-            return Proposal([], False, self._memory, obstacle=why)
-        rungs = steps.ladder(start, done, train, goal)
+        for restraint in multipliers.RESTRAINTS[: None if goal.recovering else 1]:
+            sums = (self._memory or {}).get("sums")
+            lessons, weights, sums = multipliers.shaped(train, goal, sums, restraint)
+            how = (self._memory, self._remaining, seed)
+            if (done := update.update(search._models[0], start, lessons, *how)) is None:
+                why = "the learner diverged, and its update was dropped; lower its learning_rate"
+                return Proposal([], False, self._memory, obstacle=why)
+            rungs = steps.ladder(start, done, train, goal)
+            if not (rungs and goal.recovering) or steps.keeps_floor(rungs[0], start, train, goal):
+                break
         why = "" if rungs else "the learner did not change the policy"
         figures = done.figures | {f"train/multiplier_{n}": x for n, x in enumerate(weights, 1)}
         return Proposal(rungs, bool(rungs), done.memory | {"sums": sums}, figures, why)

@@ -12,10 +12,12 @@ from safe_rl.search.goal import Goal
 from safe_rl.search.tradeoff import as_rewards
 
 _PROPORTIONAL, _INTEGRAL, _MOST = 1.0, 0.25, 3.0  # of log(1 + multiplier)
+# The greatest multipliers to try in turn, while the way into a limit would break the floor.
+RESTRAINTS = (np.inf, 2.0, 1.4, 1.0, 0.7)
 
 
 def shaped(
-    train: Episodes, goal: Goal, sums: list[float] | None
+    train: Episodes, goal: Goal, sums: list[float] | None, restraint: float
 ) -> tuple[Episodes, list[float], list[float]]:
     """The episodes to learn from, each multiplier, and the integrals for the next call.
 
@@ -25,8 +27,11 @@ def shaped(
     multipliers, integrals = [], []
     for limit, before in zip(goal.limits, sums or [0.0] * len(goal.limits), strict=True):
         error = float(np.clip(limit.need / max(limit.room, 1e-9), -1, 1))
-        integrals.append(float(np.clip(before + _INTEGRAL * error, 0, _MOST)))
-        multipliers.append(float(np.expm1(max(integrals[-1] + _PROPORTIONAL * error, 0))))
+        integrals.append(
+            float(np.clip(before + _INTEGRAL * error, 0, min(_MOST, np.log1p(restraint))))
+        )
+        wanted = np.expm1(max(integrals[-1] + _PROPORTIONAL * error, 0))
+        multipliers.append(float(min(wanted, restraint)))
         own = as_rewards(limit, train)
         if (spread := own.returns.std()) > 1e-9:
             rewards = rewards + multipliers[-1] * unit / spread * own.rewards

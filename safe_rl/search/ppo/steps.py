@@ -6,6 +6,7 @@ import numpy as np
 
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
+from safe_rl.estimators.importance import IS
 from safe_rl.estimators.trace import trace
 from safe_rl.gate import Rung
 from safe_rl.policies.distributions import listed
@@ -43,6 +44,14 @@ def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> li
     if rungs and any(limit.plan.quantity.relative for limit in goal.limits):
         rungs = rungs[: max(sum(height >= _LEAST_CHANGE for height in heights), 1)]
     return rungs[::-1]
+
+
+def keeps_floor(rung: Rung, policy: SB3Policy, train: Episodes, goal: Goal) -> bool:
+    """Whether the return that a rung is estimated to lose still leaves it room to pass."""
+    samples = IS.samples(
+        trace(rung.policy, _as_if_played_by(policy, train)), goal.plan.quantity.outcome
+    )
+    return samples.steady - samples.logged >= min(goal.need, 0)
 
 
 def _between(update: Update, share: float) -> dict[str, np.ndarray]:
