@@ -81,7 +81,7 @@ def features(study: Study) -> bool:
     """Over seeds, on each table."""
     rows = []
     for name in list(TABLES)[: study.size(1, None)]:
-        shares = np.array(study.map(gain, [(name, seed) for seed in study.seeds(1, 10)], name))
+        shares = np.array(study.map(gain, [(name, seed) for seed in study.seeds(1, 5)], name))
         cells = (f"{share:.0%}" for share in (np.median(shares), shares.min()))
         rows.append(
             [name, f"{np.count_nonzero(shares)} of {len(shares)}", *cells, np.median(shares) >= 0.7]

@@ -11,7 +11,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.search.goal import Goal
 from safe_rl.search.tradeoff import as_rewards
 
-_PROPORTIONAL, _INTEGRAL, _MOST = 1.0, 0.25, 3.0  # of log(1 + multiplier)
+_PROPORTIONAL, _INTEGRAL, _MOST = 0.7, 0.15, 3.0  # of log(1 + multiplier)
 # The greatest multipliers to try in turn, while the way into a limit would break the floor.
 RESTRAINTS = (np.inf, 2.0, 1.4, 1.0, 0.7)
 

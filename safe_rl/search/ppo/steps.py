@@ -7,7 +7,7 @@ import numpy as np
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.importance import IS
-from safe_rl.estimators.trace import trace
+from safe_rl.estimators.trace import Trace, trace
 from safe_rl.gate import Rung
 from safe_rl.policies.distributions import listed
 from safe_rl.policies.sb3.policy import SB3Policy
@@ -26,6 +26,7 @@ def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> li
     """Rungs of growing height, up to twice the learner's own step."""
     data, rungs, share = _as_if_played_by(policy, train), [], _FURTHEST
     data, heights = dataclasses.replace(data, logger=policy if goal.limits else None), []
+    wasteful: list[bool] = []
     for _ in range(_MOST_TRIES):
         try:
             step = policy.with_weights(_between(update, share))
@@ -38,20 +39,33 @@ def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> li
         if height <= _HIGHEST:
             rungs.append(Rung(step, goal.estimator(scored), None, EXPLORE, goal.tunings(scored)))
             heights.append(height)
+            wasteful.append(_overshoots(scored, goal))
         if height < _LOWEST * _SPACING:
             break
         share /= np.clip(height / _HIGHEST, _SPACING, 10)
     if rungs and any(limit.plan.quantity.relative for limit in goal.limits):
         rungs = rungs[: max(sum(height >= _LEAST_CHANGE for height in heights), 1)]
+    while len(rungs) > 1 and wasteful.pop(0) and wasteful[0]:
+        del rungs[0]
     return rungs[::-1]
+
+
+def _change(scored: Trace, goal: Goal) -> float:
+    """What a step is estimated to do to the goal's outcome, on the running policy's episodes."""
+    samples = IS.samples(goal.within(scored), goal.plan.quantity.outcome)
+    return samples.steady - samples.logged
+
+
+def _overshoots(scored: Trace, goal: Goal) -> bool:
+    """Whether a step gives up return, though it does all that the limits need."""
+    enough = goal.limits and all(_change(scored, limit) >= limit.need for limit in goal.limits)
+    return bool(enough and _change(scored, goal) < 0)
 
 
 def keeps_floor(rung: Rung, policy: SB3Policy, train: Episodes, goal: Goal) -> bool:
     """Whether the return that a rung is estimated to lose still leaves it room to pass."""
-    samples = IS.samples(
-        trace(rung.policy, _as_if_played_by(policy, train)), goal.plan.quantity.outcome
-    )
-    return samples.steady - samples.logged >= min(goal.need, 0)
+    scored = trace(rung.policy, _as_if_played_by(policy, train))
+    return _change(scored, goal) >= min(goal.need, 0)
 
 
 def _between(update: Update, share: float) -> dict[str, np.ndarray]:
