@@ -68,7 +68,7 @@ def _bounds(name: str, episodes: int, strength: float, seeds: range) -> np.ndarr
 
 def tables(study: Study) -> bool:
     """The share of false passes; and each bound's mean gap, where the context matters or not."""
-    seeds, rows = study.seeds(10, 200), []
+    seeds, rows = study.seeds(10, 100), []
     halves = [seeds[half::2] for half in range(2)]
     chosen, naive = np.sum(study.map(selections, [(x,) for x in halves], "select"), axis=0)
     rows.append(
