@@ -6,6 +6,8 @@ import numpy as np
 
 from safe_rl import _checks
 
+_BLOCK = 1 << 13  # values that stay in the processor's cache through all the rounds of `mix`
+
 
 def resolve(seed: int | None) -> int:
     """The seed as a Python int; fresh entropy for None."""
@@ -22,7 +24,13 @@ def derive(seed: int, purpose: str, index: int = 0) -> int:
 
 def mix(values: np.ndarray) -> np.ndarray:
     """Scramble uint64 values one to one (the finaliser of SplitMix64)."""
-    z = values + np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
+    z = np.asarray(values + np.uint64(0x9E3779B97F4A7C15))
+    flat = z.ravel("K")
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        block ^= block >> np.uint64(30)
+        block *= np.uint64(0xBF58476D1CE4E5B9)
+        block ^= block >> np.uint64(27)
+        block *= np.uint64(0x94D049BB133111EB)
+        block ^= block >> np.uint64(31)
+    return z

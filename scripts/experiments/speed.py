@@ -89,7 +89,7 @@ def _bounds(study: Study) -> list[list]:
         repeats=2,
     )
     return [
-        at_most(work, "a bare NumPy PDIS t-test", *times, 6),
+        at_most(work, "a bare NumPy PDIS t-test", *times, 2),
         faster(
             f"BCa, {len(x):,} samples",
             "`scipy.stats.bootstrap`, also 2,000 resamples",

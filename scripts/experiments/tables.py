@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 
@@ -90,7 +91,7 @@ def features(study: Study) -> bool:
 
 
 def reading(study: Study) -> bool:
-    """A million rows, beside the call of pandas that reads them."""
+    """A million rows, beside the two libraries' own reading of them into a DataFrame."""
     n, rows = study.size(20_000, 1_000_000), []
     env = "SafeRL/DigitalMarketing-v0"
     steps = srl.collect(env, srl.baseline_policy(env), n // 10, seed=0)
@@ -106,16 +107,17 @@ def reading(study: Study) -> bool:
             {"spec": SPEC, "columns": names, "features": offers.FEATURES},
         ),
     }
+    duck = duckdb.connect(config={"threads": 1})
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder, "log.csv")
         for name, (frame, options) in cases.items():
             frame.to_csv(path, index=False)
-            times = speed.best_times(
+            ours, ducks, pandas = speed.best_times(
                 lambda options=options: srl.read_episodes(path, **options),
+                lambda: duck.read_csv(str(path)).df(),
                 lambda: pd.read_csv(path),
                 repeats=3,
             )
-            rows.append(
-                speed.at_most(f"{len(frame):,} rows of {name}", "`pandas.read_csv`", *times, 1.5)
-            )
-    return speed.report(study, "reading", rows)
+            ratios = [f"{ours / ducks:.2f}×", f"{ours / pandas:.2f}×"]
+            rows.append([f"{len(frame):,} rows of {name}", *ratios, ours <= 1.5 * ducks])
+    return study.table("reading", ["File", "Over DuckDB's time", "Over pandas's"], rows)

@@ -62,6 +62,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     """The episodes of a log, as an instance of `kind`."""
     roles, given = steps.roles, declared.spec
     arrays = {role: as_arrays(roles[role]) for role in ("obs", "action") if role in roles}
+    if steps.logged_actions is roles.get("action"):
+        steps.logged_actions = arrays.get("action")
     others = {str(name): as_arrays(values) for name, values in steps.others.items()}
     _check_lengths(roles | arrays | others)
     rewards, taken = steps.numbers("reward"), arrays.get("action")

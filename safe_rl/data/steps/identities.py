@@ -57,7 +57,7 @@ def _contents(
         hashes = mix(hashes) + _hashed(actions)[rows.order]
     for column in columns:
         hashes = mix(hashes) + _single(column)[rows.order]
-    return np.add.reduceat(mix(hashes), rows.offsets[:-1])
+    return _totals(mix(hashes), rows.offsets)
 
 
 def _hashed(texts: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ def _describe(
     cells = np.zeros(len(identities), dtype=np.uint64)
     for byte, name in kept.items():
         bits = np.uint64(2**24 - 1 if byte == layout.KEY else 255)
-        cells |= (_by_episode(raw[name][order], offsets) & bits) << np.uint64(8 * byte)
+        cells |= (_by_episode(raw[name].take(order), offsets) & bits) << np.uint64(8 * byte)
     identities[:, layout.CELLS] = cells
     contents, names = identities[:, layout.CONTENT], identities[:, layout.LABEL]
     if flags & layout.NAMING == layout.ROW_NUMBERS:
@@ -128,7 +128,12 @@ def _by_episode(column: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         bits = _single(column)
     else:  # ids and epoch times, which float32 would run together
         bits = column.astype(float).view(np.uint64)
-    return mix(np.add.reduceat(bits, offsets[:-1], dtype=np.uint64))
+    return mix(_totals(bits, offsets))
+
+
+def _totals(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    bits = bits.astype(np.uint64, copy=False)
+    return bits if len(bits) < len(offsets) else np.add.reduceat(bits, offsets[:-1])
 
 
 def _is_regular(sample: np.ndarray, column: np.ndarray) -> bool:

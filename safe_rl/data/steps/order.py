@@ -12,6 +12,7 @@ from safe_rl.data.steps.cells import Steps
 from safe_rl.data.steps.times import Clock
 
 _NOT_THE_TIME = "If this is not the time of a step, pass columns={'time': None} (--columns time:)"
+_LOST = "has lost digits, so that several ids may have become one; export the ids as text"
 
 
 @dataclass
@@ -82,26 +83,37 @@ def group(steps: Steps, horizon: int, n: int) -> Grouping:
 
 def _ids(steps: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's episode, the labels, and which are hashes. A whole number stands for itself."""
-    codes, ids = pd.factorize(pd.Series(steps.roles["episode"]))
-    steps.refuse("episode", codes < 0, "is missing; give every row its episode's id")
-    lost = "has lost digits, so that several ids may have become one; export the ids as text"
+    ids = pd.Series(steps.roles["episode"])
+    steps.refuse("episode", ids.isna().to_numpy(), "is missing; give every row its episode's id")
+    if isinstance(ids.dtype, pd.StringDtype):
+        return _text_ids(steps, pa.chunked_array(pa.array(ids)).combine_chunks())
+    codes, ids = pd.factorize(ids)
     if ids.dtype.kind == "f":
         values = ids.to_numpy()
-        steps.refuse("episode", (np.spacing(np.abs(values)) > 1)[codes], lost)
+        steps.refuse("episode", (np.spacing(np.abs(values)) > 1)[codes], _LOST)
     if ids.dtype.kind in "iu" or (ids.dtype.kind == "f" and not (values % 1).any()):
         return codes, ids.to_numpy().astype(np.int64).view(np.uint64), np.zeros(len(ids), bool)
     if ids.inferred_type == "bytes":
         ids = ids.str.decode("utf-8", "backslashreplace")
-    text = pa.array(ids.astype(str), pa.string())
-    shortened = np.asarray(pc.match_substring_regex(text, r"^\d[.,]\d+[eE]\+\d+$"))
-    steps.refuse("episode", shortened[codes], lost)  # as a spreadsheet writes long numbers
-    whole = np.asarray(pc.match_substring_regex(text, r"^(0|-?[1-9]\d{0,17}|[1-8]\d{18})$"))
-    labels = np.empty(len(ids), dtype=np.uint64)
+    return _text_ids(steps, pa.array(ids.astype(str), pa.large_string()).take(codes))
+
+
+def _text_ids(steps: Steps, cells: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same for text, which is read once for each run of rows with one id."""
+    starts = np.flatnonzero(np.append(True, pc.not_equal(cells[1:], cells[:-1])))
+    text = cells if len(starts) == len(cells) else cells.take(starts)
+    whole = np.asarray(pc.and_(pc.greater_equal(text, "-"), pc.less(text, ":"))).copy()
+    numeric = text.filter(whole)  # those that begin as a number may
+    shortened = pc.match_substring_regex(numeric, r"^\d[.,]\d+[eE]\+\d+$")  # by a spreadsheet
+    steps.refuse("episode", np.asarray(shortened), _LOST, starts[whole])
+    whole[whole] = pc.match_substring_regex(numeric, r"^(0|-?[1-9]\d{0,17}|[1-8]\d{18})$")
+    labels = np.empty(len(text), dtype=np.uint64)
     labels[whole] = np.asarray(text.filter(whole).cast(pa.int64())).view(np.uint64)
     others = text.filter(~whole).to_numpy(zero_copy_only=False)
     labels[~whole] = pd.util.hash_array(others, categorize=False)
-    merged, labels = pd.factorize(labels)  # 7 and "7" are one id
-    return merged[codes], labels, np.bincount(merged, ~whole) > 0
+    codes, labels = pd.factorize(labels)
+    lengths = np.diff(starts, append=len(cells))
+    return np.repeat(codes, lengths), labels, np.bincount(codes, ~whole) > 0
 
 
 def follow_times(steps: Steps, rows: Grouping, clocks: list[Clock]) -> None:

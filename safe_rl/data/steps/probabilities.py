@@ -110,7 +110,7 @@ def _all_log_probs(
         return None
     table = steps.numbers("action_probs")
     taken = _taken(steps, table, actions)
-    wrong = (table < 0).any(axis=1) | (np.abs(table.sum(axis=1) - 1) > 1e-6)
+    wrong = (table < 0) | (np.abs(table @ np.ones(table.shape[1]) - 1) > 1e-6)[:, None]
     steps.refuse("action_probs", wrong, "are not probabilities that sum to 1; log more digits")
     with np.errstate(divide="ignore"):
         wrong = np.abs(np.log(taken) - log_probs) > 1e-6

@@ -92,6 +92,7 @@ class PPOSearch(Search):
             rungs = steps.ladder(start, done, train, goal)
             if not (rungs and goal.recovering) or steps.keeps_floor(rungs[0], start, train, goal):
                 break
+        assert done is not None  # the loop has run
         why = "" if rungs else "the learner did not change the policy"
         figures = done.figures | {f"train/multiplier_{n}": x for n, x in enumerate(weights, 1)}
         return Proposal(rungs, bool(rungs), done.memory | {"sums": sums}, figures, why)
