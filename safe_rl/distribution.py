@@ -99,7 +99,7 @@ def return_band(
         >>> data = srl.collect(env, srl.baseline_policy(env), 2000, seed=0)
         >>> candidate = srl.TabularPolicy.from_probs([[0.1, 0.4, 0.1, 0.4]] * 16)
         >>> lower, upper = srl.return_band(candidate, data).at(-10)
-        >>> bool(lower < upper < 0.5)
+        >>> bool(0.5 < lower < upper < 0.8)
         True
     """
     candidate, data, delta = as_candidate(policy), as_log(data), _checks.fraction("delta", delta)

@@ -1,9 +1,11 @@
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes
+gc.set_threshold(50_000)  # with torch loaded, frequent collections are slow
 
 
 @pytest.fixture

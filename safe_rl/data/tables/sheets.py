@@ -29,8 +29,10 @@ def _sniffed(file: IO[bytes], dialect: Dialect, usual: str) -> Dialect:
     sep, skipped = _sniff("\n".join(line.rstrip("\r") for line in lines), given)
     # A title that a spreadsheet has padded with separators looks like a row to the sniffer.
     cells = (line.split(sep) for line in lines[:_TITLE_ROWS])
-    rows = ({fold(cell.strip(' "\r')) for cell in row} for row in cells)
-    skipped = next((at for at, row in enumerate(rows) if row & set(dialect.landmarks)), skipped)
+    rows = [{fold(cell.strip(' "\r')) for cell in row} - {""} for row in cells]
+    named = [at for at, row in enumerate(rows) if row & set(dialect.landmarks)]
+    wide = [at for at, row in enumerate(rows) if at >= skipped and len(row) > 1]
+    skipped = [*named, *wide, skipped][0]
     return dataclasses.replace(dialect, sep=sep, skip_rows=dialect.skip_rows + skipped)
 
 
