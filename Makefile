@@ -9,6 +9,7 @@ demo: $(READY)
 	$(BIN)/safe-rl train --algo daedalus --env CartPole-v1 --seed 0 -f logs -P
 
 test: $(READY)
+	$(BIN)/python -m compileall -q safe_rl agents envs  # many tests start a new interpreter
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
@@ -34,5 +35,5 @@ peers: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
