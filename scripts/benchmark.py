@@ -37,6 +37,7 @@ PARTS = {
     "features": tables.features,
     "reading": tables.reading,
     "sepsis": sepsis.sepsis,
+    "sepsis-episodes": sepsis.episodes_needed,
     "comparisons": serving.comparisons,
     "delays": serving.delays,
     "predict": serving.predict,

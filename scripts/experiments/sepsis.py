@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from scipy import stats
 
 import safe_rl as srl
 from experiments.trials import Study
 from safe_rl.envs.base import Domain
+from safe_rl.search import tables
 
-_FIRST_END, _EPISODES = 713, 20_000
+_FIRST_END, _EPISODES, _MOST = 713, 20_000, 128_000
 
 
 class Sepsis(Domain):
@@ -71,40 +73,75 @@ def improved(seed: int) -> list[float]:
     ]
 
 
-@functools.cache
-def _candidate() -> srl.Policy:
+def _found() -> srl.Policy:
     icu = simulator()
     logs = (icu.log(_EPISODES, 1000 + seed) for seed in range(20))
     return next(filter(None, (srl.improve(icu.clinicians, x, "incumbent").policy for x in logs)))
 
 
-def _passes(estimator: str, episodes: int, seeds: range) -> int:
+def _tilted() -> srl.Policy:
+    icu = simulator()
+    log, usual = icu.log(10_000, 1000), icu.clinicians
+    states, ones = log.observations.astype(int), np.ones(len(log.rewards))
+    pairs = states * icu.action_space.n + log.actions
+    errors = tables.errors(states, log, ones)
+    return usual.moved(30 * tables.tilt(pairs, usual.n_parameters, errors, ones))
+
+
+CANDIDATES = {"The first that `improve` passed": _found, "A longer step": _tilted}
+
+
+@functools.cache
+def _candidate(name: str) -> srl.Policy:
+    return CANDIDATES[name]()
+
+
+def _passes(name: str, estimator: str, episodes: int, seeds: range) -> int:
     logs = (simulator().log(episodes, 2000 + seed) for seed in seeds)
-    gates = (srl.SafetyGate("incumbent", estimator=estimator) for _ in seeds)
-    return sum(gate.test(_candidate(), log).passed for gate, log in zip(gates, logs, strict=True))
+    gate = functools.partial(srl.SafetyGate, "incumbent", estimator=estimator)
+    return sum(gate().test(_candidate(name), log).passed for log in logs)
 
 
-def _needed(study: Study, estimator: str) -> float:
+def _needed(study: Study, name: str, estimator: str) -> float:
     """The least size, of those a factor √2 apart, at which at least half of the tests pass."""
     seeds = study.seeds(4, 12)
-    for size in np.geomspace(1000, 128_000, 15).round().astype(int).tolist():
-        cases = [(estimator, size, seeds[half::2]) for half in range(2)]
+    for size in np.geomspace(1000, _MOST, 15).round().astype(int).tolist():
+        cases = [(name, estimator, size, seeds[half::2]) for half in range(2)]
         if 2 * sum(study.map(_passes, cases, f"{estimator} {size}")) >= len(seeds):
             return size
     return np.inf
 
 
+def _needed_by_normality(policy: srl.Policy) -> float:
+    """(z·σ / gain)², for σ the spread of (W − 1)·(G − the clinicians' value), untruncated."""
+    icu = simulator()
+    log, usual = icu.log(40_000, 3000), icu.value(icu.clinicians)
+    log_ratios = policy.log_prob(log.observations, log.actions) - log.log_probs
+    samples = np.expm1(np.add.reduceat(log_ratios, log.offsets[:-1])) * (log.returns - usual)
+    return (stats.norm.isf(0.05) * samples.std() / (icu.value(policy) - usual)) ** 2
+
+
 def sepsis(study: Study) -> bool:
-    """`improve` on 20,000 episodes; and the episodes that one of its policies needs to pass."""
+    """`improve` on 20,000 episodes."""
     runs = np.array(study.map(improved, [(seed,) for seed in study.seeds(2, 20)], "improve"))
     passes, gain = runs[:, 0].sum(), np.median(runs[:, 1])
-    needed = {name: _needed(study, name) for name in ("auto", "budgeted", "stopped")}
-    sizes = {name: f"{n:,}".replace("inf", "over 128,000") for name, n in needed.items()}
     rows = [
         ["Passes of `improve`", f"{passes:.0f} of {len(runs)}", passes >= 0.8 * len(runs)],
         ["Median true gain, with 0 for a refusal", f"{gain:.4f}", gain >= 0.005],
         ["Least true gain of a pass", f"{runs[runs[:, 0] > 0, 1].min(initial=1):.4f}"],
-        *([f'Episodes needed with `"{name}"`', size] for name, size in sizes.items()),
     ]
-    rows[-1].append(5 * needed["budgeted"] <= min(needed["stopped"], 128_000))
     return study.table("sepsis", ["Figure", "Measured"], rows)
+
+
+def episodes_needed(study: Study) -> bool:
+    """By each estimator, to certify that a candidate is no worse than the clinicians."""
+    icu, rows, estimators = simulator(), [], ("auto", "budgeted", "stopped")
+    for name in CANDIDATES:
+        gain = icu.value(_candidate(name)) - icu.value(icu.clinicians)
+        needed = [_needed(study, name, estimator) for estimator in estimators]
+        sizes = (_needed_by_normality(_candidate(name)), *needed)
+        cells = (f"{size:,.0f}".replace("inf", f"over {_MOST:,}") for size in sizes)
+        ratio = min(needed[2], _MOST) / needed[1]
+        rows.append([name, f"{gain:.4f}", *cells, f"{ratio:.1f}×", ratio >= 5])
+    header = ["Candidate", "True gain", "If normal", *(f'`"{name}"`' for name in estimators)]
+    return study.table("sepsis-episodes", [*header, "Stopped over budgeted"], rows)
