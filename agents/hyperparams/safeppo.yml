@@ -1,5 +1,6 @@
 # Arguments of SafePPO by env id, with the length of the run. PPO's own may stand among them.
-# Each length is past the slowest seed of docs/benchmarks.md.
+# Each length is past the slowest seed of docs/benchmarks.md. On CartPole and Pendulum, no
+# setting that was tried beats the defaults.
 
 default:
   policy: MlpPolicy
@@ -8,8 +9,6 @@ default:
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 100000
-  gamma: 0.98
-  gae_lambda: 0.7
 
 InvertedPendulum-v5:
   policy: MlpPolicy
@@ -25,7 +24,6 @@ Acrobot-v1:
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 400000
-  gamma: 0.92
 
 # With --rho-minus initial --margin 5%, 500,000 steps are enough.
 LunarLander-v3:
