@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# Modules are compiled on first import, since few of those installed are ever used. The result
+# must be kept: many tests start a new interpreter.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format docs wheel peers
 
 demo: $(READY)
@@ -9,7 +13,6 @@ demo: $(READY)
 	$(BIN)/safe-rl train --algo daedalus --env CartPole-v1 --seed 0 -f logs -P
 
 test: $(READY)
-	$(BIN)/python -m compileall -q safe_rl agents envs  # many tests start a new interpreter
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
@@ -35,5 +38,5 @@ peers: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@

@@ -44,5 +44,5 @@ def test_the_audit_can_fail():
 def test_an_agent_that_sets_its_own_range_floor_and_sizes_keeps_its_error_rate():
     sound, *_, lax = audit_floors.AGENTS
     for agent, held in ((sound, True), (lax, False)):
-        tests, _, false, *_ = audit_floors.floor_trials("all arms equal", agent, range(2))
+        tests, _, false, *_ = audit_floors.floor_trials("all arms equal", agent, range(4))
         assert audit.within_delta(false, tests) == held
