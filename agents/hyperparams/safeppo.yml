@@ -1,6 +1,6 @@
 # Arguments of SafePPO by env id, with the length of the run. PPO's own may stand among them.
-# Each length is past the slowest seed of docs/benchmarks.md. On CartPole and Pendulum, no
-# setting that was tried beats the defaults.
+# Each length is past the slowest seed of docs/benchmarks.md, or on LunarLander the median one.
+# On CartPole and Pendulum, no setting that was tried beats the defaults.
 
 default:
   policy: MlpPolicy
