@@ -35,6 +35,12 @@ def test_whole_procedures_keep_their_error_rate(name, procedure, trials):
     assert audit.within_delta(*audit.whole_trials(name, procedure, range(trials)))
 
 
+def test_the_default_is_as_tight_as_npdis_where_the_log_lacks_an_action():
+    trials = audit.gate_trials("missing support", ["auto, Gaffke", "NPDIS, Gaffke"], range(40))
+    default, plain = np.median(trials[..., 1], axis=0)
+    assert default < 1.15 * plain
+
+
 def test_the_audit_can_fail():
     assert not audit.within_delta(*audit.whole_trials("all arms equal", "leaky", range(30)))
     passes = audit.gate_trials("rare large loss", ["WIS, BCa"], range(50))[:, 0, 0]

@@ -148,6 +148,16 @@ def test_exact_means_never_exceed_the_value_and_samples_keep_their_limits(behavi
         assert chances @ stop(scored, Return(data.spec), estimator.cap).weights == pytest.approx(1)
 
 
+@pytest.mark.parametrize("behavior", [(0.5, 0.2, 0.3), (0.6, 0.4, 0), (0.6, 0, 0.4), (0, 0.5, 0.5)])
+def test_the_lead_of_npdis_over_is_has_the_exact_mean(behavior):
+    candidate = srl.TabularPolicy.from_probs([(0.1, 0.7, 0.2)])
+    data, chances = every_episode(behavior)
+    npdis, outcome, scored = table.named("npdis"), Return(data.spec), trace(candidate, data)
+    ahead, behind = (e.samples(scored, outcome).values for e in (npdis, table.named("is")))
+    leads = [npdis.lead(scored.of(one), outcome) for one in np.eye(len(data), dtype=bool)]
+    assert chances @ leads == pytest.approx(chances @ (ahead - behind), abs=1e-12)
+
+
 @pytest.mark.parametrize("behavior", [(0.5, 0.2, 0.3), (0.6, 0.4, 0), (0.9, 1 / 70, 6 / 70)])
 @pytest.mark.parametrize("cap", [1.3, 6])
 def test_the_budgeted_estimator_follows_its_definition(behavior, cap):

@@ -154,6 +154,9 @@ class _Contest:
             self._stop_chance = trace.memo["stop chance"]
             # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
             self._unseen = self._value * self._stop_chance(size) / 2
+        lead = NPDIS.lead(trace, self._outcome) if self.by_step else 0.0
+        self._lost_by_step = self._unseen + max(-lead, 0)
+        self._lost_whole = self._unseen + max(lead, 0)
 
     def plain(self) -> Iterator[_Option]:
         """The default, and then the other of IS and NPDIS."""
@@ -161,7 +164,7 @@ class _Contest:
         default = _from_size(self._plan.bound, spec, self._size)
         for each in (default, *[IS if default is NPDIS else NPDIS] * spec.by_step):
             samples = self._whole if each is IS else each.samples(self.trace, self._outcome)
-            yield _Option(each, samples, self._unseen)
+            yield _Option(each, samples, self._lost_whole if each is IS else self._lost_by_step)
 
     def stopped(self) -> Iterator[_Option]:
         at_stake = max(self._value, 1 / self._n)  # rewards too rare to show up are worth something
@@ -176,7 +179,7 @@ class _Contest:
         for cap, correction in zip(self._caps, for_caps(self.trace, self._caps), strict=True):
             for centre in (self._value, self._value / 2):
                 each = Budgeted(cap, centre)
-                yield _Option(each, each.corrected(self._whole, correction), self._unseen, cap)
+                yield _Option(each, each.corrected(self._whole, correction), self._lost_whole, cap)
 
     def modelled(self) -> Iterator[_Option]:
         """Each episode is judged by a model that did not see it."""
@@ -186,12 +189,12 @@ class _Contest:
         found = corrections(self.trace, np.array(self._caps), centres)
         for cap, correction in zip(self._caps, found, strict=True):
             each = Modelled(cap, model)
-            yield _Option(each, each.corrected(self._whole, correction), self._unseen, cap)
+            yield _Option(each, each.corrected(self._whole, correction), self._lost_whole, cap)
 
     def losses(self, options: list[_Option]) -> np.ndarray:
         """The bound's distance below the samples' mean, plus the value that is given up.
 
-        The mean itself is left out: every estimator aims at the same one, and it is mostly noise.
+        The mean itself is left out: but for what is given up, all share it, and it is mostly noise.
         """
         rows = (self._plan.quantity.of(option.samples) for option in options)
         x = np.maximum([row.values - row.low for row in rows], 0)

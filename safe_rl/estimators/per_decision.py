@@ -5,7 +5,7 @@ import numpy as np
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.trace import Trace, capped
+from safe_rl.estimators.trace import Trace, capped, running_sum
 from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
 
@@ -40,6 +40,21 @@ class Normalised(Estimator):
         values = (np.add.reduceat(terms, data.offsets[:-1]) + padding) / spec.span + low
         high = (most - least) * _weighted_steps(spec, max_ratio) / spec.span + low
         return Samples(values, low, high, log_weights, outcome.normalised(data))
+
+    def lead(self, trace: Trace, outcome: Outcome) -> float:
+        """An estimate of E[NPDIS] − E[IS] = E[Σₜ wₜ₋₁·mₜ·(floor + what was earned before t)].
+
+        mₜ is the candidate's chance of an action that the log never takes. IS counts such an
+        episode as 0, and NPDIS keeps its earlier rewards.
+        """
+        data, spec = trace.data, outcome.spec
+        if not (trace.uncovered and trace.tables):
+            return 0.0
+        missing = np.sum(np.exp(trace.table) * (data.all_log_probs == -np.inf), axis=1)
+        terms = outcome.discounted(data) - spec.step_limits[0] * spec.discounts[data.steps]
+        earned = running_sum(terms.copy(), data.offsets) - terms
+        weights = capped(trace.log_weights_at(np.arange(len(terms))))
+        return float(weights * missing @ (self.floor(spec) + earned / spec.span)) / len(data)
 
 
 class PerDecision(Estimator):
