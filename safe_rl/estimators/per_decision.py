@@ -4,8 +4,9 @@ import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.estimators.base import Estimator
+from safe_rl.estimators.models import so_far
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.trace import Trace, capped, running_sum
+from safe_rl.estimators.trace import Trace, capped
 from safe_rl.outcomes import Outcome
 from safe_rl.returns import ReturnSpec
 
@@ -42,7 +43,7 @@ class Normalised(Estimator):
         return Samples(values, low, high, log_weights, outcome.normalised(data))
 
     def lead(self, trace: Trace, outcome: Outcome) -> float:
-        """An estimate of E[NPDIS] − E[IS] = E[Σₜ wₜ₋₁·mₜ·(floor + what was earned before t)].
+        """An estimate of E[NPDIS] − E[IS] = E[Σₜ wₜ₋₁·mₜ·(the least outcome possible at t)].
 
         mₜ is the candidate's chance of an action that the log never takes. IS counts such an
         episode as 0, and NPDIS keeps its earlier rewards.
@@ -51,10 +52,9 @@ class Normalised(Estimator):
         if not (trace.uncovered and trace.tables):
             return 0.0
         missing = np.sum(np.exp(trace.table) * (data.all_log_probs == -np.inf), axis=1)
-        terms = outcome.discounted(data) - spec.step_limits[0] * spec.discounts[data.steps]
-        earned = running_sum(terms.copy(), data.offsets) - terms
-        weights = capped(trace.log_weights_at(np.arange(len(terms))))
-        return float(weights * missing @ (self.floor(spec) + earned / spec.span)) / len(data)
+        least = so_far(data, outcome) + spec.step_limits[0] * spec.remaining[data.steps]
+        weights = capped(trace.log_weights_at(np.arange(len(least))))
+        return float(weights * missing @ spec.normalise(least)) / len(data)
 
 
 class PerDecision(Estimator):
