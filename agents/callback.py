@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from safe_rl import _archive, _checks
+from safe_rl import _archive, _checks, _console
 from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
 from safe_rl.agents.monitoring import of_checks
@@ -149,5 +149,5 @@ class SafetyCallback(BaseCallback):
         for key, value in of_checks(decision).items():
             self.logger.record(key, value)
         if self.verbose:
-            print(f"[{self.num_timesteps:,} steps] {decision}")
+            _console.show(f"[{self.num_timesteps:,} steps] {decision}")
         return True
