@@ -33,10 +33,12 @@ def collect(
     *,
     seed: int | None = None,
     spec: SpecLike | None = None,
+    worst_return: float | None = None,
     signals: Sequence[str] = (),
     groups: Sequence[str] = (),
     n_envs: int | None = None,
     n_jobs: int | None = None,
+    probe: bool = True,
 ) -> Episodes:
     """Run `policy` for a fixed number of whole episodes.
 
@@ -47,11 +49,15 @@ def collect(
         seed: Collections with one seed share their randomness, so they count as the same episodes.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", a tenth as many
             episodes again, from 20 to 200, then run first to set a range, and are not returned.
+        worst_return: With "auto", the least that an episode can return. It makes bounds exact,
+            and a lower return is then an error.
         signals: Keys of each step's `info` to keep for constraints. A cost that `step` returns
-            among six values, as in Safety-Gymnasium, is "cost".
+            among six values is "cost".
         groups: Keys of the `info` of `reset` to keep, for a constraint's `where`.
         n_envs: Copies to step together, where the env can be copied. It changes the draws.
         n_jobs: Worker processes, where the env can be copied. It does not change the result.
+        probe: Whether to check first, with a few extra episodes, that the env keeps no state from
+            one episode to the next. Without that check, results state the assumption.
 
     Examples:
         >>> import safe_rl as srl
@@ -61,9 +67,9 @@ def collect(
         (1000, -9)
     """
     actor = as_policy(policy)
-    source = Source(env, actor, n_envs)
+    source = Source(env, actor, n_envs, probe=probe)
     source.wanted = Wanted(signals, groups)  # type: ignore[arg-type]
-    seed, known = _random.resolve(seed), source.spec(spec)
+    seed, known = _random.resolve(seed), source.spec(spec, worst_return)
     if spec == AUTO:
         known = measured(source, actor, episodes, seed, known, n_jobs)
     return draw(source, actor, episodes, seed, known, n_jobs)

@@ -35,7 +35,10 @@ class Source:
         wanted: What they keep of its `info`.
     """
 
-    def __init__(self, env: Any, policy: Policy | None = None, n_envs: int | None = None) -> None:
+    def __init__(
+        self, env: Any, policy: Policy | None = None, n_envs: int | None = None, probe: bool = True
+    ) -> None:
+        self.probe = _checks.flag("probe", probe)
         recipe = policy.env_recipe if policy else None
         self._factory: Callable[[], Any] | None = None
         if isinstance(env, str) and recipe and recipe["id"] == env:
@@ -76,9 +79,11 @@ class Source:
         """A worker makes its own envs, so the instance need not be picklable."""
         return vars(self) if self._native else vars(self) | {"env": None, "_whole": None}
 
-    def spec(self, spec: SpecLike | None) -> ReturnSpec:
+    def spec(self, spec: SpecLike | None, worst_return: float | None = None) -> ReturnSpec:
         """The declared spec, or else the env's own, or else an automatic one if that is asked."""
-        return of_env(self.env, spec)
+        if worst_return is None:
+            return of_env(self.env, spec)
+        return of_env(self.env, spec, worst_return=worst_return)
 
     def lacks(self, recipe: recipes.Recipe | None) -> list[str]:
         """The wrappers of a policy's recipe, with their arguments, that the env is not under."""

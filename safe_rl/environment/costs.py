@@ -10,7 +10,7 @@ import gymnasium as gym
 def with_cost(result: tuple[Any, ...]) -> tuple[Any, ...]:
     """Six values from `step` as five, with the cost in the info.
 
-    Safety-Gymnasium puts it after the reward. One that comes after the info is taken too.
+    The cost may come after the reward, or after the info.
     """
     at = 2 if isinstance(result[-1], Mapping) else 5
     *others, info = result[:at] + result[at + 1 :]
