@@ -23,6 +23,9 @@ _FOR_PIVOTS = (30, 200)  # episodes
 class Simulator:
     """The env may be None, and then only says so when it is asked for episodes.
 
+    Args:
+        probe: Whether to check that the env keeps no state from one episode to the next.
+
     Attributes:
         lock: Held while playing: one env serves one collection at a time.
     """
@@ -33,8 +36,10 @@ class Simulator:
         running: Policy | None,
         n_envs: int | None,
         constraints: Sequence[Constraint],
+        probe: bool = True,
     ) -> None:
         self._constraints = constraints
+        self._probe = probe
         recipe = running and running.env_recipe
         self.env = recipe["id"] if env is None and recipe else env
         self._n_envs, self.lock = n_envs, threading.RLock()
@@ -46,7 +51,7 @@ class Simulator:
             raise ValueError("this deployment has no env; give it one, or pass data=")
         key = repr([policy.env_recipe, policy.memory > 1, policy._lacks_statistics])
         if key not in self._sources:
-            source = Source(self.env, policy, self._n_envs)
+            source = Source(self.env, policy, self._n_envs, probe=self._probe)
             source.wanted = wanted(self._constraints, source.observation_space)
             self._sources[key] = source
         source = self._sources[key]
