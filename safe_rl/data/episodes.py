@@ -61,6 +61,10 @@ class Episodes(Ragged, Log["Episodes"]):
         roles: What each named column was taken for, such as "reward" or "signal".
         action_labels: What the numbers in `actions` stand for, if they were listed.
         estimated: Whether the probabilities were estimated, so that no result is exact.
+        sampling_weights: For a log that kept each episode with chance 1/s, that episode's s.
+        max_weight: With `sampling_weights`, the largest one that an episode could have had.
+        start_times: When each episode began, or NaN, if the log has times. Date-times are
+            seconds since 1970, and other times are the log's own numbers.
         logger: The one policy that is known to have run them, if it is at hand. It is not saved.
 
     Examples:
@@ -165,7 +169,7 @@ class Episodes(Ragged, Log["Episodes"]):
         offsets = np.append(0, np.cumsum(lengths))
         rows = np.arange(offsets[-1]) + np.repeat(self.offsets[picked] - offsets[:-1], lengths)
         changes = {name: _trees.take(getattr(self, name), rows) for name in (*BY_STEP, "columns")}
-        changes |= {name: getattr(self, name)[picked] for name in BY_EPISODE}
+        changes |= {name: _trees.take(getattr(self, name), picked) for name in BY_EPISODE}
         changes["in_start_order"] = self.in_start_order and bool((np.diff(picked) > 0).all())
         return dataclasses.replace(self, offsets=offsets, **changes)
 
@@ -290,6 +294,29 @@ def _join_kept(columns: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([column.astype(str) if as_text else column for column in columns])
 
 
+def _joined_max_weight(parts: Sequence[Episodes]) -> float | None:
+    """The largest sampling weight of several sets, which must all be weighted or all be not."""
+    declared = [part.max_weight for part in parts if part.max_weight is not None]
+    if 0 < len(declared) < len(parts):
+        raise ValueError(
+            "only some of these episodes have sampling weights; give the others a weight column "
+            "too, which is 1 where every episode was kept"
+        )
+    return max(declared, default=None)
+
+
+def _joined_start_times(parts: Sequence[Episodes]) -> np.ndarray | None:
+    """The start times of several sets, with NaN for the episodes of a set that has none."""
+    if all(part.start_times is None for part in parts):
+        return None
+    return np.concatenate(
+        [
+            np.full(len(part), np.nan) if part.start_times is None else part.start_times
+            for part in parts
+        ]
+    )
+
+
 def concatenate(parts: Sequence[Episodes]) -> Episodes:
     """Join sets of episodes that were run one after another, which keeps their start order.
 
@@ -313,6 +340,8 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     for name in (*BY_STEP, *BY_EPISODE):
         values = [getattr(part, name) for part in parts]
         fields[name] = None if any(v is None for v in values) else _join(name, values)
+    fields["max_weight"] = _joined_max_weight(parts)
+    fields["start_times"] = _joined_start_times(parts)
     identity.check_distinct(fields["identities"])
     shared = [name for name in first.columns if all(name in part.columns for part in parts)]
     for name in ("prob_decimals", "column_decimals"):

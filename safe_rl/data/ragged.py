@@ -14,7 +14,14 @@ from safe_rl.policies.view import View
 from safe_rl.returns import ReturnSpec
 
 BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
-BY_EPISODE = ("identities", "behaviors", "terminated", "truncated")
+BY_EPISODE = (
+    "identities",
+    "behaviors",
+    "terminated",
+    "truncated",
+    "sampling_weights",
+    "start_times",
+)
 SIGNAL = "signal"
 _TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
 
@@ -55,6 +62,9 @@ class Ragged:
     roles: dict[str, str] = field(default_factory=dict)
     action_labels: tuple[Cell, ...] | None = None
     estimated: bool = False
+    sampling_weights: np.ndarray | None = None
+    max_weight: float | None = None
+    start_times: np.ndarray | None = None
     logger: Policy | None = None
 
     def __post_init__(self) -> None:

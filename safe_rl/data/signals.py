@@ -1,15 +1,17 @@
 """Signals and subgroups: what is known of a log's steps and episodes beside rewards and actions."""
 
 import difflib
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl._cells import Cell, find, fold, matches, number
+from safe_rl._cells import Cell, find, fold, matches, number, text
+from safe_rl.data.log import Log
 from safe_rl.data.ragged import SIGNAL, Ragged
 
 Data = TypeVar("Data", bound=Ragged)
@@ -19,7 +21,10 @@ _BEFORE_ACTING = (
     "category",
     "group",
     "time",
+    "unit",
 )  # the roles that may define a subgroup
+_LISTED_VALUES = 20  # how many of a column's values fit into a message
+_LISTED_LENGTH = 60  # and how many characters of each
 _AFTER_ACTING = re.compile(r"(action|reward|return|done|terminated|truncated)s?(_.*)?")
 
 
@@ -97,6 +102,19 @@ def _first_values(data: Ragged, name: str) -> np.ndarray:
     )
 
 
+def _levels(data: Ragged, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values of a column in the episodes' first rows, and each episode's place."""
+    cells = _first_values(data, name)
+    if cells.size != len(data):
+        raise ValueError(f"{name!r} holds several values; name one, such as obs_0")
+    return np.unique(cells.ravel(), return_inverse=True)
+
+
+def _level_names(data: Ragged, name: str) -> set[str]:
+    """The distinct values of a column in the episodes' first rows, as a message shows them."""
+    return {text(cell)[:_LISTED_LENGTH] for cell in _levels(data, name)[0]}
+
+
 def after_acting(name: str, what: str) -> ValueError:
     """The error for a subgroup that the policy could move episodes in and out of."""
     return ValueError(
@@ -132,12 +150,38 @@ class Group:
         """A flag for each episode."""
         inside = np.ones(len(data), dtype=bool)
         for name, wanted in self.terms if len(data) else ():
-            cells = _first_values(data, name)
-            if cells.size != len(data):
-                raise ValueError(f"{name!r} holds several values; name one, such as obs_0")
-            seen, codes = np.unique(cells.ravel(), return_inverse=True)
+            seen, codes = _levels(data, name)
             inside &= np.array([any(matches(x, w) for w in wanted) for x in seen])[codes]
         return inside
+
+    def values_seen(self, data: Ragged) -> set[tuple[str, Cell]]:
+        """The pairs of a column and a listed value that occur in these episodes' first rows."""
+        found = set()
+        for name, wanted in self.terms if len(data) else ():
+            seen, _ = _levels(data, name)
+            found |= {(name, value) for value in wanted if any(matches(x, value) for x in seen)}
+        return found
+
+    def check_values(self, seen: Collection[tuple[str, Cell]], log: Log) -> None:
+        """Refuse a listed value that no episode has, since the limit would pass without it.
+
+        Args:
+            seen: The union of `values_seen` over every part of the log.
+            log: It is read again only for the error, which lists the values that do occur.
+        """
+        for name, wanted in self.terms:
+            absent = [value for value in wanted if (name, value) not in seen]
+            if absent:
+                parts = log.map(functools.partial(_level_names, name=name))
+                occurring = sorted(set().union(*parts))
+                closest = difflib.get_close_matches(
+                    text(absent[0]), occurring, n=_LISTED_VALUES, cutoff=0
+                )
+                more = " and others" if len(occurring) > len(closest) else ""
+                raise ValueError(
+                    f"where lists {absent[0]!r} for {name!r}, and that subgroup is empty: the log "
+                    f"has {sorted(closest)}{more}. Spell the value as the log does, or leave it out"
+                )
 
     def __str__(self) -> str:
         return " and ".join(f"{k} is {' or '.join(map(repr, values))}" for k, values in self.terms)
