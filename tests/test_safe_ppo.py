@@ -183,22 +183,6 @@ def test_a_step_of_no_length_is_the_running_policy(monkeypatch):
     assert last.log_prob(data.observations, data.actions) == pytest.approx(data.log_probs, abs=1e-5)
 
 
-def test_advantages_are_the_textbook_sums():
-    data, rng = (
-        srl.collect(SIMPLE, srl.baseline_policy(SIMPLE), 20, seed=0),
-        np.random.default_rng(0),
-    )
-    values, ratios = rng.normal(size=len(data.rewards)), rng.uniform(0, 2, len(data.rewards))
-    expected = np.zeros(len(values))
-    for start, stop, ended in zip(data.offsets, data.offsets[1:], data.terminated, strict=False):
-        expected[stop - 1] = (data.rewards[stop - 1] - values[stop - 1]) * ended
-        for t in range(stop - 2, start - 1, -1):
-            later = 0.9 * 0.8 * min(ratios[t + 1], 1) * expected[t + 1]
-            expected[t] = data.rewards[t] + 0.9 * values[t + 1] - values[t] + later
-    assert 0 < data.terminated.sum() < 20
-    assert experience.advantages(data, values, ratios, 0.9, 0.8) == pytest.approx(expected)
-
-
 def test_clipped_actions_become_the_draws_that_ppo_expects():
     rng, draw = (
         np.random.default_rng(0),

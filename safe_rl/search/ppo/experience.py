@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import solve_banded
 from scipy.special import log_ndtr, ndtri_exp
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
@@ -18,27 +17,6 @@ from safe_rl.policies.sb3.policy import SB3Policy
 from safe_rl.policies.view import blocks
 
 _LARGEST_RATIO = 2.0
-
-
-def summed_backwards(terms: np.ndarray, decay: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """yₜ = termsₜ + decayₜ₊₁·yₜ₊₁ within each episode, solved as a bidiagonal system."""
-    above = -decay
-    above[offsets[:-1]] = 0
-    return solve_banded((0, 1), np.stack([above, np.ones(len(terms))]), terms, check_finite=False)
-
-
-def advantages(
-    data: Episodes, values: np.ndarray, ratios: np.ndarray, gamma: float, gae_lambda: float
-) -> np.ndarray:
-    """Generalised advantages (Schulman et al., 2016), cut short as in Retrace (Munos et al., 2016).
-
-    The observation after a time limit is not logged, so that last step teaches nothing.
-    """
-    last, following = data.offsets[1:] - 1, np.append(values[1:], 0.0)
-    following[last] = 0
-    errors = data.rewards + gamma * following - values
-    errors[last[~data.terminated & (data.lengths > 1)]] = 0
-    return summed_backwards(errors, gamma * gae_lambda * np.minimum(ratios, 1), data.offsets)
 
 
 def unclipped(draw: Gaussian, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:

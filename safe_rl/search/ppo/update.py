@@ -10,7 +10,8 @@ import torch
 
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.sb3.policy import SB3Policy
-from safe_rl.search.ppo.experience import Experience, advantages, summed_backwards
+from safe_rl.search.ppo.advantages import advantages, summed_backwards
+from safe_rl.search.ppo.experience import Experience
 from safe_rl.search.ppo.model import HEADS
 from safe_rl.search.ppo.scaling import Scaling, Weights
 
