@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import safe_rl
-from safe_rl import _archive, _checks, _random
+from safe_rl import _archive, _checks, _console, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
-from safe_rl.agents import limits, pacing, summary
+from safe_rl.agents import certificate, limits, pacing, summary
 from safe_rl.agents.monitoring import Monitor
 from safe_rl.agents.progress import Iteration, Progress, Settings
 from safe_rl.agents.start import starting_policy
@@ -31,6 +31,7 @@ from safe_rl.outcomes import Return
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.view import View
+from safe_rl.results import Bound
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.search.goal import Goal
 from safe_rl.search.ppo.settings import OPTIMISER
@@ -68,6 +69,8 @@ class Daedalus:
         seed: One seed gives one result.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", returns are otherwise
             clipped to a range that earlier episodes set.
+        worst_return: With "auto", the least return that an episode can have. It makes the
+            decisions exact, and a lower return is then an error.
         search: As in `improve`. "cma-kfold" turns into "cma" after the first pass. "sb3" takes
             SB3's policy names or an actor-critic model, and learns from episodes once tested.
         estimator: As in `hcope`.
@@ -87,6 +90,7 @@ class Daedalus:
         device: Where that learner trains. Policies act on the CPU.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
+        probe: As in `collect`.
         verbose: 1 prints a line for each decision.
         tensorboard_log: A folder for TensorBoard.
 
@@ -109,6 +113,7 @@ class Daedalus:
         episodes_per_iteration: int | str = 100,
         seed: int | None = None,
         spec: SpecLike | None = None,
+        worst_return: float | None = None,
         search: str = "gradient",
         estimator: EstimatorLike = "auto",
         bound: str = "gaffke",
@@ -124,6 +129,7 @@ class Daedalus:
         device: str = "auto",
         n_envs: int | None = None,
         n_jobs: int | None = None,
+        probe: bool = True,
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
     ) -> None:
@@ -152,6 +158,7 @@ class Daedalus:
             n_envs,
             max_test_episodes,
             found.options,
+            probe=_checks.flag("probe", probe),
         )
         options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
         options["constraints"] = constraints
@@ -161,7 +168,7 @@ class Daedalus:
         seed = _random.derive(self.settings.seed, "weights")
         start, source = starting_policy(policy, env, policy_kwargs, n_envs, found, seed)
         found.check(start)
-        self._progress = Progress(start, start, source.spec(spec), size)
+        self._progress = Progress(start, start, source.spec(spec, worst_return), size)
         self._gate.normalised_threshold(self.spec)
         self._gate.method.estimator.check_applies(self.spec)
         self._attach(source, n_jobs, verbose, tensorboard_log)
@@ -177,6 +184,7 @@ class Daedalus:
         self.observation_space = self.policy.observation_space
         self.action_space = self.policy.action_space
         if source is not None:
+            source.probe = self.settings.probe
             self.policy.check_spaces(source.observation_space, source.action_space)
             source.wanted = wanted(self._gate.constraints, source.observation_space)
 
@@ -267,8 +275,35 @@ class Daedalus:
                 if not self.monitor.report(fresh, log_interval):
                     break
         if self.verbose:
-            print(self.summary())
+            _console.show(self.summary())
         return self
+
+    def certify(self, episodes: int = 100) -> Bound:
+        """A 1−δ lower bound on the return of the policy that runs now, from fresh episodes.
+
+        The bound holds however many tests led to this policy. Each call runs new episodes, and has
+        its own chance δ of being wrong. They are not counted or learnt from, but a measured range
+        widens to cover any loss among them.
+
+        Args:
+            episodes: How many to run. More give a tighter bound.
+        """
+        if self._source is None:
+            raise ValueError("this agent has no env; load it with env=")
+        episodes = _checks.count("episodes", episodes, least=2)
+        calls = self._progress.certificates
+        seed = _random.derive(self.settings.seed, "certificate", self.num_episodes)
+        self._progress = dataclasses.replace(self._progress, certificates=calls + 1)
+        bound, self._progress = certificate.certify(
+            self._progress,
+            self._source,
+            episodes=episodes,
+            delta=self._gate.delta,
+            seed=_random.derive(seed, "call", calls),
+            n_jobs=self.n_jobs,
+        )
+        self._gate.aim(self._progress.floor, self.spec)
+        return bound
 
     def summary(self) -> str:
         """The run so far in words: its tests, what they certified, and the cause of any stall."""
@@ -464,7 +499,7 @@ class Daedalus:
         Args:
             env: Anything that `collect` takes.
         """
-        source = Source(env, self.policy, self.settings.n_envs)
+        source = Source(env, self.policy, self.settings.n_envs, probe=self.settings.probe)
         self.policy.check_spaces(source.observation_space, source.action_space)
         self._search.check(self.policy)
         if self._source is not None:  # episodes of the old env cannot test a policy for this one

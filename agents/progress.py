@@ -78,6 +78,7 @@ class Settings:
     n_envs: int | None
     max_test_episodes: int | None = None
     learner_kwargs: dict[str, Any] | None = None
+    probe: bool = True
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class Progress:
     test: Episodes | None = None
     trained_on: identity.Ledger = ()
     waited: int = 0
+    certificates: int = 0
 
     def measuring(self, episodes: Episodes, gate: SafetyGate, allowed: bool) -> "Progress":
         """With the floor and the range that follow from episodes which no test is waiting for."""
@@ -164,6 +166,7 @@ class Progress:
             "episodes": [None if x is None else x.to_state() for x in (self.train, self.test)],
             "trained_on": self.trained_on,
             "waited": self.waited,
+            "certificates": self.certificates,
             "spec": dataclasses.asdict(self.spec),
             "size": self.size,
             "floor": dataclasses.asdict(self.floor),
@@ -181,7 +184,7 @@ class Progress:
             history.append(Iteration(**record | read))
         train, test = (part and Episodes.from_state(part) for part in state["episodes"])
         start, running = policies[state["start"]], policies[state["running"]]
-        rest = (tuple(state["trained_on"]), state.get("waited", 0))
+        rest = (tuple(state["trained_on"]), state.get("waited", 0), state.get("certificates", 0))
         size = state.get("size", state["settings"]["episodes_per_iteration"])
         floor = Floor.from_state(state["floor"]) if "floor" in state else Floor()
         measures = (ReturnSpec(**state["spec"]), size, floor, state.get("memory"))

@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     max_test_episodes: int | None
     n_envs: int | None
     n_jobs: int | None
+    probe: bool
 
     learning_rate: Any
     n_steps: int
@@ -59,6 +60,7 @@ class SafePPO(Daedalus):
         constraints: As in `Daedalus`.
         margin: As in `Daedalus`. The default is left out when `rho_minus` is a number.
         spec: As in `Daedalus`.
+        worst_return: As in `Daedalus`.
         episodes_per_iteration: As in `Daedalus`.
         search: As in `Daedalus`.
         seed: One seed gives one result.
@@ -88,6 +90,7 @@ class SafePPO(Daedalus):
         constraints: ConstraintsLike = (),
         margin: float | str = _Usual("10%"),
         spec: SpecLike | None = "auto",
+        worst_return: float | None = None,
         episodes_per_iteration: int | str = "auto",
         search: str = "sb3",
         seed: int | None = None,
@@ -117,6 +120,7 @@ class SafePPO(Daedalus):
             constraints=constraints,
             margin=margin,
             spec=spec,
+            worst_return=worst_return,
             episodes_per_iteration=episodes_per_iteration,
             search=search,
             seed=seed,
