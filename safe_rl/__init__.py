@@ -6,9 +6,12 @@ Importing the package registers its environments. Everything else loads on first
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from safe_rl import envs
+from safe_rl._startup import guarded_import
 from safe_rl._version import __version__
-from safe_rl.envs import baseline_policy
+
+with guarded_import():
+    from safe_rl import envs
+    from safe_rl.envs import baseline_policy
 
 if TYPE_CHECKING:
     from safe_rl import bounds

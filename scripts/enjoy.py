@@ -1,6 +1,8 @@
 """The same as `safe-rl enjoy`."""
 
-from safe_rl.cli import console
+import runpy
+import sys
 
 if __name__ == "__main__":
-    console("enjoy")
+    sys.argv[:1] = ["safe-rl", "enjoy"]
+    runpy.run_module("safe_rl", run_name="__main__")

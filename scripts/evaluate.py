@@ -1,6 +1,8 @@
 """The same as `safe-rl evaluate`."""
 
-from safe_rl.cli import console
+import runpy
+import sys
 
 if __name__ == "__main__":
-    console("evaluate")
+    sys.argv[:1] = ["safe-rl", "evaluate"]
+    runpy.run_module("safe_rl", run_name="__main__")

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from safe_rl._startup import ERROR
 from safe_rl._version import __version__
 from safe_rl.cli import process
 
@@ -25,7 +26,7 @@ _COMMANDS = {
     "improve": "search a log for a better policy, and test it",
     "example": "write a small synthetic log",
 }
-_ERROR, _INTERRUPTED = 2, 130
+_INTERRUPTED = 130
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m(WARN: )?")  # as Gymnasium dresses its warnings
 
 
@@ -40,15 +41,15 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         _say("error", f"{message}; see {self.prog} --help")
-        self.exit(_ERROR)
+        self.exit(ERROR)
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         raise _Exit(status)
 
 
-def console(*command: str) -> NoReturn:
+def console() -> NoReturn:
     """Run the process's command line, and end the process with its exit code."""
-    code = main([*command, *sys.argv[1:]])
+    code = main(sys.argv[1:])
     # The user's modules get to run once more, as the interpreter shuts down.
     process.pin_exit_code(code)
     with contextlib.suppress(OSError):
@@ -58,7 +59,7 @@ def console(*command: str) -> NoReturn:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
-    process.pin_exit_code(_ERROR)
+    process.pin_exit_code(ERROR)
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except _Exit:
@@ -73,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
     finally:
         process.pin_exit_code(None)
-    return _ERROR
+    return ERROR
 
 
 def _run(argv: Sequence[str]) -> int:
