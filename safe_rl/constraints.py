@@ -18,6 +18,7 @@ from safe_rl.statistics import RETURN, Happens, Reaches, Shortfall, Sum, Total, 
 
 INCUMBENT, INITIAL, BEST = "incumbent", "initial", "best"
 MEAN = "mean"
+_MEDIAN = 0.5  # a tail holds at most this share of the episodes
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +33,8 @@ class Constraint:
         margin: With "incumbent", how much worse is tolerated.
         statistic: "mean"; "chance" that it is nonzero at some step; the `alpha`-"quantile"; or
             "cvar", the mean of the worst `alpha` of the episodes.
-        alpha: For a quantile or CVaR.
+        alpha: For a quantile or CVaR. It must name the harmful tail: at most 0.5, or for a
+            quantile with `at_most`, at least 0.5.
         limits: The least and the greatest sum of an episode. A signal's mean and CVaR need them.
         where: Only the episodes that start with these values, such as `{"country": "DE"}`. A list
             allows any of its values. They must be fixed before the first action.
@@ -100,10 +102,21 @@ class Constraint:
             )
         if kind is _CHANCE and not (self.relative or 0 <= self.threshold <= 1):
             raise ValueError(f"a chance of {self.limit} is outside [0, 1]; write 1% as 0.01")
-        if kind is _QUANTILE and self.at_most is not None and self._share < 0.5:
+        if self.alpha is not None:
+            self._check_tail(self.alpha)
+
+    def _check_tail(self, alpha: float) -> None:
+        """Refuse an alpha that names the harmless side, where 1 − alpha was surely meant."""
+        side, worst = ("at_least", "lowest") if self.at_most is None else ("at_most", "highest")
+        if self._on_a_share and self._share < _MEDIAN:
             raise ValueError(
-                f"at_most on the {self.alpha:g}-quantile would leave most episodes free; to limit "
-                f"all but the highest {100 * self._share:g}%, pass alpha={1 - self._share:g}"
+                f"{side} on the {alpha:g}-quantile would leave most episodes free; to limit all "
+                f"but the {worst} {100 * self._share:g}%, pass alpha={1 - alpha:g}"
+            )
+        if not self._on_a_share and alpha > _MEDIAN:
+            raise ValueError(
+                f"CVaR's alpha is the share of the worst episodes, so {alpha:g} would average over "
+                f"most of them; for the {worst} {100 * (1 - alpha):g}%, pass alpha={1 - alpha:g}"
             )
 
     def __hash__(self) -> int:
@@ -314,11 +327,20 @@ def _checked(item: Any) -> Constraint:
 
 
 def to_state(constraint: Constraint) -> dict[str, Any]:
-    """Plain values for JSON and YAML, which `checked` reads."""
+    """Plain values for JSON and YAML, which `checked` and `from_state` read."""
     keys = ("outcome", "at_least", "at_most", "margin", "statistic", "alpha", "where")
     state = {key: getattr(constraint, key) for key in keys}
     state["limits"] = constraint.limits and list(constraint.limits)
     return {key: value for key, value in state.items() if value is not None}
+
+
+def from_state(state: Mapping[str, Any]) -> Constraint:
+    """Rebuild a stored constraint. Files of format 2 may hold an alpha that is refused today."""
+    if "alpha" not in state:
+        return Constraint(**state)
+    constraint = Constraint(**{**state, "alpha": _MEDIAN})
+    object.__setattr__(constraint, "alpha", _checks.fraction("alpha", state["alpha"]))
+    return constraint
 
 
 def check_groups(constraints: Sequence[Constraint]) -> None:

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl import _checks, identity
+from safe_rl import _checks
 from safe_rl.bounds.betting import from_counts
 from safe_rl.data.log import Log, as_log
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.weighted import relative_weights
-from safe_rl.evaluation import as_candidate, fitted_on
-from safe_rl.evidence import Method, Question, gather
+from safe_rl.evaluation import as_candidate, depends_on
+from safe_rl.evidence import Method
+from safe_rl.gathering import Question, gather
 from safe_rl.policies.base import PolicyLike
 from safe_rl.returns import ReturnSpec
 from safe_rl.statistics import RETURN, Reaches, Total, between
@@ -116,7 +117,7 @@ def return_band(
     found = gather(candidate, data, questions, delta / len(outcomes), n_jobs, survey)
     least = np.array([evidence.lower(delta / len(outcomes)) for evidence in found])
     estimate = np.array([evidence.samples.steady for evidence in found[: len(marks)]])
-    fitted = identity.overlap(found[0].log.identities, fitted_on(candidate, found[0]))
+    fitted = depends_on([candidate], found[0])
     return Band._of(marks, least, estimate, delta, found[0].is_exact(()) and not fitted)
 
 

@@ -1,7 +1,7 @@
 """Off-policy estimates and confidence bounds, in the env's own units (thesis chapters 3 and 4)."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypedDict, Unpack
 
 import numpy as np
@@ -14,11 +14,14 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log, as_log
 from safe_rl.estimators import table
-from safe_rl.estimators.base import Quantity
-from safe_rl.estimators.self_normalised import CWPDIS, steadiest
+from safe_rl.estimators.base import Estimator, Quantity
+from safe_rl.estimators.design import Design
+from safe_rl.estimators.importance import IS
+from safe_rl.estimators.self_normalised import CWPDIS, WIS, steadiest
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.estimators.trace import Candidate, trace
-from safe_rl.evidence import Evidence, Method, Question, gather
+from safe_rl.estimators.trace import Candidate, Trace, trace
+from safe_rl.evidence import Evidence, Method
+from safe_rl.gathering import Question, gather
 from safe_rl.outcomes import Negated, Outcome, Return
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
@@ -43,10 +46,12 @@ def as_candidate(policy: PolicyLike) -> Candidate:
     return policy if isinstance(policy, str) else as_policy(policy)
 
 
-def fitted_on(candidate: Candidate, evidence: Evidence) -> identity.Ledger:
-    """The episodes that the candidate or its estimator is known to depend on."""
-    own = () if isinstance(candidate, str) else candidate.fitted_on
-    return identity.merge(own, evidence.method.estimator.fitted_on)
+def depends_on(candidates: Sequence[Candidate], evidence: Evidence) -> bool:
+    """Return whether a candidate or the estimator was fitted on these episodes or their units."""
+    own = [each.fitted_on for each in candidates if not isinstance(each, str)]
+    fitted = identity.merge(*own, evidence.method.estimator.fitted_on)
+    episodes = evidence.log.identities
+    return bool(identity.overlap(episodes, fitted)) or identity.share_a_unit(episodes, fitted)
 
 
 def _gather(
@@ -61,8 +66,7 @@ def _gather(
     n_jobs, candidate, data = options.pop("n_jobs", None), as_candidate(policy), as_log(data)
     question = Question(Quantity(outcome(data.spec)), Method.named(**options))  # type: ignore[misc]
     (evidence,) = gather(candidate, data, [question], _checks.fraction("delta", delta), n_jobs)
-    dependent = identity.overlap(evidence.log.identities, fitted_on(candidate, evidence))
-    return evidence, (_FITTED,) if dependent else ()
+    return evidence, (_FITTED,) if depends_on([candidate], evidence) else ()
 
 
 def _for_a_number(evidence: Evidence) -> Evidence:
@@ -79,7 +83,7 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
         policy: A policy, an SB3 model, or the name of a column of its probabilities.
         data: The logged episodes.
         estimator: is, pdis, npdis, wis, wpdis, cwpdis, or the doubly robust dr and wdr. For a
-            clipped return, cwpdis is wis.
+            clipped return, and on a log with units or weights, cwpdis is wis.
 
     Examples:
         >>> import safe_rl as srl
@@ -97,7 +101,20 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
     check_labels(candidate := as_candidate(policy), data, whole=True)
     if data.estimated:
         warnings.warn(guards.ESTIMATED, stacklevel=2)
-    return chosen.estimate(trace(candidate, data), Return(data.spec))
+    return point_estimate(chosen, trace(candidate, data), Return(data.spec))
+
+
+def point_estimate(estimator: Estimator, scored: Trace, outcome: Outcome) -> float:
+    """Return an estimator's estimate, with the log's units or sampling weights allowed for."""
+    design = Design.of(scored.data)
+    if design.is_simple:
+        return estimator.estimate(scored, outcome)
+    in_user_units = Quantity(outcome).in_user_units
+    if estimator in (WIS, CWPDIS):
+        return in_user_units(design.independent(IS.samples(scored, outcome)).steady)
+    if not estimator.exact:
+        raise ValueError(f"{estimator} cannot allow for a log's units or weights; use wis or is")
+    return in_user_units(design.independent(estimator.samples(scored, outcome)).estimate)
 
 
 def hcope(
@@ -248,11 +265,12 @@ def curve(
     """`risk_curve` from gathered evidence."""
     given = expit(np.linspace(-7, 3, 31)) if deltas is None else np.ravel(deltas)
     checked = np.array([_checks.fraction("delta", delta) for delta in given])
+    in_full = evidence.in_full
     return RiskCurve(
         checked,
         np.array([evidence.lower(delta) for delta in checked]),
-        evidence.quantity.in_user_units(evidence.samples.steady),
-        evidence.quantity.in_user_units(evidence.samples.logged),
+        in_full.quantity.in_user_units(in_full.samples.steady),
+        in_full.quantity.in_user_units(in_full.samples.logged),
         evidence.is_exact(caveats),
         evidence.clipping,
     )

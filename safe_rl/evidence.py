@@ -1,28 +1,26 @@
 """What a log says about one candidate, reduced to a few numbers an episode."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from safe_rl import _checks, _parallel, _random, guards, identity
 from safe_rl.bounds import methods
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.data import ranges
-from safe_rl.data.episodes import Episodes
-from safe_rl.data.labelled import check_labels
+from safe_rl.data import sample_ratio
 from safe_rl.data.log import Log
-from safe_rl.environment import conditions
 from safe_rl.estimators import table
-from safe_rl.estimators.base import UNCOVERED, Estimator, Plan, Quantity
-from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
-from safe_rl.estimators.trace import Candidate, capped, trace
+from safe_rl.estimators.base import UNCOVERED, Estimator, Quantity
+from safe_rl.estimators.design import Design
+from safe_rl.estimators.samples import Ratio, Samples
+from safe_rl.estimators.trace import Candidate
 from safe_rl.results import Bound, Clipping
+from safe_rl.returns import Span
 
-_LEAST_FOR_PIVOT = 30  # episodes
+_ROUNDING = 1e-12  # keeps an estimated gain of exactly 0 from passing by a rounding error
 
 
 @dataclass(frozen=True)
@@ -68,6 +66,7 @@ class Provenance:
         uncovered: Whether the candidate is seen to take an action that they never do.
         overlap: Where the probabilities were estimated, the steps, and how many of them the
             candidate is expected to spend on actions that are not rare in the log.
+        balances: For each part of the log, its actions' counts against their probabilities.
     """
 
     identities: np.ndarray
@@ -76,20 +75,31 @@ class Provenance:
     in_start_order: bool
     assumptions: tuple[str, ...]
     overlap: np.ndarray | None
+    balances: tuple[sample_ratio.Balance | None, ...]
 
     @classmethod
     def joined(cls, parts: Sequence["Provenance"]) -> "Provenance":
-        """Of the parts of one log."""
+        """Return the provenance of a log, from that of its parts."""
+        overlaps = [part.overlap for part in parts if part.overlap is not None]
         return cls(
-            np.concatenate([part.identities for part in parts]),
-            np.unique(np.concatenate([part.behaviors for part in parts])),
-            any(part.uncovered for part in parts),
-            all(part.in_start_order for part in parts),
-            tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
-            np.sum(shares, axis=0)
-            if (shares := [p.overlap for p in parts if p.overlap is not None])
-            else None,
+            identities=identity.join([part.identities for part in parts]),
+            behaviors=np.unique(np.concatenate([part.behaviors for part in parts])),
+            uncovered=any(part.uncovered for part in parts),
+            in_start_order=all(part.in_start_order for part in parts),
+            assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
+            overlap=np.sum(overlaps, axis=0) if overlaps else None,
+            balances=tuple(balance for part in parts for balance in part.balances),
         )
+
+    @cached_property
+    def sample_ratio_p(self) -> float:
+        """The p-value of the actions' counts, given their probabilities."""
+        return sample_ratio.p_value(self.balances)
+
+    @property
+    def is_unbalanced(self) -> bool:
+        """Whether those counts are too unlikely for the log to be trusted."""
+        return self.sample_ratio_p < sample_ratio.REFUSAL_LEVEL
 
 
 @dataclass(frozen=True)
@@ -98,28 +108,51 @@ class Evidence:
 
     Attributes:
         method: With the estimator that "auto" stood for.
+        samples: What the bound is given: `by_episode`, as the log's design makes them independent.
+        by_episode: One sample for each tested episode.
+        design: How those episodes came to be in the log.
+        extremes: Under a measured range, the least and the greatest outcome in the whole log.
         outliers: The samples that are too heavy to trust.
         candidate, data: What it came from, for a report that asks more of them.
+        widened: If outcomes lie outside a measured range, the evidence on one that holds them.
     """
 
     quantity: Quantity
     method: Method
     samples: Samples
+    by_episode: Samples
+    design: Design
+    extremes: Span
     log: Provenance
     outliers: np.ndarray
     candidate: Candidate
     data: Log
+    widened: "Evidence | None" = None
+
+    @property
+    def in_full(self) -> "Evidence":
+        """The evidence in which every loss that was seen counts in full."""
+        return self.widened or self
 
     @property
     def weights_fingerprint(self) -> str:
         """Stands for a candidate that is known only by a column of probabilities."""
-        rounded = self.samples.log_weights.round(6) + 0.0
+        rounded = self.by_episode.log_weights.round(6) + 0.0
         return f"{_random.mix(rounded.view(np.uint64)).sum():016x}"
 
-    @_parallel.one_thread()
     def lower(self, delta: float) -> float:
-        """The 1−δ lower bound in the user's units."""
-        bound, versions = self.method.bound, [self.samples]
+        """Return the 1−δ lower bound in the user's units.
+
+        The range that was fixed beforehand makes it valid. A widened one can only lower it.
+        """
+        lower = self.lower_within_range(delta)
+        return lower if self.widened is None else min(lower, self.widened.lower(delta))
+
+    @_parallel.one_thread()
+    def lower_within_range(self, delta: float) -> float:
+        """Return the 1−δ lower bound on the outcome as this evidence's own range clips it."""
+        bound = self.method.bound
+        versions = [self.samples]
         if len(self.outliers) and np.isfinite(self.samples.low):
             values = self.samples.values.copy()
             values[self.outliers] = self.samples.low
@@ -130,12 +163,34 @@ class Evidence:
             rng = np.random.default_rng(identity.digest(self.log.identities))
             order = rng.permutation(len(self.samples))
             versions = [version[order] for version in versions]
-        options = (bound, delta, self.method.seed, self.log.in_start_order)
-        return self._possible(np.min([version.lower(*options) for version in versions]))
+        bounds = [
+            version.lower(bound, delta, self.method.seed, self.log.in_start_order)
+            for version in versions
+        ]
+        return self._possible(np.min([*bounds, self._ceiling]))
+
+    @cached_property
+    def _ceiling(self) -> float:
+        """The most that a bound may claim, which is the self-normalised estimate.
+
+        If the candidate's actions happen to be over-represented, the weights average above 1 and
+        even a constant reward looks like a gain. The self-normalised estimate is not misled by it.
+        """
+        samples = self.samples
+        if isinstance(samples, Ratio) or samples.mean_weight == 0:
+            return np.inf
+        # A per-decision estimator also learns from episodes whose final weight is next to nothing.
+        per_decision = self.method.estimator.by_step and self.quantity.outcome.spec.horizon > 1
+        if per_decision and samples.mean_weight <= 1:
+            return np.inf
+        return samples.steady - _ROUNDING
 
     @_parallel.one_thread()
     def predict(self, delta: float, size: int) -> float:
-        """The bound that `size` such episodes would give, in the user's units."""
+        """Return the bound that `size` such episodes would give, in the user's units."""
+        if self.widened is not None:
+            return self.widened.predict(delta, size)
+        size = max(round(size * len(self.samples) / len(self.by_episode)), 2)
         return self._possible(
             self.samples.predict(self.method.bound, delta, size, self.method.seed)
         )
@@ -147,15 +202,21 @@ class Evidence:
         )
 
     def subset(self, index: np.ndarray) -> "Evidence":
-        """The evidence of some of the tested episodes. CWPDIS becomes WIS."""
+        """Return the evidence of some of the samples, for its `lower`. CWPDIS becomes WIS."""
         outliers = np.flatnonzero(np.isin(index, self.outliers))
-        return dataclasses.replace(self, samples=self.samples[index], outliers=outliers)
+        return dataclasses.replace(
+            self, samples=self.samples[index], outliers=outliers, widened=None
+        )
 
     def is_exact(self, caveats: tuple[str, ...]) -> bool:
-        """Whether a bound on it errs at most δ of the time. Any caveat rules that out."""
-        sound = self.method.bound.exact and self.method.estimator.exact
-        sound &= self.log.overlap is None
-        return sound and not caveats and not self._lacks_support
+        """Return whether a bound on it errs at most δ of the time. Any caveat rules that out."""
+        return self._is_sound(caveats) and not self.quantity.outcome.spec.conditional
+
+    def _is_sound(self, caveats: tuple[str, ...]) -> bool:
+        """Return whether a bound on it is exact, if no return can fall below the range."""
+        if caveats or self._lacks_support or self.log.is_unbalanced:
+            return False
+        return self.method.bound.exact and self.method.estimator.exact and self.overlap is None
 
     @property
     def _lacks_support(self) -> bool:
@@ -171,35 +232,32 @@ class Evidence:
     @property
     def clipping(self) -> Clipping | None:
         """What clipping did to the tested episodes, if the return is clipped."""
-        spec, excess = self.quantity.outcome.spec, self.samples.excess
-        if excess is None:
+        samples = self.by_episode
+        if samples.excess is None:
             return None
-        raw = self.quantity.in_user_units(self.samples.unclipped)
-        counts = int((excess < 0).sum()), int((excess > 0).sum())
-        return Clipping(spec.low, spec.high, *counts, spec.automatic, raw)
+        raw = samples.outcomes + samples.excess
+        unclipped = Samples(raw, 0, 1, samples.log_weights, raw, is_gain=samples.is_gain)
+        estimate = self.design.independent(unclipped).steady
+        return Clipping.of(
+            self.quantity.outcome.spec,
+            below=int((samples.excess < 0).sum()),
+            above=int((samples.excess > 0).sum()),
+            unclipped_estimate=self.quantity.in_user_units(estimate),
+            widened=self.in_full.quantity.outcome.spec,
+        )
 
     def _notes(self) -> list[str]:
-        spec, estimator, bound = (
-            self.quantity.outcome.spec,
-            self.method.estimator,
-            self.method.bound,
-        )
-        notes = [f"{UNCOVERED}{estimator} is not valid."] * self._lacks_support
-        notes += [*self.quantity.outcome.notes, *self.log.assumptions]
+        estimator = self.method.estimator
+        bound = self.method.bound
+        notes = [f"{UNCOVERED}{estimator} is not valid."] if self._lacks_support else []
+        notes += [*self.quantity.notes, *self.log.assumptions, *self.design.notes]
         if self.overlap is not None:
             notes.append(
                 f"{guards.ESTIMATED} Overlap: {self.overlap:.1%} of the candidate's choices had an "
                 f"estimated chance of at least {guards.RARE:.0%} in the log."
             )
-        if (group := self.quantity.group) is not None:
-            names = " and ".join(name for name, _ in group.terms)
-            notes.append(f"An episode's first row has the {names} from before its first action.")
         if (clipping := self.clipping) is not None:
-            shares = (f"{n / len(self.samples):.1%}" for n in (clipping.below, clipping.above))
-            notes.append(
-                f"What is certified is the return {clipping} ({' and '.join(shares)})."
-                + " The range comes from episodes that were not tested." * spec.automatic
-            )
+            notes.append(clipping.note(len(self.by_episode)))
         if self.log.uncovered and not self._lacks_support:
             notes.append(f"{UNCOVERED}the bound is valid but loose.")
         elif estimator.needs_support and not self.log.uncovered:
@@ -208,6 +266,11 @@ class Evidence:
             notes.append(
                 f"{len(self.outliers):,} of the episodes weigh more than true probabilities are "
                 "likely to allow, and earn the candidate nothing; check the smallest action_prob."
+            )
+        if self.log.sample_ratio_p < sample_ratio.NOTE_LEVEL:
+            notes.append(
+                "The actions' counts are further from their probabilities than is usual "
+                f"(p = {self.log.sample_ratio_p:.2g}); check that no rows were dropped."
             )
         if bound.needs_identical and not self.log.behaviors[0]:
             notes.append("One policy wrote the whole log.")
@@ -220,154 +283,24 @@ class Evidence:
 
     @_parallel.one_thread()
     def describe(self, delta: float, caveats: tuple[str, ...] = ()) -> Bound:
-        """The bound with its diagnostics."""
-        samples, in_user_units = self.samples, self.quantity.in_user_units
+        """Return the bound with its diagnostics. Its estimates count every loss in full."""
+        samples = self.in_full.samples
+        in_user_units = self.in_full.quantity.in_user_units
         return Bound(
             lower=self.lower(delta),
             estimate=in_user_units(samples.estimate),
             weighted_estimate=in_user_units(samples.steady),
             exact=self.is_exact(caveats),
+            conditional=self._is_sound(caveats) and not self.is_exact(caveats),
             delta=delta,
             estimator=str(self.method.estimator),
             method=self.method.bound.name,
-            episodes=len(samples),
-            effective_sample_size=samples.effective_size,
-            mean_weight=float(capped(samples.log_weights).mean()),
+            episodes=len(self.by_episode),
+            units=None if self.design.units is None else len(self.samples),
+            effective_sample_size=self.samples.effective_size,
+            mean_weight=self.samples.mean_weight,
             relative=samples.is_gain,
             notes=(*caveats, *self._notes()),
             clipping=self.clipping,
             overlap=self.overlap,
-        )
-
-
-@dataclass(frozen=True)
-class Question:
-    """What to bound, and how.
-
-    Attributes:
-        tuned: Whether other episodes have chosen any pivot of the quantity already.
-        pilot: The episodes that chose any of this, and so are not tested.
-    """
-
-    quantity: Quantity
-    method: Method
-    tuned: bool = False
-    pilot: Pilot = NO_PILOT
-
-    def settled(self, survey: Survey, delta: float) -> "Question":
-        """With the pivot and the estimator that the log's pilot chooses."""
-        quantity, pilot = self.quantity, self.pilot
-        if quantity.outcome.needs_tuning and not self.tuned and survey.size >= _LEAST_FOR_PIVOT:
-            quantity, pilot = quantity.tuned(survey.trace), survey.pilot
-        plan = Plan(quantity, self.method.bound, delta)
-        estimator, used = self.method.estimator.chosen_for(survey, plan)
-        return Question(quantity, self.method.using(estimator), True, max(pilot, used))
-
-
-@_parallel.one_thread()
-def gather(
-    candidate: Candidate,
-    data: Log,
-    questions: Sequence[Question],
-    delta: float,
-    n_jobs: int | None = None,
-    survey: Survey | None = None,
-) -> list[Evidence]:
-    """Score a candidate once for all the questions, and refuse what would void a bound."""
-    whole, settled, survey = data.in_memory(), [], survey or Survey(candidate, data, n_jobs)
-    if not isinstance(candidate, str) and candidate.action_labels is not None:
-        check_labels(candidate, data.first(), whole=whole is not None)
-    if data.spec.set_aside:
-        ranges.require_rewards(data.spec)
-    for question in questions:
-        quantity, method = question.quantity, question.method
-        method.estimator.check_applies(quantity.outcome.spec)
-        if data.spec.set_aside and method.bound.anytime:
-            raise ValueError(
-                f"{method.bound.name} needs a range that was fixed before the log began; in place "
-                "of spec='auto', declare return_range with clip=True (--return-range and --clip)"
-            )
-        if whole is not None:
-            _check_size(len(whole), method.bound)
-        settled.append(question.settled(survey, delta))
-        estimator = settled[-1].method.estimator
-        if estimator.needs_memory and whole is None:
-            raise ValueError(
-                f"{estimator} needs every step in memory; use read_episodes, or estimator='wis'"
-            )
-    log, columns = _join(list(data.map(functools.partial(_reduce, candidate, settled), n_jobs)))
-    data.check_identities(log.identities)
-    found = []
-    for question, samples in zip(settled, columns, strict=True):
-        quantity, method = question.quantity, question.method
-        _check(quantity, method.bound, len(samples), log.behaviors)
-        found.append(
-            Evidence(quantity, method, samples, log, guards.outliers(samples), candidate, data)
-        )
-    return found
-
-
-Part = tuple[Provenance, list[Samples]]
-
-
-def _reduce(candidate: Candidate, settled: list[Question], data: Episodes) -> Part:
-    recipe = None if isinstance(candidate, str) else candidate.env_recipe
-    assumed = data.assumptions + conditions.check(recipe, data.conditions, data.lengths.max())
-    tables = any(method.estimator.needs_tables for method in (q.method for q in settled))
-    scored, columns = trace(candidate, data, tables=tables or data.estimated), []
-    unseen = data.spec.set_aside and identity.position(data.identities) >= data.spec.set_aside
-    for question in settled:
-        quantity, method = question.quantity, question.method
-        estimator, bound, ratio = method.estimator, method.bound, np.inf
-        if data.prob_decimals is not None and not estimator.takes_rounded:
-            raise ValueError(
-                f"rounded probabilities are allowed for by is and npdis only, not {estimator}"
-            )
-        if estimator.needs_max_ratio(bound, quantity.outcome.spec):
-            user = f"{estimator} with {bound.name}"
-            ratio = guards.largest_ratio(candidate, scored, method.max_ratio, user)
-        samples, group = quantity.samples(estimator, scored, ratio), quantity.group
-        flags = (unseen, question.pilot.spares(data.identities), group and group.members(data))
-        if kept := [each for each in flags if isinstance(each, np.ndarray)]:
-            samples = samples[np.logical_and.reduce(kept)]
-        columns.append(samples)
-    overlap = guards.overlap(scored) if data.estimated else None
-    who = (data.identities, np.unique(data.behaviors))
-    return Provenance(*who, scored.uncovered, data.in_start_order, assumed, overlap), columns
-
-
-def _join(parts: list[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    logs, rows = zip(*parts, strict=True)
-    parts.clear()
-    log = Provenance.joined(logs)
-    del logs  # each part's identities can go before the samples are copied
-    return log, [first.joined(others) for first, *others in zip(*rows, strict=True)]
-
-
-def _check_size(n: int, bound: BoundMethod) -> None:
-    least = max(2, bound.least_samples)
-    if n < least:
-        raise ValueError(
-            f"too few episodes: got {n}; collect at least {least}, and usually hundreds"
-        )
-
-
-def _check(quantity: Quantity, bound: BoundMethod, size: int, behaviors: np.ndarray) -> None:
-    if quantity.group is not None and size < max(2, bound.least_samples):
-        raise ValueError(
-            f"the subgroup where {quantity.group} is empty or nearly so: it has {size} of the "
-            "episodes to test; check its values, or collect more episodes"
-        )
-    _check_size(size, bound)
-    if bound.needs_identical and len(behaviors) > 1:
-        raise ValueError(
-            f"{bound.name} needs a single behaviour policy, and these episodes come from "
-            f"{len(behaviors)}; use gaffke or cut"
-        )
-    if quantity.relative and (len(behaviors) > 1 or behaviors[0] == 0):
-        raise ValueError(
-            "'incumbent' needs episodes that all come from that one policy; collect them "
-            "with it, declare an imported log's with behavior= (--behavior), or pass a number"
         )

@@ -8,6 +8,7 @@ import numpy as np
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
 from safe_rl.constraints import ConstraintsLike
+from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.labelled import check_labels, has_features
 from safe_rl.estimators.table import EstimatorLike
@@ -107,9 +108,18 @@ class Found:
     held_out: Episodes
     caveats: tuple[str, ...]
 
-    def test(self, gate: SafetyGate, *, reuse: bool = False) -> tuple[Decision, Evidence]:
-        """The gate's verdict."""
-        return gate.examine(self.rungs, self.held_out, reuse=reuse, caveats=self.caveats, mark=True)
+    def test(
+        self, gate: SafetyGate, *, reuse: bool = False, candidate_id: str | None = None
+    ) -> tuple[Decision, Evidence]:
+        """Return the gate's verdict. With `candidate_id`, it counts as a try of that candidate."""
+        return gate.examine(
+            self.rungs,
+            self.held_out,
+            reuse=reuse,
+            caveats=self.caveats,
+            mark=True,
+            candidate_id=candidate_id,
+        )
 
 
 def find(
@@ -137,9 +147,15 @@ def find(
             f"too few episodes: {len(train)} to search on and {len(test)} to test on; "
             "collect more, usually hundreds"
         )
+    if data.spec.automatic:
+        # The losses in the training episodes count too, and so do any that the gate remembers.
+        best = float(train.returns.max()) if gate.relative else -np.inf
+        spec = gate.widened(ranges.covering(data.spec, float(train.returns.min()), best))
+        train = dataclasses.replace(train, spec=spec)
+        test = dataclasses.replace(test, spec=spec)
     check_labels(start, data, whole=True)
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
-    goal = Goal.of(gate, data.spec, test.behaviors, standings(gate, policy, train))
+    goal = Goal.of(gate, test.spec, test.behaviors, standings(gate, policy, train))
     policy = search.start_for(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
     if not proposal.rungs:
@@ -158,7 +174,8 @@ def _split(
     one_policy = len(np.unique(data.behaviors)) == 1 and data.behaviors[0] != 0
     if one_policy or not gate.method.bound.anytime:
         return *data.split(fraction), ()
-    if not data.in_start_order:
+    # A unit's episodes must stay on one side, whenever they began.
+    if not data.in_start_order or identity.units(data.identities) is not None:
         return *data.split(fraction), (_MAY_HAVE_LEARNT,)
     cut = round(fraction * len(data))
     return data[:cut], data[cut:], ()

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from safe_rl.returns import ReturnSpec
+
+_RULE_OF_THREE = 3  # an event that n trials never showed has a chance of at most about 3/n
+
 
 @dataclass(frozen=True)
 class Clipping:
@@ -16,6 +20,8 @@ class Clipping:
         above: How many were lowered to `high`.
         automatic: Whether `spec="auto"` chose the range.
         unclipped_estimate: The WIS estimate on the returns as they were.
+        assumed_worst: Under a measured range with no `worst_return`, the return that the result
+            takes to be the worst possible. It lies beyond every loss that was seen.
 
     Examples:
         >>> import safe_rl as srl
@@ -32,6 +38,36 @@ class Clipping:
     above: int
     automatic: bool
     unclipped_estimate: float
+    assumed_worst: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        spec: ReturnSpec,
+        *,
+        below: int,
+        above: int,
+        unclipped_estimate: float,
+        widened: ReturnSpec | None = None,
+    ) -> "Clipping":
+        """Describe what clipping to a spec's range did.
+
+        Args:
+            spec: The spec whose range the returns were clipped to.
+            below: How many episodes were raised.
+            above: How many were lowered.
+            unclipped_estimate: The estimate on the returns as they were.
+            widened: A wider spec on which the bound was also required, if there is one.
+        """
+        return cls(
+            low=spec.low,
+            high=spec.high,
+            below=below,
+            above=above,
+            automatic=spec.automatic,
+            unclipped_estimate=unclipped_estimate,
+            assumed_worst=(widened or spec).low if spec.conditional else None,
+        )
 
     def hides_a_loss(self, threshold: float, relative: bool = False) -> bool:
         """Whether a range that the user did not choose is what lifts the estimate to a threshold.
@@ -43,10 +79,31 @@ class Clipping:
         cut = self.below > 0 or (relative and self.above > 0)
         return self.automatic and cut and not self.unclipped_estimate >= threshold
 
+    def note(self, episodes: int) -> str:
+        """Say what the clipping means for a result.
+
+        Args:
+            episodes: How many were tested.
+        """
+        shares = f"{self.below / episodes:.1%} and {self.above / episodes:.1%}"
+        note = f"What is certified is the return {self} ({shares})."
+        if self.automatic:
+            note += " The range comes from episodes that were not tested."
+        if self.automatic and self.below:
+            note += " The bound also had to hold with the losses below it counted in full."
+        return note
+
     def negated(self) -> "Clipping":
         """The same for the negated rewards."""
-        ends = (-self.high, -self.low, self.above, self.below)
-        return Clipping(*ends, self.automatic, -self.unclipped_estimate)
+        return Clipping(
+            low=-self.high,
+            high=-self.low,
+            below=self.above,
+            above=self.below,
+            automatic=self.automatic,
+            unclipped_estimate=-self.unclipped_estimate,
+            assumed_worst=None if self.assumed_worst is None else -self.assumed_worst,
+        )
 
     def __str__(self) -> str:
         return (
@@ -63,7 +120,7 @@ class Bound:
         lower: Below the true value with probability 1−δ, if `exact`.
         estimate: The estimator's own estimate. It can be noisy enough to leave the return range.
         weighted_estimate: The WIS estimate, which is steadier but biased.
-        exact: False if the error rate may exceed δ.
+        exact: False if the error rate may exceed δ, as it may under a measured range.
         delta: The chance that `lower` is too high.
         estimator: The estimator's name; for "auto", that of the one it chose.
         method: The bound's name.
@@ -77,6 +134,8 @@ class Bound:
         upper: In the check of a limit from above, the bound. `lower` is then the least possible.
         overlap: With estimated propensities, the share of the candidate's choices that the log had
             at least a 2% chance of making.
+        conditional: Whether it is exact provided that its `condition` holds.
+        units: In a log with a `unit`, how many units the episodes belong to.
 
     Examples:
         >>> import safe_rl as srl
@@ -102,6 +161,8 @@ class Bound:
     subject: str = ""
     upper: float | None = None
     overlap: float | None = None
+    conditional: bool = False
+    units: int | None = None
 
     @classmethod
     def on_policy(
@@ -115,7 +176,7 @@ class Bound:
         clipping: Clipping | None,
         method: str = "betting",
     ) -> "Bound":
-        """An exact bound from episodes that the candidate ran itself, and so need no weights.
+        """Build a bound from episodes that the candidate ran itself, which need no weights.
 
         Args:
             lower: The bound.
@@ -124,32 +185,72 @@ class Bound:
             delta: The chance that `lower` is too high.
             relative: Whether they are gains.
             notes: What it assumes.
-            clipping: What was clipped.
+            clipping: What was clipped. It decides whether the bound is exact or conditional.
             method: The bound's name.
         """
-        how = ("on-policy", method, episodes, float(episodes), 1.0)
-        return cls(lower, mean, mean, True, delta, *how, relative, notes, clipping)
+        conditional = clipping is not None and clipping.assumed_worst is not None
+        return cls(
+            lower=lower,
+            estimate=mean,
+            weighted_estimate=mean,
+            exact=not conditional,
+            delta=delta,
+            estimator="on-policy",
+            method=method,
+            episodes=episodes,
+            effective_sample_size=float(episodes),
+            mean_weight=1.0,
+            relative=relative,
+            notes=notes,
+            clipping=clipping,
+            conditional=conditional,
+        )
 
     @property
     def steady_estimate(self) -> float:
-        """The estimate that is printed: `weighted_estimate`, moved within the bound if need be."""
-        return min(
-            max(self.weighted_estimate, self.lower), np.inf if self.upper is None else self.upper
+        """The estimate that is printed, which is `weighted_estimate`."""
+        return self.weighted_estimate
+
+    @property
+    def label(self) -> str:
+        """One of "exact", "conditional" and "approximate"."""
+        if self.exact:
+            return "exact"
+        return "conditional" if self.conditional else "approximate"
+
+    @property
+    def condition(self) -> str:
+        """What a measured range makes the bound assume, in a sentence; empty if nothing."""
+        if self.clipping is None or self.clipping.assumed_worst is None:
+            return ""
+        unseen = _RULE_OF_THREE / max(self.effective_sample_size, _RULE_OF_THREE)
+        side = "less" if self.upper is None else "more"
+        remedy = "worst_return= (--worst-return)" if self.upper is None else "limits="
+        return (
+            f"This is conditional on no episode being able to return {side} than "
+            f"{self.clipping.assumed_worst:.5g}. None did, but up to about {100 * unseen:.2g}% "
+            f"(3/n) still could; {remedy} removes the condition."
         )
 
-    def __str__(self) -> str:
+    @property
+    def claim(self) -> str:
+        """The bound and its grounds in words, without any condition."""
         what = "clipped " * bool(self.clipping) + ("gain" if self.relative else "return")
         what = "change in " * self.relative + self.subject if self.subject else what
         claim = f">= {self.lower:.5g}" if self.upper is None else f"<= {self.upper:.5g}"
-        return f"{what} {claim} {self._grounds}"
+        return f"{what} {claim} {self.grounds}"
+
+    def __str__(self) -> str:
+        return f"{self.claim}. {self.condition}" if self.condition else self.claim
 
     @property
-    def _grounds(self) -> str:
+    def grounds(self) -> str:
+        """The confidence, the label and the evidence, in words."""
         clipped = f"; returns {self.clipping}" if self.clipping else ""
+        units = "" if self.units is None else f" of {self.units:,} units"
         return (
-            "with confidence "
-            f"{100 * (1 - self.delta):.6g}% ({'exact' if self.exact else 'approximate'}; "
-            f"estimate {self.steady_estimate:.5g}, {self.episodes:,} episodes, "
+            f"with confidence {100 * (1 - self.delta):.6g}% ({self.label}; "
+            f"estimate {self.steady_estimate:.5g}, {self.episodes:,} episodes{units}, "
             f"effective {self.effective_sample_size:,.0f}{clipped})"
         )
 

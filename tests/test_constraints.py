@@ -168,7 +168,7 @@ def test_constraints_that_make_no_sense(options, message):
         (srl.Constraint("cots", at_most=1, limits=(0, 10)), "no signal 'cots'"),
         (srl.Constraint("cost", at_most=1, limits=(0, 2)), "outside its declared limits"),
         (srl.Constraint("cost", at_most=0, limits=(0, 10)), "unreachable"),
-        (srl.Constraint("return", at_least=11, where={"lane": 7}), "lane is 7 is empty"),
+        (srl.Constraint("return", at_least=11, where={"lane": 7}), "lists 7 for .lane., and that subgroup is empty"),
         (srl.Constraint("return", at_least=11, where={"road": 7}), "no column 'road'"),
         (srl.Constraint("return", at_least=11, where={"cost": 0}), "a signal"),
         (srl.Constraint("return", at_least=11, where={"action_prob": 1}), "what the policy did"),

@@ -61,7 +61,7 @@ def test_episodes_are_tested_once(tmp_path):
         gate.test(BETTER, srl.Episodes.load(tmp_path / "d"))
     assert gate.test(BETTER, DATA[300:]).exact
     assert not gate.test(BETTER, DATA, reuse=True).exact
-    assert gate.delta_spent == pytest.approx(0.15)
+    assert gate.delta_spent == pytest.approx(0.05 + 0.05 + 0.05 / 6)  # the last is a second try
 
 
 def test_a_run_budget_never_exceeds_delta():

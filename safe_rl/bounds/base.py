@@ -69,6 +69,8 @@ class BoundMethod:
         needs_mixing: It groups neighbouring samples, so their order must not follow their values.
         collapses: It cuts the upper tail at thresholds, which takes a floor near the mean.
         anytime: It holds at every moment, so it may be looked at again as samples arrive.
+        monotone: It never falls when a sample rises, and scales with the samples. Only such a bound
+            can allow for sampling weights.
     """
 
     name: str
@@ -86,3 +88,4 @@ class BoundMethod:
     needs_mixing: bool = False
     collapses: bool = False
     anytime: bool = False
+    monotone: bool = False

@@ -88,6 +88,12 @@ def _predict(x: Shifted, delta: float, size: int) -> float:
 
 
 BETTING = BoundMethod(
-    name="betting", lower=_lower, exact=True, predict=_predict, least_samples=1, anytime=True
+    name="betting",
+    lower=_lower,
+    exact=True,
+    predict=_predict,
+    least_samples=1,
+    anytime=True,
+    monotone=True,
 )
 BOUNDS = [BETTING]

@@ -207,6 +207,7 @@ GAFFKE = BoundMethod(
     name="gaffke",
     lower=lambda x, delta: gaffke(x.values, delta),
     exact=True,
+    monotone=True,
     predict=_predict,
     predict_rows=saddlepoint_bound,
     confidence=lambda x, value: 1.0 if value <= 0 else 1 - tail_probability(x.values, value),

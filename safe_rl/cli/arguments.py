@@ -146,6 +146,11 @@ def add_spec(parser: argparse.ArgumentParser) -> None:
     """The fields of a ReturnSpec."""
     group = parser.add_argument_group("the return, where the env or file does not declare it")
     group.add_argument("--spec", choices=[AUTO], help="measure a range, and clip returns to it")
+    group.add_argument(
+        "--worst-return",
+        type=float,
+        help="with --spec auto, the least return possible; without it a pass is conditional",
+    )
     group.add_argument("--horizon", type=int, help="steps that count towards a return")
     group.add_argument("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
     group.add_argument("--return-range", type=float, nargs=2, metavar=("LOW", "HIGH"))

@@ -43,8 +43,9 @@ def decide(
     gate = SafetyGate(**verdict.gate_options(args), seed=args.seed, record=record)
     with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
         test = prepare(gate)
+        inputs = {"Log": str(args.log), **inputs, "Record": str(args.record or verdict.NO_RECORD)}
         with gate._budget.transaction():
             decision, evidence = test()
             drafts.add_policy(decision, policy)
-            drafts.add_report(decision, evidence, {"Log": str(args.log)} | inputs, report)
+            drafts.add_report(decision, evidence, inputs, report)
     return verdict.announce(decision, args, output)

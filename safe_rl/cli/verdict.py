@@ -11,6 +11,11 @@ from safe_rl.cli import arguments
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
 
+NO_RECORD = (
+    "Without --record, this command cannot see earlier tries of this candidate, and each of them "
+    "was another chance of a false pass."
+)
+
 
 def add_gate(parser: argparse.ArgumentParser, *, default: str | None) -> None:
     """The gate's settings, and `--json`."""
@@ -71,15 +76,21 @@ class Drafts(contextlib.ExitStack):
 def announce(decision: Decision, args: argparse.Namespace, output: Path | None = None) -> int:
     """Print the verdict, and return the exit code."""
     written = output if decision else None
+    warning = NO_RECORD if args.record is None else ""
     if args.json:
         extra = {
             "exact": decision.exact,
+            "conditional": decision.conditional,
+            "condition": decision.condition,
+            "warning": warning,
             "advice": decision.advice,
             "output": written and str(written),
         }
         print(json.dumps(decision.to_dict() | extra, indent=2))
     else:
-        print(decision, *(f"  - {note}" for note in decision.notes), sep="\n")
+        verdict, *checks = str(decision).split("\n")
+        notes = [f"  - {note}" for note in decision.notes]
+        print(f"{verdict} {warning}".rstrip(), *checks, *notes, sep="\n")
         if written:
             print(f"Wrote the certified policy to {written}")
     return 0 if decision else 1

@@ -38,6 +38,22 @@ def widened(spec: ReturnSpec, seen: Span) -> ReturnSpec:
     return spec if spec.seen is None else dataclasses.replace(spec, seen=hull(spec.seen, seen))
 
 
+def covering(spec: ReturnSpec, low: float, high: float = -np.inf) -> ReturnSpec:
+    """Widen an automatic range at each end that these returns lie beyond.
+
+    A return below a declared `worst_return` is an error.
+    """
+    if spec.seen is None:
+        return spec
+    spec.check_worst(low)
+    seen_low, seen_high = spec.seen
+    if spec.conditional and low < spec.low:
+        seen_low = low
+    if high > spec.high:
+        seen_high = high
+    return spec if (seen_low, seen_high) == spec.seen else widened(spec, (seen_low, seen_high))
+
+
 def shared(specs: Sequence[ReturnSpec]) -> ReturnSpec:
     """The spec of several sets of episodes together. Automatic ranges give way to a wider one."""
     first = specs[0]
@@ -46,7 +62,8 @@ def shared(specs: Sequence[ReturnSpec]) -> ReturnSpec:
     spans = [spec.seen for spec in specs if spec.seen is not None]
     # The horizon of a table is merely the length of its longest episode.
     horizons = {0 if spec.set_aside else spec.horizon for spec in specs}
-    if len(spans) < len(specs) or len(horizons) > 1:
+    worst_returns = {spec.worst_return for spec in specs}
+    if len(spans) < len(specs) or len(horizons) > 1 or len(worst_returns) > 1:
         raise ValueError("these episodes have different ReturnSpecs; log them under the same one")
     horizon, set_aside = max(s.horizon for s in specs), max(s.set_aside for s in specs)
     return dataclasses.replace(first, horizon=horizon, seen=hull(*spans), set_aside=set_aside)

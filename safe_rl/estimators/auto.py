@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
 from safe_rl.data.labelled import has_features
 from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.budgeted import Budgeted, corrections, for_caps
+from safe_rl.estimators.design import Design
 from safe_rl.estimators.doubly_robust import Modelled, fitted_centres
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.per_decision import NPDIS
@@ -141,6 +143,9 @@ class _Contest:
     """The estimators' prospects on `size` other episodes, by these training episodes."""
 
     def __init__(self, trace: Trace, plan: Plan, size: int) -> None:
+        self._units = Design(units=identity.units(trace.data.identities))
+        if self._units.units is not None:  # the bound will see one sample a unit
+            size = max(round(size * self._units.shares(len(trace.data)).mean()), 2)
         self.trace, self._plan, self._size = trace, plan, size
         self._outcome, self._n = plan.quantity.outcome, len(trace.data)
         self.by_step = self._outcome.spec.by_step
@@ -196,11 +201,11 @@ class _Contest:
 
         The mean itself is left out: but for what is given up, all share it, and it is mostly noise.
         """
-        rows = (self._plan.quantity.of(option.samples) for option in options)
+        rows = (self._units.independent(self._plan.quantity.of(each.samples)) for each in options)
         x = np.maximum([row.values - row.low for row in rows], 0)
         values, counts = summarise(x)
         predict = self._plan.bound.predict_rows or saddlepoint_bound
-        bounds = predict(values, counts * self._size / self._n, self._plan.delta)
+        bounds = predict(values, counts * self._size / x.shape[1], self._plan.delta)
         # A limit's outcome lies near its ceiling, where what all give up would hide any difference.
         shared = self._unseen * isinstance(self._outcome, Statistic)
         return x.mean(axis=1) - bounds + [option.given_up - shared for option in options]

@@ -12,6 +12,7 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
+from safe_rl.data import ranges
 from safe_rl.data.signals import Group
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.survey import Pilot, Survey
@@ -54,6 +55,24 @@ class Quantity:
             return self
         weights = relative_weights(trace.final_log_weights)
         return replace(self, outcome=self.outcome.tuned(trace.data, weights))
+
+    def covering(self, low: float, high: float) -> "Quantity":
+        """Return the quantity on a measured range that is wide enough for outcomes like these.
+
+        Clipping from above flatters a candidate only in a comparison, where it also cuts the
+        incumbent's wins. So only there does the upper end move.
+        """
+        spec = ranges.covering(self.outcome.spec, low, high if self.relative else -np.inf)
+        return replace(self, outcome=replace(self.outcome, spec=spec))
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result must say of this quantity."""
+        if self.group is None:
+            return self.outcome.notes
+        names = " and ".join(name for name, _ in self.group.terms)
+        fixed = f"An episode's first row has the {names} from before its first action."
+        return [*self.outcome.notes, fixed]
 
     @property
     def least(self) -> float:

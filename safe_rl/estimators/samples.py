@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from safe_rl.bounds import methods
 from safe_rl.bounds.base import RESAMPLES, BoundMethod, Shifted
@@ -46,8 +47,26 @@ class Samples:
         return dataclasses.replace(gain, values=self.values - gain._own)
 
     @property
+    def _as_logged(self) -> np.ndarray:
+        """The outcomes whose mean is the logging policy's value."""
+        return self.outcomes
+
+    @property
     def _own(self) -> np.ndarray | float:
-        return self.outcomes if self.is_gain else 0.0
+        """What each sample has had taken off, to make it a gain."""
+        return self._as_logged if self.is_gain else 0.0
+
+    @property
+    def _counted_log_weights(self) -> np.ndarray:
+        """The logarithm of how much each outcome counts towards the candidate's value."""
+        return self.log_weights
+
+    def _mean(self, column: np.ndarray | float) -> float:
+        return float(np.mean(column))
+
+    def against(self, threshold: float) -> "Samples":
+        """Return plain samples whose mean reaches the threshold exactly when the quantity does."""
+        return self
 
     @property
     def _columns(self) -> list[str]:
@@ -72,18 +91,38 @@ class Samples:
     @property
     def estimate(self) -> float:
         """The estimator's own estimate."""
-        return float(self.values.mean())
+        return self._mean(self.values)
 
     @property
     def steady(self) -> float:
         """WIS, which is biased but steadier than the samples' mean, and always a possible value."""
-        return weighted.weighted_mean(self.log_weights, self.outcomes) - float(np.mean(self._own))
+        return self._steady_value - self._mean(self._own)
 
     @property
-    def unclipped(self) -> float:
-        """`steady`, had no outcome been clipped."""
-        raw = self.outcomes + (0.0 if self.excess is None else self.excess)
-        return Samples(raw, 0, 1, self.log_weights, raw, self.is_gain).steady
+    def _steady_value(self) -> float:
+        return weighted.weighted_mean(self._counted_log_weights, self.outcomes)
+
+    @property
+    def noise(self) -> float:
+        """The standard error of `steady`."""
+        return float(self.steady_terms.std() / np.sqrt(len(self)))
+
+    def rough_upper(self, delta: float, uncovered: bool) -> float:
+        """Return a normal upper bound on `steady`, plus the best outcome for what is yet unseen.
+
+        Args:
+            delta: The chance that it is too low, roughly.
+            uncovered: Whether the candidate takes actions that the log never does.
+        """
+        unseen = np.log(1 / delta) / max(self.effective_size, 1)
+        if uncovered:
+            unseen += max(1 - self.mean_weight, 0)
+        return self.steady - ndtri(delta) * self.noise + unseen * (1 - self._steady_value)
+
+    @property
+    def mean_weight(self) -> float:
+        """The mean importance weight, which is near 1 when the log covers the candidate."""
+        return self._mean(capped(self.log_weights))
 
     @property
     def steady_terms(self) -> np.ndarray:
@@ -93,12 +132,12 @@ class Samples:
     @property
     def logged(self) -> float:
         """The same quantity for the logging policy, as observed."""
-        return float(np.mean(self.outcomes - self._own))
+        return self._mean(self._as_logged - self._own)
 
     @property
     def effective_size(self) -> float:
         """How many episodes the weights are worth."""
-        return weighted.effective_sample_size(self.log_weights)
+        return weighted.effective_sample_size(self._counted_log_weights)
 
     def recentring(self, better_estimate: float) -> float:
         """How far to move their mean towards a steadier estimate: no further than its noise."""

@@ -1,4 +1,4 @@
-"""The δ that a gate has spent, and the episodes that it has tested."""
+"""What a gate remembers: the δ spent, the episodes and candidates tested, and the returns seen."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safe_rl import identity
+from safe_rl.data import ranges
 from safe_rl.gate.record import Entry, Record
+from safe_rl.gate.tries import Tries
+from safe_rl.returns import Span
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Memory:
     Attributes:
         unsettled: The δ that was spent on tests which have no verdict yet.
         looks: By a hash of what was tested, and how.
+        tries: How often each candidate has been tested, by its name.
+        seen: Under measured ranges, the lowest and the highest return that any test has seen.
     """
 
     tests: int = 0
@@ -38,6 +43,8 @@ class Memory:
     tested: identity.Ledger = ()
     unsettled: tuple[float, ...] = ()
     looks: dict[str, Look] = field(default_factory=dict)
+    tries: dict[str, Tries] = field(default_factory=dict)
+    seen: Span | None = None
 
     def after(self, entry: Entry) -> "Memory":
         """The memory once an entry has taken effect. Entries of other types leave it as it is."""
@@ -45,7 +52,10 @@ class Memory:
             case "memory":
                 return self.from_state(entry)
             case "spend":
-                return self._charged(entry["delta"], unsettled=(*self.unsettled, entry["delta"]))
+                return self._charged(entry, unsettled=(*self.unsettled, entry["delta"]))
+            case "seen":
+                seen = (entry["low"], entry["high"])
+                return dataclasses.replace(self, seen=ranges.hull(self.seen or seen, seen))
             case "settle":
                 left = list(self.unsettled)
                 left.remove(entry["delta"])
@@ -54,8 +64,22 @@ class Memory:
                 return self._after_test(entry)
         return self
 
-    def _charged(self, delta: float, **changes: Any) -> "Memory":
-        return dataclasses.replace(self, tests=self.tests + 1, spent=self.spent + delta, **changes)
+    def tries_of(self, candidate: str) -> Tries:
+        """Return the tries so far of the candidate with this name."""
+        return self.tries.get(candidate, Tries())
+
+    def _charged(self, entry: Entry, **changes: Any) -> "Memory":
+        """Return the memory after one more test, which is a try of each candidate that it names."""
+        delta = entry["delta"]
+        names = entry.get("candidates", ())
+        tried = {name: self.tries_of(name).after(delta / len(names)) for name in names}
+        return dataclasses.replace(
+            self,
+            tests=self.tests + 1,
+            spent=self.spent + delta,
+            tries=self.tries | tried,
+            **changes,
+        )
 
     def _after_test(self, entry: Entry) -> "Memory":
         at = self.looks[entry["key"]].block if entry["further"] else len(self.tested)
@@ -68,7 +92,7 @@ class Memory:
             }
         if entry["further"]:
             return dataclasses.replace(self, **changes)
-        return self._charged(entry["delta"], **changes)
+        return self._charged(entry, **changes)
 
     def to_state(self) -> dict[str, Any]:
         """The stored form."""
@@ -78,6 +102,8 @@ class Memory:
             "looks": {
                 key: [look.block, look.samples, look.delta] for key, look in self.looks.items()
             },
+            "tries": {name: [tries.count, tries.delta] for name, tries in self.tries.items()},
+            "seen": self.seen,
         }
 
     @classmethod
@@ -85,7 +111,16 @@ class Memory:
         """The inverse of `to_state`."""
         tests, spent, tested = state["memory"]
         looks = {key: Look(*look) for key, look in state.get("looks", {}).items()}
-        return cls(tests, spent, tuple(tested), tuple(state.get("unsettled", ())), looks)
+        seen = state.get("seen")
+        return cls(
+            tests=tests,
+            spent=spent,
+            tested=tuple(tested),
+            unsettled=tuple(state.get("unsettled", ())),
+            looks=looks,
+            tries={name: Tries(*tries) for name, tries in state.get("tries", {}).items()},
+            seen=seen and (seen[0], seen[1]),
+        )
 
 
 class Budget:

@@ -13,6 +13,19 @@ from safe_rl.returns import ReturnSpec
 PASSED, NOT_TESTED, CLOSER = "passed", "not_tested", "closer_to_limit"
 LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
 HIDDEN_LOSS = "hidden_loss"
+DRIFTING = "drifting"
+SAMPLE_RATIO = "sample_ratio"
+_GRAVEST_FIRST = (
+    NOT_TESTED,
+    SAMPLE_RATIO,
+    HIDDEN_LOSS,
+    DRIFTING,
+    LOOKS_WORSE,
+    NOT_COVERED,
+    TOO_LITTLE_EVIDENCE,
+    CLOSER,
+    PASSED,
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class Check:
         if self.bound.relative or self.constraint._on_a_share:
             what = "Its change" if self.bound.relative else "The share of episodes that keep to it"
         text = f"{status}: {self.constraint}. {what} is at {side} {self.value:.5g}"
-        text += f" {self.bound._grounds}" + f", against {self.limit:g}" * (what != "It")
+        text += f" {self.bound.grounds}" + f", against {self.limit:g}" * (what != "It")
         needed = f" About {self.episodes_needed or 0:,} new episodes may settle it."
         return f"{text}.{needed * bool(self.episodes_needed)}"
 
@@ -86,9 +99,14 @@ def judge(
     return Check(demand.constraint, bound, reason == PASSED, reason)
 
 
+def refused(check: Check, reason: str) -> Check:
+    """Return the check as a refusal for that reason, whatever its bound."""
+    return dataclasses.replace(check, passed=False, reason=reason)
+
+
 def gravest(reasons: Iterable[str]) -> str:
     """The reason of a decision, from those of its checks."""
-    order = (NOT_TESTED, HIDDEN_LOSS, LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE, CLOSER, PASSED)
+    order = _GRAVEST_FIRST
     return min(reasons, key=lambda reason: order.index(reason) if reason in order else -1)
 
 
@@ -117,7 +135,9 @@ def to_dict(check: Check) -> dict[str, Any]:
 def from_dict(plain: dict[str, Any]) -> Check:
     """The inverse of `to_dict`."""
     rest = (plain["passed"], plain.get("reason", ""), plain.get("episodes_needed"))
-    return Check(Constraint(**plain["constraint"]), bound_from_dict(plain["bound"]), *rest)
+    return Check(
+        constraints.from_state(plain["constraint"]), bound_from_dict(plain["bound"]), *rest
+    )
 
 
 def bound_from_dict(plain: dict[str, Any]) -> Bound:

@@ -8,10 +8,12 @@ from safe_rl.constraints import BEST, INITIAL, Constraint, Demand
 from safe_rl.gate import check as checking
 from safe_rl.gate.check import (
     CLOSER,
+    DRIFTING,
     HIDDEN_LOSS,
     LOOKS_WORSE,
     NOT_COVERED,
     NOT_TESTED,
+    SAMPLE_RATIO,
     TOO_LITTLE_EVIDENCE,
     Check,
 )
@@ -19,11 +21,18 @@ from safe_rl.policies import Policy
 from safe_rl.results import Bound
 
 SINGLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
-_NOTHING = " That certifies nothing: no policy could fall below this threshold."
 _CAUSES = {
     HIDDEN_LOSS: (
         "Some returns fell outside the automatic range, and with those in full the estimate "
         "misses the threshold. If losses that large do not matter, declare a range with clip=True."
+    ),
+    DRIFTING: (
+        "The whole log clears the threshold, but its latest episodes fall short of it, so the "
+        "world has changed. Test on episodes from after the change."
+    ),
+    SAMPLE_RATIO: (
+        "The actions do not occur as often as their probabilities say, so rows were dropped or the "
+        "probabilities are wrong. Export every row, whatever its outcome, or declare a weight."
     ),
     LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely to help.",
     NOT_COVERED: "The logs do not cover this policy: it acts too unlike the one that ran.",
@@ -32,6 +41,7 @@ _CAUSES = {
 _KEYS = (
     *("passed", "rho_minus", "threshold", "reason", "delta_spent", "candidate", "data"),
     *("episodes_needed", "weight", "own_lower", "remedy", "certifies_nothing", "choice"),
+    *("tries", "tries_delta"),
 )
 
 
@@ -46,9 +56,9 @@ class Decision:
         rho_minus: The gate's setting.
         threshold: What `bound.lower` had to reach: `rho_minus`, −margin for "incumbent", or the
             number in force for "initial" and "best".
-        reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss" or
-            "not_tested". With "closer_to_limit", an agent has deployed a step towards a limit that
-            is not met yet, which is no pass.
+        reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss",
+            "drifting", "sample_ratio" or "not_tested". With "closer_to_limit", an agent has
+            deployed a step towards a limit that is not met yet, which is no pass.
         delta_spent: The sum of δ over the gate's tests so far, this one included.
         candidate: The fingerprint of the policy that the verdict concerns.
         data: The fingerprint of the tested episodes.
@@ -60,6 +70,8 @@ class Decision:
         checks: One for each constraint, the return's first.
         certifies_nothing: Whether it passed a threshold at or below the least value possible.
         choice: From `select`, the index of the candidate that it concerns.
+        tries: How many tests this gate has given the candidate, this one included.
+        tries_delta: The sum of their δ, which never exceeds 1.5 times the gate's.
 
     Examples:
         >>> import safe_rl as srl
@@ -86,6 +98,8 @@ class Decision:
     checks: tuple[Check, ...] = ()
     certifies_nothing: bool = False
     choice: int | None = None
+    tries: int = 1
+    tries_delta: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -94,6 +108,21 @@ class Decision:
     def exact(self) -> bool:
         """Whether the chance of a false pass is at most `bound.delta`."""
         return self.bound.exact and all(check.bound.exact for check in self.checks)
+
+    @property
+    def conditional(self) -> bool:
+        """Whether the decision is exact provided that its `condition` holds."""
+        bounds = [self.bound, *(check.bound for check in self.checks)]
+        return not self.exact and all(bound.exact or bound.conditional for bound in bounds)
+
+    @property
+    def condition(self) -> str:
+        """What a measured range makes the decision assume, in words; empty if nothing."""
+        by_side: dict[bool, str] = {}
+        for bound in (self.bound, *(check.bound for check in self.checks)):
+            if bound.condition:
+                by_side.setdefault(bound.upper is None, bound.condition)
+        return " ".join(by_side.values())
 
     @property
     def deployed(self) -> bool:
@@ -123,13 +152,26 @@ class Decision:
         return f"{cause} {self.remedy}".strip()
 
     def __str__(self) -> str:
-        moves = self.rho_minus in (INITIAL, BEST)
-        floor = f" The floor {self.rho_minus!r} is {self.threshold:.5g}." * moves
-        return (
-            f"{self._verdict}{'.' * (moves and not self.tested)}{floor}"
-            + _NOTHING * self.certifies_nothing
-            + "".join(f"\n  {check}" for check in self.checks if self._lists_checks)
-        )
+        sentences = [self._verdict]
+        if self.rho_minus in (INITIAL, BEST):
+            stop = "" if self.tested else "."
+            sentences = [
+                self._verdict + stop,
+                f"The floor {self.rho_minus!r} is {self.threshold:.5g}.",
+            ]
+        if self.certifies_nothing:
+            sentences.append("That certifies nothing: no policy could fall below this threshold.")
+        elif self.deployed:
+            sentences.append(self.condition)
+        if self.tries > 1:
+            sentences.append(
+                f"This is try {self.tries} of this candidate, so it got a smaller δ. Its tries "
+                f"together have had δ = {self.tries_delta:.3g}."
+            )
+        lines = [" ".join(filter(None, sentences))]
+        if self._lists_checks:
+            lines += [f"  {check}" for check in self.checks]
+        return "\n".join(lines)
 
     @property
     def _lists_checks(self) -> bool:
@@ -139,28 +181,43 @@ class Decision:
     def _verdict(self) -> str:
         if not self.tested:
             return f"NOT TESTED: {self.bound.notes[0]}"
+        if self.certifies_nothing:
+            heading = "NOTHING CERTIFIED"
+        elif self.deployed:
+            heading = "PASSED" if self.passed else "STEPPED CLOSER"
+        else:
+            heading = "REFUSED"
+        finding = self._finding_of_checks if self._lists_checks else self._finding_of_bound
+        sentences = [f"{heading}: {finding}", self._which_candidate]
+        if not self.deployed:
+            sentences.append(self.advice)
+        return " ".join(filter(None, sentences))
+
+    @property
+    def _finding_of_checks(self) -> str:
+        if self.passed:
+            return f"all {len(self.checks)} checks are met."
+        unmet = [check for check in self.checks if not check.passed]
+        if self.deployed:
+            return f"the limit is not met yet: {_names(unmet)}."
+        return f"not shown: {_names([check for check in unmet if check.reason != CLOSER])}."
+
+    @property
+    def _finding_of_bound(self) -> str:
+        claim = self.bound.claim
+        if self.passed and self.own_lower is not None:
+            own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
+            return f"{claim}. {own}"
+        relation = "against" if self.bound.lower >= self.threshold else "short of"
         goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
-        share = "" if self.weight is None else f" The candidate's weight is {self.weight:g}."
+        return f"{claim}, {relation} {goal}."
+
+    @property
+    def _which_candidate(self) -> str:
         if self.choice is not None:
-            name = f", {self.policy!r}" * isinstance(self.policy, str)
-            share = f" That is candidate number {self.choice + 1}{name}."
-        if self._lists_checks:
-            wrong = [
-                c for c in self.checks if not c.passed and self.deployed == (c.reason == CLOSER)
-            ]
-            unmet = "; ".join(str(check.constraint) for check in wrong)
-            if self.passed:
-                return f"PASSED: all {len(self.checks)} checks are met.{share}"
-            if self.deployed:
-                return f"STEPPED CLOSER: the limit is not met yet: {unmet}."
-            return f"REFUSED: not shown: {unmet}.{share} {self.advice}"
-        if not self.passed:
-            how = "against" if self.reason == HIDDEN_LOSS else "short of"
-            return f"REFUSED: {self.bound}, {how} {goal}.{share} {self.advice}"
-        if self.own_lower is None:
-            return f"PASSED: {self.bound}, against {goal}.{share}"
-        own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
-        return f"PASSED: {self.bound}. {own}{share}"
+            name = f", {self.policy!r}" if isinstance(self.policy, str) else ""
+            return f"That is candidate number {self.choice + 1}{name}."
+        return "" if self.weight is None else f"The candidate's weight is {self.weight:g}."
 
     def to_dict(self) -> dict[str, Any]:
         """Every field but the policy, as plain values for JSON."""
@@ -186,3 +243,7 @@ class Decision:
         fields = {key: plain[key] for key in _KEYS if key in plain}
         shipped = policy if plain["passed"] or plain["reason"] == CLOSER else None
         return cls(**fields, policy=shipped, bound=bound, checks=tuple(checks))
+
+
+def _names(checks: list[Check]) -> str:
+    return "; ".join(str(check.constraint) for check in checks)

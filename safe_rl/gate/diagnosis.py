@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
 
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.classical import STUDENT
@@ -29,14 +28,18 @@ class Diagnosis:
     remedy: str = ""
 
 
-def diagnose(evidence: Evidence, threshold: float, delta: float, if_uncovered: str) -> Diagnosis:
+def diagnose(
+    evidence: Evidence, threshold: float, delta: float, next_delta: float, if_uncovered: str
+) -> Diagnosis:
     """The reason for a refusal at a normalised threshold.
 
     Args:
+        next_delta: The δ that another try would get, which `episodes_needed` is worked out for.
         if_uncovered: The remedy that this caller has for logs that do not cover the candidate.
     """
     samples = evidence.samples
-    n, weights = len(samples), capped(samples.log_weights)
+    n = len(samples)
+    weights = capped(samples.against(1.0).log_weights)
     if len(evidence.outliers):
         remedy = (
             "A few episodes weigh more than they plausibly can; check the smallest action_prob."
@@ -45,36 +48,28 @@ def diagnose(evidence: Evidence, threshold: float, delta: float, if_uncovered: s
     starved = samples.effective_size < min(0.02 * n, 30)
     if starved or weights.mean() + 4 * weights.std() / np.sqrt(n) < (0.95 if n >= 100 else 0.2):
         return Diagnosis(NOT_COVERED, remedy=if_uncovered)
-    noise = samples.steady_terms.std() / np.sqrt(n)
-    if _upper(samples, noise, delta, evidence.log.uncovered) < threshold:
+    if samples.rough_upper(min(delta, 0.05), evidence.log.uncovered) < threshold:
         return Diagnosis(LOOKS_WORSE)
-    if samples.steady - threshold <= noise / 4:
+    if samples.steady - threshold <= samples.noise / 4:
         return Diagnosis(TOO_LITTLE_EVIDENCE)
-    needed = _episodes_needed(evidence, threshold, delta)
+    needed = _episodes_needed(evidence, threshold, next_delta)
     return Diagnosis(TOO_LITTLE_EVIDENCE, needed, _loose_range(evidence, threshold, delta, needed))
-
-
-def _upper(samples: Samples, noise: float, delta: float, uncovered: bool) -> float:
-    """A normal upper bound on WIS, plus the best outcome for the share of episodes yet unseen."""
-    delta = min(delta, 0.05)
-    unseen = np.log(1 / delta) / max(samples.effective_size, 1)
-    if uncovered:
-        unseen += max(1 - capped(samples.log_weights).mean(), 0)
-    room = 1 - (samples.steady + samples.outcomes.mean() - samples.logged)
-    return samples.steady - ndtri(delta) * noise + unseen * room
 
 
 def _episodes_needed(evidence: Evidence, threshold: float, delta: float) -> int | None:
     """The number of fresh episodes at which the predicted bound reaches the threshold."""
-    bound, samples = evidence.method.bound, evidence.samples
+    bound = evidence.method.bound
     if bound.predict is None:
         return None
-    mean = samples.values.mean() + samples.recentring(samples.steady)
+    samples = evidence.samples.against(threshold)
+    mean = samples.values.mean()
+    if evidence.design.sampling_weights is None:
+        mean += samples.recentring(samples.steady)
     few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
     plain = Samples(few.values, few.low, few.high, few.log_weights, few.outcomes)
     target = threshold - (mean - plain.estimate)
     n, bound = len(evidence.log.identities), bound if bound.needs_floor else STUDENT
-    if evidence.quantity.group is None:
+    if evidence.quantity.group is None and evidence.design.units is None:
         return least_size(plain, bound, target, delta, n)
     members = least_size(plain, bound, target, delta, len(samples))
     return members and int(float(f"{1.05 * members * n / len(samples):.2g}"))
@@ -103,6 +98,8 @@ def _loose_range(evidence: Evidence, threshold: float, delta: float, needed: int
     least, most = samples.outcomes.min(), samples.outcomes.max()
     outcome = evidence.quantity.outcome
     if not bound.needs_floor or most - least > _LOOSE or not isinstance(outcome, Return | Sum):
+        return ""
+    if spec.conditional or not evidence.design.is_simple:
         return ""
     few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
     values = capped(few.log_weights) * (few.outcomes - least) + least

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from safe_rl import constraints as limits
 from safe_rl._cells import find
 from safe_rl._types import PathLike
 from safe_rl.constraints import Constraint, ConstraintsLike, Demand
+from safe_rl.data import ranges
 from safe_rl.data.behavior import declare, tag
 from safe_rl.data.log import Log, as_log
 from safe_rl.data.signals import after_acting
@@ -19,14 +21,15 @@ from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate
-from safe_rl.evaluation import as_candidate, fitted_on
-from safe_rl.evidence import Evidence, Method, Question, gather
-from safe_rl.gate import check, looks
+from safe_rl.evaluation import as_candidate, depends_on
+from safe_rl.evidence import Evidence, Method
+from safe_rl.gate import check, looks, tries
 from safe_rl.gate.budget import Budget, Memory
 from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.ladder import Rung, Tested, Tuning, chosen, climbed
 from safe_rl.gate.record import Record, Taken
+from safe_rl.gathering import Question, gather
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
@@ -128,6 +131,7 @@ class SafetyGate:
 
     @property
     def _demands(self) -> list[Demand]:
+        """Each constraint as a floor under a mean, the return's first."""
         return list(map(Demand, self.constraints))
 
     @property
@@ -177,8 +181,11 @@ class SafetyGate:
         incumbent: PolicyLike | None = None,
         reuse: bool = False,
         n_jobs: int | None = None,
+        candidate_id: str | None = None,
     ) -> Decision:
         """Test one candidate, chosen without looking at `data`.
+
+        A candidate's first try gets δ, and its j-th δ/(j(j+1)). Together they err at most 1.5 δ.
 
         Args:
             policy: A policy, an SB3 model, or the name of a column of its probabilities.
@@ -187,9 +194,20 @@ class SafetyGate:
                 real-valued actions, it also tightens the bounds of constraints.
             reuse: Allow episodes that this gate has tested before. The result is then approximate.
             n_jobs: Worker processes for `Shards`.
+            candidate_id: For a column, a name for the policy behind it. Without one, a column of
+                the same name is taken for the same candidate in every log.
         """
-        rungs = [Rung(policy)]
-        return self.examine(rungs, data, incumbent=incumbent, reuse=reuse, n_jobs=n_jobs)[0]
+        if candidate_id is not None and not isinstance(policy, str):
+            raise ValueError("candidate_id names a column's policy; a policy has its fingerprint")
+        decision, _ = self.examine(
+            [Rung(policy)],
+            data,
+            incumbent=incumbent,
+            reuse=reuse,
+            n_jobs=n_jobs,
+            candidate_id=candidate_id,
+        )
+        return decision
 
     def select(
         self,
@@ -228,6 +246,7 @@ class SafetyGate:
         n_jobs: int | None = None,
         mark: bool = False,
         select: bool = False,
+        candidate_id: str | None = None,
     ) -> tuple[Decision, Evidence]:
         """Test rungs in an order fixed beforehand, up to the first failure, and keep the last pass.
 
@@ -242,6 +261,7 @@ class SafetyGate:
             n_jobs: As in `test`.
             mark: Mark the policy that passes as depending on these episodes, which picked it.
             select: Choose among them as `select` does, in place of climbing.
+            candidate_id: The name under which tries are counted; by default the first rung's.
 
         Returns:
             The decision, and the evidence on the return that it rests on.
@@ -250,34 +270,98 @@ class SafetyGate:
             raise ValueError("there is no candidate to test; pass at least one")
         data = self._logged_by(incumbent, as_log(data))
         rungs = [dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs]
+        ways = len(rungs) if select else 1
+        names = tries.names([rung.policy for rung in rungs[:ways]], candidate_id)
         self._check_reachable(data.spec)
         with self._budget.transaction():
-            memory, delta = self._budget.memory, self.next_delta
-            ways = len(rungs) if select else 1
-            found = self._gather(rungs[0], data, delta / ways, n_jobs)
-            episodes, settings = found[0].log.identities, (self.delta, self.budget)
-            key = looks.key(rungs[0].policy, found, settings) if len(rungs) == 1 else None
+            memory = self._budget.memory
+            spec = self.widened(data.spec)
+            number = 1 + max(memory.tries_of(name).count for name in names)
+            delta = self._delta_of_try(number)
+            found = self._gather(rungs[0], data, spec, delta / ways, n_jobs)
+            episodes = found[0].log.identities
+
+            key = None
+            if len(rungs) == 1:
+                key = looks.key(rungs[0].policy, found, (self.delta, self.budget))
             look = looks.earlier(key, found, memory)
-            delta = delta if look is None else look.delta
+            if look is not None:
+                delta = look.delta
             others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
             caveats += _admit(rungs, found[0], others, _checks.flag("reuse", reuse))
 
-            rest = (self._gather(rung, data, delta / ways, n_jobs) for rung in rungs[1:])
+            # A further look keeps its δ, and a new search brings new candidates.
+            is_search = len(rungs) > ways and candidate_id is None
+            next_delta = delta if key or is_search else self._delta_of_try(number + 1)
+            rest = (self._gather(rung, data, spec, delta / ways, n_jobs) for rung in rungs[1:])
             tested = (
-                Tested(rung, self._demands, evidence, delta / ways, caveats)
+                Tested(
+                    rung=rung,
+                    demands=self._demands,
+                    found=evidence,
+                    delta=delta / ways,
+                    next_delta=next_delta / ways,
+                    caveats=caveats,
+                )
                 for rung, evidence in zip(rungs, itertools.chain([found], rest), strict=True)
             )
-            notes = (looks.NOTE,) * (look is not None)
+            notes = () if look is None else (looks.NOTE,)
             kept, details = chosen(tested, ways) if ways > 1 else climbed(tested, len(rungs), notes)
+
             policy = kept.rung.policy
             if mark and isinstance(policy, Policy):
                 policy = policy.fitted((episodes,))
-            spent = memory.spent + delta * (look is None)
-            decision = self._decision(policy, spent=spent, **details)
-            entry = {"type": "test", "delta": delta, "identities": episodes, "key": key}
-            entry |= {"samples": key and looks.digest(found), "further": look is not None}
+            entry = {
+                "type": "test",
+                "delta": delta,
+                "candidates": names,
+                "identities": episodes,
+                "key": key,
+                "samples": key and looks.digest(found),
+                "further": look is not None,
+            }
+            name = names[details.get("choice", 0)]
+            decision = self._decision(policy, memory=memory.after(entry), name=name, **details)
             self._enter(entry, decision)
+            if spec.seen is not None:
+                self.remember(*ranges.hull(spec.seen, found[0].extremes))
         return decision, kept.found[0]
+
+    def _delta_of_try(self, number: int) -> float:
+        return min(self.next_delta, tries.delta_of_try(self.delta, number))
+
+    def delta_for(self, candidate: PolicyLike) -> float:
+        """Return the δ that the next test of this candidate gets, which its earlier tries shrink.
+
+        Args:
+            candidate: As in `test`.
+        """
+        name = tries.name_of(as_candidate(candidate))
+        return self._delta_of_try(self._budget.memory.tries_of(name).count + 1)
+
+    def widened(self, spec: ReturnSpec) -> ReturnSpec:
+        """Widen a measured range to the returns that this gate remembers.
+
+        Its upper end moves only if the gate compares two policies. A declared range stays as it is.
+
+        Args:
+            spec: That of the episodes to test.
+        """
+        if (seen := self._budget.memory.seen) is None:
+            return spec
+        return ranges.covering(spec, seen[0], seen[1] if self._compares else -math.inf)
+
+    def remember(self, low: float, high: float) -> None:
+        """Remember returns that were seen under a measured range, so that later tests count them.
+
+        Args:
+            low: The least of them.
+            high: The greatest.
+        """
+        seen = self._budget.memory.seen
+        if seen is None or low < seen[0] or high > seen[1]:
+            with self._budget.transaction():
+                self._budget.enter({"type": "seen", "low": float(low), "high": float(high)})
 
     def _logged_by(self, incumbent: PolicyLike | None, data: Log) -> Log:
         if incumbent is None:
@@ -295,20 +379,28 @@ class SafetyGate:
             return dataclasses.replace(data, logger=policy)
         return data
 
-    def _gather(self, rung: Rung, data: Log, delta: float, n_jobs: int | None) -> list[Evidence]:
+    def _gather(
+        self, rung: Rung, data: Log, spec: ReturnSpec, delta: float, n_jobs: int | None
+    ) -> list[Evidence]:
         """The gate's own estimator is the return's: it need not suit another outcome."""
         first, *others = self._demands
-        questions = [Question(first.quantity(data.spec), self.method.using(rung.estimator))]
+        questions = [Question(first.quantity(spec), self.method.using(rung.estimator))]
         for demand, tuning in zip(others, rung.tunings or [Tuning()] * len(others), strict=True):
             if isinstance(rung.policy, str) and find(rung.policy, demand.constraint.where or ()):
                 raise after_acting(rung.policy, "the candidate's probability of the action")
-            quantity, tuned = demand.quantity(data.spec, tuning.pivot), tuning.pivot is not None
+            quantity, tuned = demand.quantity(spec, tuning.pivot), tuning.pivot is not None
             questions.append(Question(quantity, self.method.using(tuning.estimator or AUTO), tuned))
         return gather(rung.policy, data, questions, delta, n_jobs)
 
     def _decision(
-        self, policy: Candidate | None, checks: tuple[Check, ...], spent: float, **details: Any
+        self,
+        policy: Candidate | None,
+        checks: tuple[Check, ...],
+        memory: Memory,
+        name: str = "",
+        **details: Any,
     ) -> Decision:
+        """Build the verdict, given the memory after the test and the candidate's name in it."""
         if len(checks) != len(self.constraints):
             raise ValueError("this gate has constraints, which one bound cannot meet; use test")
         reason = check.gravest(each.reason for each in checks)
@@ -317,6 +409,8 @@ class SafetyGate:
             details["episodes_needed"] = max(filter(None, needed))
         if isinstance(policy, Policy):
             details["candidate"] = policy.fingerprint
+        if (tried := memory.tries_of(name)).count:
+            details |= {"tries": tried.count, "tries_delta": tried.delta}
         return Decision(
             passed=all(each.passed for each in checks),
             policy=policy if reason in (PASSED, CLOSER) else None,
@@ -324,7 +418,7 @@ class SafetyGate:
             rho_minus=self.rho_minus,
             threshold=self.threshold,
             reason=reason,
-            delta_spent=spent,
+            delta_spent=memory.spent,
             checks=checks,
             **details,
         )
@@ -338,11 +432,16 @@ class SafetyGate:
                     record.mark_running(entry["policy"])
         self._budget.enter(entry)
 
-    def spend(self) -> float:
-        """Spend δ on a test that runs elsewhere and ends in `conclude`, and return that δ."""
+    def spend(self, candidate: Policy | None = None) -> float:
+        """Spend δ on a test that runs elsewhere and ends in `conclude`, and return that δ.
+
+        Args:
+            candidate: The policy to be tested. The test counts as a try of it.
+        """
         with self._budget.transaction():
-            delta = self.next_delta
-            self._budget.enter({"type": "spend", "delta": delta})
+            delta = self.next_delta if candidate is None else self.delta_for(candidate)
+            names = [] if candidate is None else [tries.name_of(candidate)]
+            self._budget.enter({"type": "spend", "delta": delta, "candidates": names})
         return delta
 
     def conclude(self, policy: Policy | None, bound: Bound, reason_to_refuse: str) -> Decision:
@@ -358,8 +457,15 @@ class SafetyGate:
         return self._conclude(policy, (judge(self._demands[0], bound, reason=reason_to_refuse),))
 
     def _conclude(
-        self, policy: Policy | None, checks: tuple[Check, ...], **details: Any
+        self, policy: Policy | None, checks: tuple[Check, ...], **details: object
     ) -> Decision:
+        """Give the verdict on a check of each constraint. Each `spend` allows one.
+
+        Args:
+            policy: The policy that they concern.
+            checks: The return's first.
+            **details: Further fields of the decision.
+        """
         bound = max((each.bound for each in checks), key=lambda bound: bound.delta)
         with self._budget.transaction():
             memory = self._budget.memory
@@ -369,7 +475,8 @@ class SafetyGate:
                     f"this gate has no unused δ of {bound.delta:g} for that bound; call spend() "
                     "before the test, and bound at the δ that it returns"
                 )
-            decision = self._decision(policy, checks, memory.spent, **details)
+            name = "" if policy is None else tries.name_of(policy)
+            decision = self._decision(policy, checks, memory, name, **details)
             self._enter({"type": "settle", "delta": paid}, decision)
         return decision
 
@@ -390,7 +497,7 @@ class SafetyGate:
             )
             for at, demand in enumerate(self._demands)
         )
-        return self._decision(None, tuple(checks), self.delta_spent)
+        return self._decision(None, tuple(checks), self._budget.memory)
 
     def _untested(self, quantity: Quantity, why: str) -> Bound:
         least, method = quantity.in_user_units(quantity.least), self.method
@@ -398,7 +505,8 @@ class SafetyGate:
             lower=least,
             estimate=least,
             weighted_estimate=least,
-            exact=method.bound.exact,
+            exact=method.bound.exact and not quantity.outcome.spec.conditional,
+            conditional=method.bound.exact and quantity.outcome.spec.conditional,
             delta=0.0,
             estimator=str(method.estimator),
             method=method.bound.name,
@@ -421,9 +529,19 @@ class SafetyGate:
         Args:
             state: What `to_state` gave.
         """
-        gate = cls(**state["settings"])
+        gate = cls.from_settings(state["settings"])
         gate._budget = Budget(Memory.from_state(state))
         return gate
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Build a gate with stored settings and no memory.
+
+        Args:
+            settings: What `to_state` gave under that key.
+        """
+        stored = [limits.from_state(each) for each in settings.get("constraints", ())]
+        return cls(**{**settings, "constraints": stored})
 
 
 def _open(path: Path) -> Record:
@@ -438,10 +556,10 @@ def _admit(
 ) -> tuple[str, ...]:
     """Refuse episodes that cannot test these candidates, or return the caveats that they bring."""
     episodes = evidence.log.identities
-    if identity.overlap(episodes, identity.merge(*(fitted_on(r.policy, evidence) for r in rungs))):
+    if depends_on([rung.policy for rung in rungs], evidence):
         raise ValueError(
-            "the candidate was fitted on some of these episodes, so they cannot test it; "
-            "collect fresh ones with a new seed"
+            "the candidate was fitted on some of these episodes, or on others of their units, so "
+            "they cannot test it; collect fresh ones with a new seed"
         )
     if not identity.overlap(episodes, tested):
         return ()

@@ -10,8 +10,19 @@ from safe_rl import identity
 from safe_rl.constraints import Demand
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evidence import Evidence
-from safe_rl.gate import diagnosis
-from safe_rl.gate.check import CLOSER, HIDDEN_LOSS, PASSED, Check, judge
+from safe_rl.gate.check import (
+    CLOSER,
+    DRIFTING,
+    HIDDEN_LOSS,
+    PASSED,
+    SAMPLE_RATIO,
+    TOO_LITTLE_EVIDENCE,
+    Check,
+    judge,
+    refused,
+)
+from safe_rl.gate.diagnosis import Diagnosis, diagnose
+from safe_rl.gate.drift import has_drifted
 from safe_rl.results import Bound
 
 _MIX = (
@@ -52,58 +63,104 @@ class Rung:
 
 @dataclass(frozen=True)
 class Tested:
-    """A rung's evidence on each demand. A false pass needs one false check, so each gets all δ."""
+    """A rung's evidence on each demand. A false pass needs one false check, so each gets all δ.
+
+    Attributes:
+        next_delta: The δ that another try of the same candidate would get.
+    """
 
     rung: Rung
     demands: Sequence[Demand]
     found: list[Evidence]
     delta: float
+    next_delta: float
     caveats: tuple[str, ...]
 
     @cached_property
     def _bounds(self) -> list[Bound]:
         return [evidence.describe(self.delta, self.caveats) for evidence in self.found]
 
-    def _checks(self, bounds: list[Bound]) -> list[Check]:
+    def _check(self, place: int, bound: Bound) -> Check:
+        """Judge one demand's bound, and refuse it if the log gives cause to doubt it."""
+        demand = self.demands[place]
+        evidence = self.found[place].in_full
         spec = self.found[0].quantity.outcome.spec
-        pairs = enumerate(zip(self.demands, bounds, strict=True))
-        return [judge(demand, bound, spec if at else None) for at, (demand, bound) in pairs]
+        check = judge(demand, bound, spec if place else None)
+        if evidence.log.is_unbalanced:
+            return refused(check, SAMPLE_RATIO)
+        level = demand.level(evidence.quantity)
+        if check.reason in (PASSED, CLOSER) and has_drifted(evidence, level, self.delta):
+            return refused(check, DRIFTING)
+        return check
 
     @cached_property
+    def _checks(self) -> list[Check]:
+        return [self._check(place, bound) for place, bound in enumerate(self._bounds)]
+
+    @property
     def cleared(self) -> bool:
-        """Whether every bound reached its floor."""
-        return all(check.reason in (PASSED, CLOSER) for check in self._checks(self._bounds))
+        """Whether every check was met."""
+        return all(check.reason in (PASSED, CLOSER) for check in self._checks)
 
     @property
     def merit(self) -> tuple[int, float]:
         """Orders candidates by the checks that they pass, and then by the return's bound."""
-        return sum(check.passed for check in self._checks(self._bounds)), self._bounds[0].lower
+        return sum(check.passed for check in self._checks), self._bounds[0].lower
+
+    @property
+    def _is_trivial(self) -> bool:
+        """Whether every threshold is at or below the least value possible."""
+        quantities = (evidence.in_full.quantity for evidence in self.found)
+        pairs = zip(self.demands, quantities, strict=True)
+        return all(demand.level(quantity) <= quantity.least for demand, quantity in pairs)
+
+    def _diagnosis(self, place: int) -> Diagnosis:
+        """Explain why one demand's bound fell short."""
+        demand = self.demands[place]
+        evidence = self.found[place]
+        in_full = evidence.in_full
+        hidden = (
+            evidence.widened is not None
+            and self._bounds[place].weighted_estimate < demand.floor
+            and evidence.lower_within_range(self.delta) >= demand.floor
+        )
+        if hidden:
+            return Diagnosis(HIDDEN_LOSS)
+        return diagnose(
+            in_full,
+            threshold=demand.level(in_full.quantity),
+            delta=self.delta,
+            next_delta=self.next_delta,
+            if_uncovered=self.rung.if_uncovered,
+        )
 
     def explained(self, rungs: int, notes: tuple[str, ...] = ()) -> dict[str, Any]:
-        """The fields of the decision, if a test of that many rungs ends with this one."""
-        evidence, bounds = self.found[0], self._bounds
-        levels = [d.level(e.quantity) for d, e in zip(self.demands, self.found, strict=True)]
-        trivial = all(x <= e.quantity.least for x, e in zip(levels, self.found, strict=True))
+        """Return the fields of the decision, if a test of that many rungs ends with this one."""
+        evidence = self.found[0]
+        bounds = self._bounds
         is_column = isinstance(self.rung.policy, str)
         details: dict[str, Any] = {
             "candidate": evidence.weights_fingerprint if is_column else None,
             "data": f"{identity.digest(evidence.log.identities):016x}",
             "weight": self.rung.weight,
-            "certifies_nothing": self.cleared and trivial,
+            "certifies_nothing": self.cleared and self._is_trivial,
         }
         if self.cleared and rungs > 1:
             # A union bound over the rungs that were laid covers whichever one the episodes picked.
-            details["own_lower"], notes = evidence.lower(self.delta / rungs), (_LADDER, *notes)
+            details["own_lower"] = evidence.lower(self.delta / rungs)
+            notes = (_LADDER, *notes)
             pairs = zip(bounds, self.demands, strict=True)
             bounds = [dataclasses.replace(bound, lower=demand.floor) for bound, demand in pairs]
-        checks = self._checks([dataclasses.replace(b, notes=(*b.notes, *notes)) for b in bounds])
-        for at, check in enumerate(checks):
-            if check.reason not in (PASSED, CLOSER, HIDDEN_LOSS):
-                how = (levels[at], self.delta, self.rung.if_uncovered)
-                why = dict(vars(diagnosis.diagnose(self.found[at], *how)))
-                details["remedy"] = details.get("remedy") or why["remedy"]
-                del why["remedy"]
-                checks[at] = dataclasses.replace(check, **why)
+        checks = []
+        for place, bound in enumerate(bounds):
+            check = self._check(place, dataclasses.replace(bound, notes=(*bound.notes, *notes)))
+            if check.reason == TOO_LITTLE_EVIDENCE:
+                why = self._diagnosis(place)
+                details["remedy"] = details.get("remedy") or why.remedy
+                check = dataclasses.replace(
+                    check, reason=why.reason, episodes_needed=why.episodes_needed
+                )
+            checks.append(check)
         return details | {"checks": tuple(checks)}
 
 

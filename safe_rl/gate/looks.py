@@ -22,9 +22,9 @@ NOTE = (
 def key(candidate: Candidate, found: list[Evidence], settings: object) -> str | None:
     """Stands for what is tested, and how; None if it may not be looked at again."""
     for evidence in found:
-        if not evidence.method.bound.anytime or len(evidence.samples) < len(
-            evidence.log.identities
-        ):
+        # A unit's mean changes as the log grows, so each sample must be one episode's.
+        one_each = len(evidence.samples) == len(evidence.log.identities)
+        if not (evidence.method.bound.anytime and one_each):
             return None
     name = f"column {candidate}" if isinstance(candidate, str) else candidate.fingerprint
     questions = [(e.quantity, e.method.estimator.to_state(), e.method.bound.name) for e in found]
@@ -37,6 +37,9 @@ def digest(found: list[Evidence], episodes: np.ndarray | slice = slice(None)) ->
     for evidence in found:
         rounded = evidence.samples.values[episodes].round(5) + 0.0
         hashes = _random.mix(hashes) + rounded.view(np.uint64)
+        if (weights := evidence.design.sampling_weights) is not None:
+            shares = (weights[episodes] / evidence.design.max_weight).round(9)
+            hashes = _random.mix(hashes) + shares.view(np.uint64)
     return int(_random.mix(hashes).sum())
 
 

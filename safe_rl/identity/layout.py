@@ -7,6 +7,8 @@
 - The cells: a byte for each of a few raw columns, which agree whatever role a column was given.
   The action's comes first, then the reward's and three more. The last three bytes are the key, a
   hash of the column that best tells rows apart.
+- The unit, only in a log that has one: a hash of the id of the user or group that the episode
+  belongs to. It is never 0, which stands for no unit.
 
 Collected episodes have no cells, nor have those of format version 1, whose source is odd.
 """
@@ -17,7 +19,7 @@ import numpy as np
 
 from safe_rl._random import mix
 
-LABEL, CONTENT, SOURCE, CELLS = range(4)
+LABEL, CONTENT, SOURCE, CELLS, UNIT = range(5)
 ACTION, REWARD, KEY = 0, 1, 5  # bytes of the cells
 
 NAMING = 0b111  # the bits of a source that say what its labels are
@@ -31,13 +33,23 @@ def position(identities: np.ndarray, purpose: int = 0) -> np.ndarray:
     """A permanent number in [0, 1) for each episode, unrelated to what happened in it.
 
     Row numbers may follow the outcomes, as in a sorted log, so each table scrambles its own anew.
+    All the episodes of one unit get the same number.
     """
     keys, sources = mix(identities[:, LABEL]), identities[:, SOURCE]
     by_row = sources.astype(np.uint8) & NAMING == ROW_NUMBERS
     if by_row.any():
         keys += mix(sources >> np.uint64(32)) * by_row
+    if (own_units := units(identities)) is not None:
+        keys = np.where(own_units != 0, mix(own_units), keys)
     keys += np.uint64(purpose)
     return (mix(keys) >> np.uint64(11)) * 2.0**-53
+
+
+def units(identities: np.ndarray) -> np.ndarray | None:
+    """Return the hash of each episode's unit, or None if no episode has one."""
+    if identities.shape[1] <= UNIT or not identities[:, UNIT].any():
+        return None
+    return identities[:, UNIT]
 
 
 def digest(identities: np.ndarray) -> int:

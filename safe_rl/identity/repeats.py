@@ -9,6 +9,7 @@ import numpy as np
 from safe_rl.identity import layout
 from safe_rl.identity.layout import LABEL, SOURCE
 from safe_rl.identity.likeness import Table, common
+from safe_rl.identity.runs import as_identities
 
 Ledger = tuple[np.ndarray, ...]  # blocks of identities, shared among policies and never copied
 
@@ -35,7 +36,7 @@ def overlap(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> int:
 
     For tables that are recognised by their cells, the number is an estimate.
     """
-    blocks = [block for block in ledger if len(block)]
+    blocks = [as_identities(block) for block in ledger if len(block)]
     if not blocks or not len(identities):
         return 0
     if not identities[:, SOURCE].any():
@@ -47,6 +48,15 @@ def overlap(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> int:
         marked = _sharing_marks(ours + theirs, len(ours))
         pairs = {*_sharing_labels(ours, theirs), *((i, j - len(ours)) for i, j in marked)}
     return sum(common(ours[i], theirs[j], len(ours) * len(theirs)) for i, j in pairs)
+
+
+def share_a_unit(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> bool:
+    """Return whether any of these episodes belongs to a unit that the ledger has episodes of."""
+    ours = layout.units(identities)
+    if ours is None:
+        return False
+    theirs = (layout.units(block) for block in ledger)
+    return any(np.isin(ours[ours != 0], known).any() for known in theirs if known is not None)
 
 
 def check_distinct(identities: np.ndarray) -> None:

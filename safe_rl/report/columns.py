@@ -22,6 +22,9 @@ _ROLES = {
     "category": "a feature",
     "signal": "a signal",
     "group": "a subgroup's value",
+    "unit": "the unit, whose episodes count as one",
+    "weight": "a sampling weight",
+    "count": "a count of identical episodes",
 }
 
 

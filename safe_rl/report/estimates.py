@@ -2,10 +2,14 @@
 
 import warnings
 
+import numpy as np
+
+from safe_rl.estimators.design import Design
 from safe_rl.estimators.doubly_robust import DR, WDR
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.self_normalised import CWPDIS, WIS
 from safe_rl.estimators.trace import trace
+from safe_rl.evaluation import point_estimate
 from safe_rl.evidence import Evidence
 
 _MOST_STEPS = 300_000
@@ -23,11 +27,16 @@ def side_by_side(evidence: Evidence) -> dict[str, float]:
     whole, outcome = evidence.data.first(), evidence.quantity.outcome
     data = whole[:: 1 + len(whole.rewards) // _MOST_STEPS]
     scored, spec = trace(evidence.candidate, data), outcome.spec
-    logged = (spec.low + spec.span * outcome.normalised(data).mean()) * evidence.quantity.relative
+    design = Design.of(data)
+    logged = 0.0
+    if evidence.quantity.relative:
+        mean = np.average(outcome.normalised(data), weights=design.shares(len(data)))
+        logged = spec.low + spec.span * float(mean)
     part = f", on {len(data):,} episodes" * (len(data) < len(evidence.log.identities))
     with warnings.catch_warnings(action="ignore"):  # the page says itself if support is missing
         return {
-            name + part: estimator.estimate(scored, outcome) - logged
+            name + part: point_estimate(estimator, scored, outcome) - logged
             for name, estimator in _NAMES.items()
             if spec.by_step or not estimator.by_step
+            if design.is_simple or estimator in (IS, WIS)
         }

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
 
 from safe_rl import _archive
@@ -51,13 +52,20 @@ def write_report(
 
 def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], dict[str, Any]]:
     label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
-    threshold, spec, samples = decision.threshold, evidence.quantity.outcome.spec, evidence.samples
+    threshold = decision.threshold
+    in_full = evidence.in_full
+    spec = in_full.quantity.outcome.spec
+    samples = in_full.by_episode
     returns = spec.low + spec.span * samples.outcomes
-    weights = {"logging policy": None, "candidate, by reweighting": capped(samples.log_weights)}
+    shares = in_full.design.shares(len(samples))
+    weights = {
+        "logging policy": shares,
+        "candidate, by reweighting": shares * capped(samples.log_weights),
+    }
     figures = {
         "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
         "returns": plots.distributions({name: (returns, w) for name, w in weights.items()}),
-        "growth": plots.bound_by_episodes(evidence, decision.bound.delta, threshold, label),
+        "growth": plots.bound_by_episodes(in_full, decision.bound.delta, threshold, label),
         "weights": plots.weights(evidence),
         "band": plots.band(return_band(evidence.candidate, evidence.data, decision.bound.delta)),
     }
@@ -65,10 +73,10 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
         figures["overlap"] = plots.propensities(evidence.data.first().log_probs)
     return figures, {
         "ran": False,
-        "estimates": estimates.side_by_side(evidence),
+        "estimates": estimates.side_by_side(in_full),
         "columns": columns.as_read(evidence.data.first(), decision, evidence.candidate),
         "spec": spec,
-        "observed": {"in the log": returns.mean()},
+        "observed": {"in the log": np.average(returns, weights=shares)},
         "may_look_again": evidence.method.bound.anytime,
         "behaviors": [f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
     }

@@ -44,6 +44,7 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
         (0, "refused", "x", RED),
     ):
         tests = [r for r in history if r.decision.tested]
+        tests = [r for r in tests if not r.decision.certifies_nothing]
         tests = [r for r in tests if r.decision.passed + r.decision.deployed == grade]
         if grade == 1 and not tests:
             continue
@@ -72,7 +73,7 @@ def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = 
 
 def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label: str) -> Figure:
     """The bound on nested random subsets of the tested episodes."""
-    figure, axes = _axes("Episodes", label)
+    figure, axes = _axes("Episodes" if evidence.design.units is None else "Units", label)
     n = len(evidence.samples)
     order = np.random.default_rng(0).permutation(n)
     sizes = np.unique(np.geomspace(min(max(n // 50, 5), n), n, 14).round().astype(int))

@@ -35,7 +35,7 @@ KINDS = {
 }
 _EASY = [
     srl.Constraint("cost", statistic="chance", at_most=0.99),
-    srl.Constraint("return", statistic="quantile", alpha=0.9, at_least=11),
+    srl.Constraint("return", statistic="quantile", alpha=0.5, at_least=11),
 ]
 
 

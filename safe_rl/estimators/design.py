@@ -1,0 +1,274 @@
+"""Logs that are not simple samples: several episodes of one unit, or rows kept by unequal chances.
+
+An estimator gives one sample an episode. A log's `Design` turns those into samples that a bound
+may take for independent draws.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.optimize import brentq
+
+from safe_rl import identity
+from safe_rl.bounds.base import BoundMethod
+from safe_rl.data.episodes import Episodes
+from safe_rl.estimators import weighted
+from safe_rl.estimators.samples import Ratio, Samples
+from safe_rl.estimators.trace import capped
+
+_PRECISION = 1e-9  # of the threshold that a weighted log supports, in units of the return range
+
+
+@dataclass(frozen=True)
+class Design:
+    """How a log's episodes came to be in it. Each array has an entry an episode.
+
+    Attributes:
+        units: A hash of the user or group that each belongs to, if the log names one.
+        sampling_weights: One over the chance with which each was kept, if the log was thinned.
+        max_weight: The largest sampling weight possible.
+        start_times: When each began, or NaN, if the log has times.
+    """
+
+    units: np.ndarray | None = None
+    sampling_weights: np.ndarray | None = None
+    max_weight: float | None = None
+    start_times: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, data: Episodes) -> "Design":
+        """Return the design of these episodes."""
+        units = identity.units(data.identities)
+        if units is not None and not units.all():
+            raise _partly_known("unit")
+        return cls(
+            units=units,
+            sampling_weights=data.sampling_weights,
+            max_weight=data.max_weight,
+            start_times=data.start_times,
+        )
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the episodes themselves are independent and equally likely draws."""
+        return self.units is None and self.sampling_weights is None
+
+    def __getitem__(self, index: np.ndarray) -> "Design":
+        def picked(column: np.ndarray | None) -> np.ndarray | None:
+            return None if column is None else column[index]
+
+        return Design(
+            units=picked(self.units),
+            sampling_weights=picked(self.sampling_weights),
+            max_weight=self.max_weight,
+            start_times=picked(self.start_times),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Design"], sizes: Sequence[int]) -> "Design":
+        """Return the design of a log from those of its parts, which have so many episodes."""
+        start_times = None
+        if any(part.start_times is not None for part in parts):
+            start_times = np.concatenate(
+                [
+                    np.full(size, np.nan) if part.start_times is None else part.start_times
+                    for part, size in zip(parts, sizes, strict=True)
+                ]
+            )
+        return cls(
+            units=_all_or_none("unit", [part.units for part in parts]),
+            sampling_weights=_all_or_none("weight", [part.sampling_weights for part in parts]),
+            max_weight=max(filter(None, (part.max_weight for part in parts)), default=None),
+            start_times=start_times,
+        )
+
+    def shares(self, size: int) -> np.ndarray:
+        """Return how much each of the `size` episodes counts towards the mean that is bounded."""
+        if self.units is not None:
+            unit_of = _numbered(self.units)
+            return 1 / np.bincount(unit_of)[unit_of]
+        return np.ones(size) if self.sampling_weights is None else self.sampling_weights
+
+    def independent(self, samples: Samples) -> Samples:
+        """Turn one sample an episode into samples that a bound may take for independent draws."""
+        if self.is_simple or not len(samples):
+            return samples
+        if isinstance(samples, Ratio):
+            raise ValueError(
+                "a self-normalised estimator is resampled episode by episode, which ignores this "
+                "log's units or weights; use the default estimator and bound"
+            )
+        if self.sampling_weights is None:
+            return _by_unit(samples, self.units)
+        if self.units is not None:
+            raise ValueError("a log cannot have both units and weights; keep or drop whole units")
+        return Reweighted(
+            values=samples.values,
+            low=samples.low,
+            high=samples.high,
+            log_weights=samples.log_weights,
+            outcomes=samples.outcomes,
+            is_gain=samples.is_gain,
+            kept_shares=self.sampling_weights / self.max_weight,
+        )
+
+    def check_bound(self, bound: BoundMethod) -> None:
+        """Refuse a bound that does not hold under this design."""
+        if self.sampling_weights is not None and not bound.monotone:
+            raise ValueError(f"{bound.name} cannot allow for sampling weights; use gaffke")
+        if self.units is not None and bound.needs_weights:
+            raise ValueError(f"{bound.name} weighs single episodes, not units; use gaffke")
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result on such a log concerns and assumes."""
+        if self.units is not None:
+            return [
+                "The bound is on the mean over units, each of which counts once. The number of a "
+                "unit's episodes does not depend on the actions."
+            ]
+        if self.sampling_weights is not None:
+            return [
+                "Each episode was kept with a chance of one over its weight, and no weight can "
+                f"exceed {self.max_weight:g}."
+            ]
+        return []
+
+
+def _partly_known(role: str) -> ValueError:
+    return ValueError(f"only some of these episodes have a {role}; give one to all of them")
+
+
+def _all_or_none(role: str, columns: list[Any]) -> np.ndarray | None:
+    missing = [column is None for column in columns]
+    if all(missing):
+        return None
+    if any(missing):
+        raise _partly_known(role)
+    return np.concatenate(columns)
+
+
+def _numbered(units: Any) -> np.ndarray:
+    """Number the units from 0, in the order in which they first appear."""
+    _, first_rows, codes = np.unique(units, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first_rows))[codes]
+
+
+def _by_unit(samples: Samples, units: Any) -> "UnitMeans":
+    """Average the samples within each unit. A mean keeps the limits of what it averages."""
+    unit_of = _numbered(units)
+    sizes = np.bincount(unit_of)
+
+    def mean(column: np.ndarray) -> np.ndarray:
+        return np.bincount(unit_of, column) / sizes
+
+    weights = capped(samples.log_weights)
+    mean_weights = mean(weights)
+    logged_outcomes = mean(samples.outcomes)
+    outcomes = np.divide(
+        mean(weights * samples.outcomes),
+        mean_weights,
+        out=logged_outcomes.copy(),
+        where=mean_weights > 0,
+    )
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(mean_weights)
+    return UnitMeans(
+        values=mean(samples.values),
+        low=samples.low,
+        high=samples.high,
+        log_weights=log_weights,
+        outcomes=outcomes,
+        is_gain=samples.is_gain,
+        logged_outcomes=logged_outcomes,
+    )
+
+
+@dataclass(frozen=True)
+class UnitMeans(Samples):
+    """One sample a unit. Its outcome is its episodes' mean under the candidate's weights.
+
+    Attributes:
+        logged_outcomes: Each unit's plain mean outcome.
+    """
+
+    logged_outcomes: np.ndarray = field(kw_only=True)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*super()._columns, "logged_outcomes"]
+
+    @property
+    def _as_logged(self) -> np.ndarray:
+        return self.logged_outcomes
+
+
+@dataclass(frozen=True)
+class Reweighted(Samples):
+    """The samples X of episodes that were each kept with a chance of 1/s.
+
+    The full log's mean is at least θ exactly when the kept episodes' mean of s·(X − θ) is at least
+    0. With S the largest s possible, that is when Y = (s/S)·X + (1 − s/S)·θ has a mean of at least
+    θ. Y has the same floor as X, so a bound on Y can test that.
+
+    Attributes:
+        kept_shares: s/S for each episode.
+    """
+
+    kept_shares: np.ndarray = field(kw_only=True)
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*super()._columns, "kept_shares"]
+
+    @property
+    def _counted_log_weights(self) -> np.ndarray:
+        return self.log_weights + np.log(self.kept_shares)
+
+    def _mean(self, column: np.ndarray | float) -> float:
+        return float(np.mean(self.kept_shares * column) / self.kept_shares.mean())
+
+    @property
+    def steady_terms(self) -> np.ndarray:
+        value = weighted.linearised(self._counted_log_weights, self.outcomes)
+        own = np.broadcast_to(self._own, len(self))
+        return value - weighted.linearised(np.log(self.kept_shares), own)
+
+    def against(self, threshold: float) -> Samples:
+        """Return Y for θ = `threshold`. Its weights are mixed with 1 in the same way."""
+        rest = 1 - self.kept_shares
+        with np.errstate(divide="ignore"):
+            log_weights = np.logaddexp(self._counted_log_weights, np.log(rest))
+        return Samples(
+            values=self.kept_shares * self.values + rest * threshold,
+            low=self.low,
+            high=self.high,
+            log_weights=log_weights,
+            outcomes=self.outcomes,
+            is_gain=self.is_gain,
+        )
+
+    def _largest_supported(self, bound_on: Callable[[Samples], float]) -> float:
+        """Find the largest θ that the bound on Y reaches. A monotone bound reaches all below it."""
+
+        def slack(threshold: float) -> float:
+            return bound_on(self.against(threshold)) - threshold
+
+        least = max(self.low, -1.0) + _PRECISION
+        if slack(least) <= 0:
+            return -np.inf
+        if slack(1.0) >= 0:
+            return 1.0
+        return brentq(slack, least, 1.0, xtol=_PRECISION) - _PRECISION
+
+    def lower(self, bound: BoundMethod, delta: float, seed: int | None, in_order: bool) -> float:
+        return self._largest_supported(lambda plain: plain.lower(bound, delta, seed, in_order))
+
+    def predict(
+        self, bound: BoundMethod, delta: float, size: int, seed: int | None, *, quick: bool = False
+    ) -> float:
+        return self._largest_supported(
+            lambda plain: plain.predict(bound, delta, size, seed, quick=quick)
+        )
