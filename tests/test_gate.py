@@ -21,10 +21,12 @@ def test_pass_and_refusal():
 
 
 def test_the_episodes_that_a_refusal_asks_for_are_about_right():
-    slight, gate = towards_goal(0.7), srl.SafetyGate(-9.12)
-    asked = [gate.test(slight, baseline_log(300, seed)) for seed in range(60)]
+    slight = towards_goal(0.7)
+    gates = [srl.SafetyGate(-9.12) for _ in range(60)]
+    asked = [gate.test(slight, baseline_log(300, seed)) for seed, gate in enumerate(gates)]
     needed = int(np.median([d.episodes_needed or (300 if d else 10**9) for d in asked]))
-    passes = [bool(gate.test(slight, baseline_log(needed, seed))) for seed in range(100, 140)]
+    logs = (baseline_log(needed, seed) for seed in range(100, 140))
+    passes = [bool(gate.test(slight, log)) for gate, log in zip(gates, logs, strict=False)]
     assert 0.25 <= np.mean(passes) <= 0.9
 
 

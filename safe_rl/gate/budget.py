@@ -1,6 +1,7 @@
 """What a gate remembers: the δ spent, the episodes and candidates tested, and the returns seen."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,7 +36,8 @@ class Memory:
         unsettled: The δ that was spent on tests which have no verdict yet.
         looks: By a hash of what was tested, and how.
         tries: How often each candidate has been tested, by its name.
-        seen: Under measured ranges, the lowest and the highest return that any test has seen.
+        seen: Under measured ranges, the span of the returns and running totals that tests saw.
+        lowest_return: The least return in those tests' logs, which no `worst_return` may exceed.
     """
 
     tests: int = 0
@@ -45,6 +47,7 @@ class Memory:
     looks: dict[str, Look] = field(default_factory=dict)
     tries: dict[str, Tries] = field(default_factory=dict)
     seen: Span | None = None
+    lowest_return: float | None = None
 
     def after(self, entry: Entry) -> "Memory":
         """The memory once an entry has taken effect. Entries of other types leave it as it is."""
@@ -86,6 +89,9 @@ class Memory:
         changes: dict[str, Any] = {
             "tested": (*self.tested[:at], entry["identities"], *self.tested[at + 1 :])
         }
+        if (lowest := entry.get("lowest_return")) is not None:
+            before = math.inf if self.lowest_return is None else self.lowest_return
+            changes["lowest_return"] = min(lowest, before)
         if entry["key"] is not None:
             changes["looks"] = self.looks | {
                 entry["key"]: Look(at, entry["samples"], entry["delta"])
@@ -104,6 +110,7 @@ class Memory:
             },
             "tries": {name: [tries.count, tries.delta] for name, tries in self.tries.items()},
             "seen": self.seen,
+            "lowest_return": self.lowest_return,
         }
 
     @classmethod
@@ -120,6 +127,7 @@ class Memory:
             looks=looks,
             tries={name: Tries(*tries) for name, tries in state.get("tries", {}).items()},
             seen=seen and (seen[0], seen[1]),
+            lowest_return=state.get("lowest_return"),
         )
 
 

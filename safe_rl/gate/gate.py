@@ -319,6 +319,7 @@ class SafetyGate:
                 "key": key,
                 "samples": key and looks.digest(found),
                 "further": look is not None,
+                "lowest_return": found[0].extremes[0] if spec.automatic else None,
             }
             name = names[details.get("choice", 0)]
             decision = self._decision(policy, memory=memory.after(entry), name=name, **details)
@@ -347,9 +348,17 @@ class SafetyGate:
         Args:
             spec: That of the episodes to test.
         """
-        if (seen := self._budget.memory.seen) is None:
+        memory = self._budget.memory
+        if memory.lowest_return is not None:
+            spec.check_worst(memory.lowest_return)
+        if memory.seen is None:
             return spec
-        return ranges.covering(spec, seen[0], seen[1] if self._compares else -math.inf)
+        low, high = memory.seen
+        return ranges.covering(
+            spec,
+            low=low if spec.conditional else math.inf,
+            high=high if self._compares else -math.inf,
+        )
 
     def remember(self, low: float, high: float) -> None:
         """Remember returns that were seen under a measured range, so that later tests count them.
