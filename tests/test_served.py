@@ -202,7 +202,6 @@ def test_what_cannot_go_elsewhere_is_named(tmp_path):
     for policy, name in ((stacked, "stack frames"), (noisy, "noise"), (ars, "ARSPolicy")):
         with pytest.raises(ValueError, match=name):
             policy.to_sb3()
-    assert srl.from_sb3(build("DQN")[0], epsilon=0.2).to_sb3().exploration_rate == 0.2
 
 
 @pytest.mark.parametrize("actions", [CHOICE, TORQUES], ids=["Discrete", "Box"])

@@ -41,8 +41,13 @@ def load(path: str, args: argparse.Namespace, vec_normalize: Path | str | None =
             warnings.warn(f"{path} is a saved policy, and goes on sampling", stacklevel=1)
         return policy
     raw = statistics and str(statistics).lower() == "none"
-    how = {name: getattr(args, name) for name in ("deterministic", "epsilon", "noise")}
-    return from_sb3(path, vec_normalize=False if raw else statistics, **how)
+    return from_sb3(
+        path,
+        vec_normalize=False if raw else statistics,
+        deterministic=args.deterministic or None,
+        epsilon=args.epsilon,
+        noise=args.noise,
+    )
 
 
 @dataclass(frozen=True)

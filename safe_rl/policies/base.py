@@ -168,9 +168,10 @@ class Policy(Actor):
         _archive.save(path, "policy", self.to_state())
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
-        """A plain SB3 model that samples alike, from raw observations. It has no env.
+        """A plain SB3 model that acts alike on raw observations, however it is called.
 
-        Call its `predict` with `deterministic=policy.deterministic`: only that was tested.
+        It samples even under `deterministic=True`, unless this policy is deterministic, and then
+        it never does. It has no env, and loads with SB3 alone.
 
         Args:
             device: As in SB3.

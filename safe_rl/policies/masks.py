@@ -1,6 +1,6 @@
 """Keeping a policy to the actions that are allowed."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from safe_rl.policies.layered import Parametric
 from safe_rl.policies.mixture import Mixture, components, merged, mix
 from safe_rl.policies.network import Neighbourhood
 from safe_rl.policies.view import View
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
 
 class Masked(Parametric):
@@ -35,6 +38,11 @@ class Masked(Parametric):
 
     def moved(self, step: np.ndarray) -> Self:
         return type(self)(self.original.moved(step))._standing_for(self)
+
+    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+        if not hasattr(self.original, "with_masks") or self.original.epsilon is not None:
+            return super().to_sb3(device=device)
+        return self.original.with_masks().to_sb3(device=device)
 
     def _state(self) -> dict[str, Any]:
         return {"original": self.original.to_state()}

@@ -40,13 +40,14 @@ class View:
 
     @classmethod
     def of_rows(
-        cls, observations: Tree, masks: Any, steps: Any, rows: slice, memory: int
+        cls, observations: Tree, masks: Any, steps: Any, rows: slice | np.ndarray, memory: int
     ) -> "View":
         """The view at some rows of a table that holds whole episodes, one after another."""
         current, masks = _trees.take(observations, rows), _trees.take(masks, rows)
         if memory == 1:
             return cls(current, masks)
-        past = np.arange(*rows.indices(len(steps)))[:, None] + np.arange(1 - memory, 1)
+        numbers = np.arange(*rows.indices(len(steps))) if isinstance(rows, slice) else rows
+        past = numbers[:, None] + np.arange(1 - memory, 1)
         return cls(current, masks, _trees.take(observations, np.maximum(past, 0)), steps[rows])
 
     @classmethod

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def from_sb3(
     model: SB3Model | PathLike,
     *,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     vec_normalize: "VecNormalize | PathLike | Literal[False] | None" = None,
     epsilon: float | None = None,
     noise: float | None = None,
@@ -29,7 +29,8 @@ def from_sb3(
         model: A model, a path to its zip, or an rl-zoo run folder. Files of SB3 hold pickles,
             so load only those that you trust.
         deterministic: Take exactly the actions of `model.predict(deterministic=True)`. With Box
-            actions, only `run_candidate=True` and a staged rollout can then test it.
+            actions, only `run_candidate=True` and a staged rollout can then test it. By default a
+            model samples, and one from `to_sb3` acts as it was certified.
         vec_normalize: A VecNormalize or a path to one. By default it is the live model's, the
             run's or the one saved beside the zip. False says that the model takes raw observations.
         epsilon: For DQN, QR-DQN and ARS, the chance of a uniform action; 0 means greedy.
@@ -48,8 +49,21 @@ def from_sb3(
     from safe_rl.policies.sb3.convert import convert
 
     return convert(
-        model, vec_normalize, epsilon, noise, frame_stack, custom_objects or {}, deterministic
+        model,
+        normaliser=vec_normalize,
+        epsilon=epsilon,
+        noise=noise,
+        frame_stack=frame_stack,
+        custom_objects=custom_objects or {},
+        deterministic=deterministic,
     )
+
+
+def is_sb3_model(policy: PolicyLike) -> bool:
+    """Whether it is a model of SB3's or the path of one, and not a policy or a file of ours."""
+    if isinstance(policy, str | os.PathLike):
+        return not _archive.kind(zoo.locate(policy)[0])
+    return hasattr(policy, "policy_class")
 
 
 def as_policy(policy: PolicyLike) -> Policy:

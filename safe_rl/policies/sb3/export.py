@@ -11,12 +11,11 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from safe_rl import _spaces
+from safe_rl.policies.sb3 import maskable, standalone
 from safe_rl.policies.sb3.inputs import Statistics
-from safe_rl.policies.sb3.network import Blueprint, is_ars
+from safe_rl.policies.sb3.network import Blueprint, is_ars, is_maskable
 
 _ALGORITHMS = (
     "PPO",
@@ -36,68 +35,80 @@ class _Spaces(gym.Env):
     """Shows a model the spaces, so that it checks them and transposes images as it always does."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
 
 
-def new_ppo(
-    kind: Any, both: tuple[spaces.Space, spaces.Space], kwargs: dict[str, Any], **options: Any
-) -> PPO:
-    """A PPO with no env. Its weights are drawn from torch's global generator."""
-    kwargs = dict(kwargs)
-    use_sde = kwargs.pop("use_sde", False)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            model = PPO(kind, _Spaces(*both), policy_kwargs=kwargs, use_sde=use_sde, **options)
-    except (AssertionError, NotImplementedError, ValueError, TypeError, RuntimeError) as error:
-        observations, actions = map(_spaces.one_line, both)
-        raise ValueError(
-            f"PPO cannot build {getattr(kind, '__name__', kind)} for the observation space "
-            f"{observations} and the action space {actions}: {_spaces.one_line(str(error)):.300}"
-        ) from error
+def _new_model(
+    algorithm: Any, kind: Any, env: _Spaces, policy_kwargs: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """A model with no env. Its weights are drawn from torch's global generator."""
+    policy_kwargs = dict(policy_kwargs)
+    if policy_kwargs.pop("use_sde", False):
+        options = options | {"use_sde": True}
+    with warnings.catch_warnings(action="ignore"):
+        model = algorithm(kind, env, policy_kwargs=policy_kwargs, **options)
     model.env = None
     return model
 
 
+def new_ppo(
+    kind: Any,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    policy_kwargs: dict[str, Any],
+    **options: Any,
+) -> PPO:
+    """A PPO with no env, or a MaskablePPO if `kind` is one of its networks."""
+    keeps_to_masks = isinstance(kind, type) and is_maskable(kind)
+    algorithm = maskable.contrib().MaskablePPO if keeps_to_masks else PPO
+    env = _Spaces(observation_space, action_space)
+    try:
+        return _new_model(algorithm, kind, env, policy_kwargs, options)
+    except (AssertionError, NotImplementedError, ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"PPO cannot build {getattr(kind, '__name__', kind)} for the observation space "
+            f"{_spaces.one_line(observation_space)} and the action space "
+            f"{_spaces.one_line(action_space)}: {_spaces.one_line(str(error)):.300}"
+        ) from error
+
+
 def to_model(
-    blueprint: Blueprint, statistics: Statistics | None, epsilon: float | None, device: str
+    blueprint: Blueprint, statistics: Statistics | None, acting: standalone.Acting, device: str
 ) -> BaseAlgorithm:
-    """A model whose network is this one, and which takes raw observations."""
-    algorithm, kwargs = _algorithm(blueprint.kind), dict(blueprint.kwargs)
+    """A model with this network, which takes raw observations and acts only as `acting` says."""
+    algorithm = _algorithm(blueprint.kind)
+    policy_kwargs = dict(blueprint.kwargs)
     if statistics is not None:
-        if is_ars(blueprint.kind) or any(
-            "features_extractor" in k
-            for k in (*kwargs, *blueprint.weights)
-            if k != "share_features_extractor"
-        ):
+        if not _takes_normalising(blueprint):
             raise ValueError(
                 f"observation statistics cannot go in front of this {blueprint.kind.__name__}'s "
                 "features extractor; serve the policy's own predict, or export it to ONNX"
             )
-        kwargs["features_extractor_class"] = _normalising(statistics)
-    options = {"use_sde": True} if kwargs.pop("use_sde", False) else {}
-    if options:
-        warnings.warn(
-            "SB3 holds gSDE noise across steps, and a policy that samples draws it afresh; "
-            "reset the network's noise before each predict that is not deterministic",
-            stacklevel=3,
-        )
+        policy_kwargs["features_extractor_class"] = standalone.normalising(statistics)
+    options: dict[str, Any] = {"device": device}
+    if issubclass(algorithm, OffPolicyAlgorithm):
+        options["buffer_size"] = 1
+    kind = standalone.acting_as_certified(blueprint.kind, acting)
     env = _Spaces(blueprint.observation_space, blueprint.action_space)
-    small = {"buffer_size": 1} if issubclass(algorithm, OffPolicyAlgorithm) else {}
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        model = algorithm(
-            blueprint.kind, env, policy_kwargs=kwargs, device=device, **options, **small
-        )
-    model.env = None
+    with torch.random.fork_rng(devices=[]):
+        model = _new_model(algorithm, kind, env, policy_kwargs, options)
     weights = {name: torch.tensor(array) for name, array in blueprint.weights.items()}
     model.policy.load_state_dict(weights, strict=False)
     model.policy.set_training_mode(False)
     if hasattr(model, "exploration_rate"):
-        model.exploration_rate = epsilon
+        model.exploration_rate = 0.0  # its network tosses the coins, one for each observation
     return model
 
 
+def _takes_normalising(blueprint: Blueprint) -> bool:
+    """Whether the network only flattens its observations, so that its extractor can be replaced."""
+    names = {*blueprint.kwargs, *blueprint.weights} - {"share_features_extractor"}
+    return not is_ars(blueprint.kind) and not any("features_extractor" in name for name in names)
+
+
 def _algorithm(kind: type) -> Any:
-    """The one whose own network is the nearest ancestor of `kind`."""
+    """The algorithm whose own network is the nearest ancestor of `kind`."""
     libraries = [stable_baselines3, sys.modules.get("sb3_contrib")]  # loaded, if `kind` is of it
     known = [
         getattr(library, n) for n in _ALGORITHMS for library in libraries if hasattr(library, n)
@@ -107,28 +118,3 @@ def _algorithm(kind: type) -> Any:
             if ancestor in algorithm.policy_aliases.values():
                 return algorithm
     raise ValueError(f"no SB3 algorithm has a {kind.__name__}; serve the policy's own predict")
-
-
-def _normalising(statistics: Statistics) -> type:
-    """A local class, which SB3 saves whole, so that the model loads without this package."""
-    clip = statistics["clip"]
-    moments = {
-        key: [x.ravel().tolist() for x in pair] for key, pair in statistics["moments"].items()
-    }
-
-    class Normalising(BaseFeaturesExtractor):
-        def __init__(self, space: spaces.Space) -> None:
-            super().__init__(space, get_flattened_obs_dim(space))
-            self.keys = list(getattr(space, "spaces", [""]))
-
-        def forward(self, observations: Any) -> torch.Tensor:
-            parts = []
-            for key in self.keys:
-                x = (observations[key] if key else observations).flatten(1)
-                if key in moments:
-                    mean, deviation = x.new_tensor(moments[key])
-                    x = ((x - mean) / deviation).clamp(-clip, clip)
-                parts.append(x)
-            return torch.cat(parts, dim=1)
-
-    return Normalising

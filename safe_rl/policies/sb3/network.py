@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from safe_rl import _spaces
+from safe_rl.policies.sb3 import standalone
 
 _ALLOWED = ("torch.nn.", "stable_baselines3.", "sb3_contrib.")
 _TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs", "device")
@@ -31,9 +33,8 @@ class Blueprint:
     @classmethod
     def of(cls, attributes: dict[str, Any], state_dict: dict[str, torch.Tensor]) -> "Blueprint":
         """From a model's attributes, live or saved, and its policy's weights."""
-        from stable_baselines3.common.policies import ActorCriticPolicy
-
-        kind, given = attributes["policy_class"], attributes.get("policy_kwargs") or {}
+        kind = standalone.original_network(attributes["policy_class"])
+        given = attributes.get("policy_kwargs") or {}
         kwargs = {key: value for key, value in given.items() if key not in _TRAINING_ONLY}
         if kwargs.get("sde_net_arch", 0) is None:
             del kwargs["sde_net_arch"]
@@ -92,6 +93,11 @@ class Blueprint:
 def is_recurrent(kind: type) -> bool:
     """Whether it is one of RecurrentPPO's networks."""
     return any(base.__name__ == "RecurrentActorCriticPolicy" for base in kind.__mro__)
+
+
+def is_maskable(kind: type) -> bool:
+    """Whether it is one of MaskablePPO's networks."""
+    return any(base.__name__ == "MaskableActorCriticPolicy" for base in kind.__mro__)
 
 
 def is_ars(kind: type) -> bool:

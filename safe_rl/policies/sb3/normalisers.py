@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_rl import _trees
-from safe_rl.policies.sb3 import files
+from safe_rl.policies.sb3 import files, standalone
 from safe_rl.policies.sb3.zoo import Run
 
 _CHECKPOINT = re.compile(r"(.*)_(\d+_steps)")
@@ -34,6 +34,8 @@ def of_saved(path: Path, attributes: dict[str, Any], run: Run | None) -> Any:
     """The VecNormalize that was saved with a zip, if it has or needs one."""
     if run and run.statistics is None:
         return None
+    if standalone.acting_of(attributes["policy_class"]) and not attributes["num_timesteps"]:
+        return None  # as `to_sb3` made it, with any statistics inside, whatever lies beside it
     names = [name.format(path.stem) for name in _OWN_NAMES]
     if checkpoint := _CHECKPOINT.fullmatch(path.stem):
         names.insert(0, checkpoint.expand(r"\1_vecnormalize_\2.pkl"))

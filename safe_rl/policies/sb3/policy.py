@@ -13,8 +13,8 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored
 from safe_rl.policies.gaussian import Gaussian, centre_and_radius
 from safe_rl.policies.point import Point
-from safe_rl.policies.sb3 import inputs, outputs
-from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3 import inputs, maskable, outputs, standalone
+from safe_rl.policies.sb3.network import Blueprint, is_maskable
 from safe_rl.policies.view import View, blocks
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class SB3Policy(Policy):
         self.blueprint, self._statistics, self._network = blueprint, statistics, blueprint.build()
         self._shortcut = outputs.shortcut(self._network)
         self._lacks_statistics = statistics is None
-        self.needs_masks = any("Maskable" in base.__name__ for base in blueprint.kind.__mro__)
+        self.needs_masks = is_maskable(blueprint.kind)
         self.epsilon = (
             None if epsilon is None else _checks.fraction("epsilon", epsilon, closed=True)
         )
@@ -66,11 +66,27 @@ class SB3Policy(Policy):
                 f"which are --deterministic and --{remedy} on the command line"
             )
 
+    @property
+    def statistics(self) -> inputs.Statistics | None:
+        """The frozen statistics by which it normalises observations, if it has any."""
+        return self._statistics
+
     def with_weights(self, weights: dict[str, np.ndarray]) -> "SB3Policy":
-        """The same kind of policy with other weights, and this one's marks."""
-        blueprint = dataclasses.replace(self.blueprint, weights=weights)
-        options = (self.memory, self.epsilon, self.noise)
-        return type(self)(blueprint, self._statistics, *options)._standing_for(self)
+        """The same kind of policy with other weights."""
+        return self._rebuilt(dataclasses.replace(self.blueprint, weights=weights), self._statistics)
+
+    def with_statistics(self, statistics: inputs.Statistics | None) -> "SB3Policy":
+        """The same network behind other observation statistics."""
+        return self._rebuilt(self.blueprint, statistics)
+
+    def with_masks(self) -> "SB3Policy":
+        """The network of MaskablePPO that acts as this one does, among the allowed actions."""
+        return self._rebuilt(maskable.maskable(self.blueprint), self._statistics)
+
+    def _rebuilt(self, blueprint: Blueprint, statistics: inputs.Statistics | None) -> "SB3Policy":
+        """A policy with this one's options and marks."""
+        policy = type(self)(blueprint, statistics, self.memory, self.epsilon, self.noise)
+        return policy._standing_for(self)
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
         from safe_rl.policies.sb3.export import to_model
@@ -84,7 +100,10 @@ class SB3Policy(Policy):
                 "this kind of SB3 model cannot add epsilon or noise as the policy does; serve the "
                 "policy's own predict, or export it to ONNX"
             )
-        return to_model(self.blueprint, self._statistics, self.epsilon, device)
+        acting = standalone.Acting(
+            deterministic=self.deterministic, epsilon=self.epsilon, needs_masks=self.needs_masks
+        )
+        return to_model(self.blueprint, self._statistics, acting, device)
 
     def _prepared(self, view: View) -> Any:
         batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)

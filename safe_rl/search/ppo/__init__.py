@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl import _parallel, _trees
+from safe_rl import _parallel
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
+from safe_rl.policies.masks import Masked
 from safe_rl.search.base import Search
 from safe_rl.search.goal import Goal, Proposal
 from safe_rl.search.ppo import multipliers, settings
 
 # The learner looks back on this many times the last policy's steps, within limits.
-_BATCHES, _WINDOW, _WINDOW_BYTES = 2, (3000, 24_000), 256e6
+_BATCHES = 2
+_WINDOW = (3000, 24_000)
 # Where nearly all returns are the same: how many other episodes it keeps, within how many steps,
 # and how much longer it waits between updates.
 _RARE_KEPT, _LONGEST_WINDOW, _RARE_PATIENCE = 200, 100_000, 12
@@ -59,6 +61,17 @@ class PPOSearch(Search):
                 model.learner_for(model.learnable(policy), self.options, self._device)
             )
 
+    def start_for(self, policy: Policy, log: Episodes) -> Policy:
+        return policy if log.masks is None else self.with_masks(policy)
+
+    def with_masks(self, policy: Policy) -> Policy:
+        """The network that this search trains in place of `policy`, where actions have masks."""
+        from safe_rl.search.ppo import model
+
+        if isinstance(policy, Masked):
+            policy = policy.original
+        return model.learnable(policy).with_masks()
+
     def window(self, train: Episodes) -> int:
         """Old steps mislead it, so they are kept only while nearly all returns are the same."""
         latest = train.lengths[train.behaviors == train.behaviors[-1]].sum()
@@ -66,8 +79,7 @@ class PPOSearch(Search):
         if (rare := _rare(train)) is not None:
             first = rare[-_RARE_KEPT] if len(rare) >= _RARE_KEPT else 0
             steps = np.clip(len(train.rewards) - train.offsets[first], steps, _LONGEST_WINDOW)
-        size = sum(x[0].nbytes for x in _trees.leaves(train.observations))
-        return int(min(steps, _WINDOW_BYTES / size))
+        return int(steps)
 
     def least_steps(self, train: Episodes) -> int:
         """Many updates on the same few rewarded episodes would end all exploring."""

@@ -1,22 +1,22 @@
 """Logged episodes as PPO's `train` wants them: as if the running policy had just played them."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.special import log_ndtr, ndtri_exp
-from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
-from safe_rl import _trees
+from safe_rl import _spaces, _trees
 from safe_rl.data import behavior
-from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.gaussian import Gaussian
 from safe_rl.policies.sb3.policy import SB3Policy
-from safe_rl.policies.view import blocks
+from safe_rl.policies.view import View, blocks
 
 _LARGEST_RATIO = 2.0
+# Converting each minibatch would slow a small network, whose inputs take little room anyway.
+_MOST_BYTES_CONVERTED_AHEAD = 32e6
 
 
 def unclipped(draw: Gaussian, actions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -34,10 +34,26 @@ def unclipped(draw: Gaussian, actions: np.ndarray, rng: np.random.Generator) -> 
     return actions
 
 
+class Minibatch(NamedTuple):
+    """What the `train` of PPO, or of MaskablePPO, reads at some steps."""
+
+    observations: Any
+    actions: torch.Tensor
+    old_values: torch.Tensor
+    old_log_prob: torch.Tensor
+    advantages: torch.Tensor
+    returns: torch.Tensor
+    action_masks: torch.Tensor | None
+
+
 class Experience:
     """Stands in for PPO's rollout buffer.
 
+    Large observations, such as images, stay where the log has them. They are turned into the
+    network's inputs a minibatch at a time.
+
     Attributes:
+        size: The number of steps.
         ratios: Of the running policy to the one that took each action, capped.
         batches: How many minibatches make an epoch.
     """
@@ -45,27 +61,48 @@ class Experience:
     def __init__(
         self, network: Any, policy: SB3Policy, data: Episodes, rng: np.random.Generator
     ) -> None:
-        self._network, self._rng, self.size, self.batches = network, rng, len(data.rewards), 1
-        log_probs, actions, inputs = [], [], []
-        for rows, distribution in replay(policy, data):
+        self._network = network
+        self._policy = policy
+        self._data = behavior.readable(policy, data)
+        self._rng = rng
+        self._blocks = blocks(self._data.observations, policy.memory)
+        self.size = len(data.rewards)
+        self.batches = 1
+
+        log_probs = []
+        actions = []
+        for rows, distribution in behavior.replay(policy, data):
             taken = data.actions[rows]
             log_probs.append(distribution.log_prob(taken))
-            is_gaussian = isinstance(distribution, Gaussian)
-            actions.append(unclipped(distribution, taken, rng) if is_gaussian else taken)  # type: ignore[arg-type]
-            inputs.append(policy.inputs(behavior.view(policy, data, rows), network))
+            if isinstance(distribution, Gaussian):
+                taken = unclipped(distribution, taken, rng)
+            actions.append(taken)
         log_ratios = np.concatenate(log_probs) - data.log_probs
         self.ratios = np.exp(np.minimum(log_ratios, np.log(_LARGEST_RATIO)))
-        self._observations = _trees.map(lambda *parts: torch.cat(parts), *inputs)
         self._actions = self.tensor(np.concatenate(actions).reshape(self.size, -1))
-        self._blocks = list(blocks(data.observations, policy.memory))
+        self._masks = None
+        if policy.needs_masks:
+            self._masks = torch.tensor(data.masks, device=network.device)
+
+        self._inputs = None
+        if self.size * input_bytes(policy) <= _MOST_BYTES_CONVERTED_AHEAD:
+            self._inputs = self._converted(slice(None))
 
     def tensor(self, values: np.ndarray) -> torch.Tensor:
-        """On the learner's device."""
+        """The values as float32, on the learner's device."""
         return torch.as_tensor(values, dtype=torch.float32, device=self._network.device)
 
-    def observations(self, rows: Any) -> Any:
+    def observations(self, rows: slice | torch.Tensor) -> Any:
         """The network's inputs at some rows."""
-        return _trees.map(lambda x: x[rows], self._observations)
+        if self._inputs is not None:
+            return _trees.map(lambda x: x[rows], self._inputs)
+        return self._converted(rows if isinstance(rows, slice) else rows.numpy())
+
+    def _converted(self, rows: slice | np.ndarray) -> Any:
+        memory = self._policy.memory
+        steps = self._data.steps if memory > 1 else None
+        view = View.of_rows(self._data.observations, None, steps, rows, memory)
+        return self._policy.inputs(view, self._network)
 
     def some_rows(self, count: int) -> torch.Tensor:
         """Rows drawn at random."""
@@ -73,27 +110,51 @@ class Experience:
 
     @torch.no_grad()
     def predicted_values(self) -> np.ndarray:
-        """The critic's, at every row."""
-        parts = [self._network.predict_values(self.observations(rows)) for rows in self._blocks]
-        return torch.cat(parts).ravel().cpu().numpy().astype(float)
+        """The critic's values, at every row."""
+        values = np.empty(self.size)
+        for rows in self._blocks:
+            values[rows] = self._network.predict_values(self.observations(rows)).ravel().cpu()
+        return values
 
     @torch.no_grad()
     def fill(self, values: np.ndarray, advantages: np.ndarray, *, with_actor: bool) -> None:
         """Set what PPO learns from. The network must still act as the running policy does."""
-        self.values, self.returns = values, values + np.minimum(self.ratios, 1) * advantages
+        self.values = values
+        self.returns = values + np.minimum(self.ratios, 1) * advantages
         if not with_actor:
             return
-        network, actions = self._network, self._actions
-        actions = actions.squeeze(1) if not network.action_space.shape else actions
-        scored = [
-            network.get_distribution(self.observations(rows)).log_prob(actions[rows])
-            for rows in self._blocks
-        ]
-        rest = (self.tensor(x) for x in (self.ratios * advantages, self.returns))
-        self._columns = (self._actions, self.tensor(values), torch.cat(scored), *rest)
+        self._log_probs = self.tensor(np.empty(self.size))
+        for rows in self._blocks:
+            self._log_probs[rows] = self._scored(rows)
+        self._values = self.tensor(values)
+        self._advantages = self.tensor(self.ratios * advantages)
+        self._returns = self.tensor(self.returns)
 
-    def get(self, batch_size: int) -> Iterator[RolloutBufferSamples]:
+    def _scored(self, rows: slice) -> torch.Tensor:
+        """The network's log-probabilities of the actions at some rows."""
+        distribution = self._network.get_distribution(self.observations(rows))
+        if self._masks is not None:
+            distribution.apply_masking(self._masks[rows])
+        actions = self._actions[rows]
+        is_scalar = not self._network.action_space.shape
+        return distribution.log_prob(actions.squeeze(1) if is_scalar else actions)
+
+    def get(self, batch_size: int) -> Iterator[Minibatch]:
         """One epoch's minibatches."""
         for _ in range(self.batches):
             rows = self.some_rows(batch_size)
-            yield RolloutBufferSamples(self.observations(rows), *(x[rows] for x in self._columns))
+            yield Minibatch(
+                observations=self.observations(rows),
+                actions=self._actions[rows],
+                old_values=self._values[rows],
+                old_log_prob=self._log_probs[rows],
+                advantages=self._advantages[rows],
+                returns=self._returns[rows],
+                action_masks=None if self._masks is None else self._masks[rows],
+            )
+
+
+def input_bytes(policy: SB3Policy) -> int:
+    """The size of one observation once the network has made it float32."""
+    parts = _trees.leaves(policy.blueprint.observation_space)
+    return 4 * sum(_spaces.values(part) for part in parts)

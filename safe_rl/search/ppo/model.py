@@ -13,7 +13,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from safe_rl import _spaces
 from safe_rl.policies.base import Policy
 from safe_rl.policies.sb3.export import new_ppo
-from safe_rl.policies.sb3.network import Blueprint
+from safe_rl.policies.sb3.network import Blueprint, is_maskable
 from safe_rl.policies.sb3.policy import SB3Policy
 from safe_rl.search.ppo import settings
 
@@ -33,7 +33,7 @@ def new_policy(
         )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = new_ppo(kind, (observations, actions), kwargs, n_steps=2, device="cpu")
+        model = new_ppo(kind, observations, actions, kwargs, n_steps=2, device="cpu")
     blueprint = Blueprint.of(vars(model), model.policy.state_dict())
     heads = {name: np.zeros_like(blueprint.weights[name]) for name in HEADS}
     blueprint = dataclasses.replace(blueprint, weights=blueprint.weights | heads)
@@ -43,11 +43,12 @@ def new_policy(
 def learnable(policy: Policy) -> SB3Policy:
     """`policy`, if PPO can train it."""
     kind = policy.blueprint.kind if isinstance(policy, SB3Policy) else type(policy)
-    if type(policy) is not SB3Policy or not issubclass(kind, ActorCriticPolicy):
+    is_actor_critic = issubclass(kind, ActorCriticPolicy) or is_maskable(kind)
+    if type(policy) is not SB3Policy or not is_actor_critic:
         raise ValueError(
             f"PPO cannot train a {kind.__name__} from {kind.__module__}; start from MlpPolicy, "
-            "CnnPolicy or MultiInputPolicy, or from a PPO, A2C or TRPO model. Daedalus with "
-            "search='gradient' takes any policy"
+            "CnnPolicy or MultiInputPolicy, or from a PPO, MaskablePPO, A2C or TRPO model. "
+            "Daedalus with search='gradient' takes any policy"
         )
     if policy.epsilon is not None or policy.noise is not None:
         raise ValueError(
@@ -58,10 +59,19 @@ def learnable(policy: Policy) -> SB3Policy:
 
 def learner_for(policy: SB3Policy, options: dict[str, Any], device: str) -> PPO:
     """A PPO with that policy's kind of network. Each update sets its weights."""
-    plan, (given, optimiser) = policy.blueprint, settings.for_ppo(options)
-    both, least = (plan.observation_space, plan.action_space), given.pop("n_steps")
+    blueprint = policy.blueprint
+    given, optimiser = settings.for_ppo(options)
+    least_steps = given.pop("n_steps")
     with torch.random.fork_rng(devices=[]):
-        model = new_ppo(plan.kind, both, plan.kwargs | optimiser, n_steps=2, device=device, **given)
-    model.n_steps = least  # only now, so that no buffer of that size is allocated
+        model = new_ppo(
+            blueprint.kind,
+            blueprint.observation_space,
+            blueprint.action_space,
+            blueprint.kwargs | optimiser,
+            n_steps=2,
+            device=device,
+            **given,
+        )
+    model.n_steps = least_steps  # only now, so that no buffer of that size is allocated
     model.set_logger(Logger(None, []))
     return model

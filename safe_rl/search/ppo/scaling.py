@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from safe_rl.search.ppo.experience import Experience
+
 Weights = dict[str, np.ndarray]
+_ROWS = 4096  # on which the features are measured: a mean is then within 2% of their spread
 _LEAST_SPREAD = 1e-3  # of a feature's mean: float32 could not undo a finer scaling
 
 
@@ -31,11 +34,12 @@ class Scaling:
     unit: float
 
     @classmethod
-    def of(cls, network: Any, observations: Any, returns: np.ndarray) -> "Scaling":
-        """From some observations, and the discounted returns that the critic is to predict."""
+    def of(cls, network: Any, experience: Experience, returns: np.ndarray) -> "Scaling":
+        """From the observations, and the discounted returns that the critic is to predict."""
         values = float(returns.mean()), float(returns.std()) or 1.0
         if any(True for _ in network.features_extractor.parameters()):
             return cls((), np.zeros(0), np.ones(0), *values)
+        observations = experience.observations(experience.some_rows(_ROWS))
         with torch.no_grad():
             x = network.extract_features(observations)
         x = (x[0] if isinstance(x, tuple) else x).cpu().numpy()
@@ -83,10 +87,12 @@ class Scaling:
 def _is_plain(network: Any) -> bool:
     """Whether the features go nowhere but into those first layers."""
     ours = (
-        type(part).__module__.startswith("stable_baselines3.")
+        type(part).__module__.startswith(("stable_baselines3.", "sb3_contrib."))
         for part in (network, network.mlp_extractor)
     )
-    return all(ours) and not (network.use_sde and not len(network.mlp_extractor.policy_net))
+    uses_sde = getattr(network, "use_sde", False)  # MaskablePPO's networks do not say
+    noise_reads_features = uses_sde and not len(network.mlp_extractor.policy_net)
+    return all(ours) and not noise_reads_features
 
 
 def _reading(weights: Weights, layers: tuple[str, ...], scale: Any, shift: Any) -> Weights:

@@ -16,7 +16,6 @@ from safe_rl.search.ppo.model import HEADS
 from safe_rl.search.ppo.scaling import Scaling, Weights
 
 _CRITIC = ("mlp_extractor.value_net.", "value_net.")
-_ROWS_FOR_SCALING = 4096
 _CRITIC_ROUNDS, _FIRST_CRITIC_ROUNDS = 2, 5
 _CRITIC_SHARE = 0.5
 _MOST_FRESH = 8000
@@ -48,14 +47,10 @@ def update(
     seed: int,
 ) -> Update | None:
     """Fit the critic, and then run PPO's own `train`. None if that ends in NaN or infinity."""
-    network, experience = (
-        model.policy,
-        Experience(model.policy, policy, data, np.random.default_rng(seed)),
-    )
+    network = model.policy
+    experience = Experience(network, policy, data, np.random.default_rng(seed))
     returns = summed_backwards(data.rewards, np.full(experience.size, model.gamma), data.offsets)
-    scaling = Scaling.of(
-        network, experience.observations(experience.some_rows(_ROWS_FOR_SCALING)), returns
-    )
+    scaling = Scaling.of(network, experience, returns)
     raw = _weights(network) | policy.blueprint.weights | (memory["critic"] if memory else {})
     # A new network's heads are 0, so its first weights may as well be meant for scaled features.
     is_new = not any(raw[name].any() for name in HEADS)
