@@ -22,6 +22,8 @@ class DeploymentOptions(GateOptions, total=False):
 
     seed: int | None
     spec: SpecLike | None
+    worst_return: float | None
+    probe: bool
     n_envs: int | None
     n_jobs: int | None
 
@@ -47,7 +49,8 @@ class SafetyCallback(BaseCallback):
         noise: As in `from_sb3`.
         custom_objects: As in `load_policy`.
         verbose: 1 prints a line for each decision.
-        **options: For `SafeDeployment`, such as `constraints`, `seed`, `spec` or `budget="run"`.
+        **options: For `SafeDeployment`, such as `constraints`, `seed`, `spec`, `worst_return`,
+            `probe` or `budget="run"`.
 
     Attributes:
         deployment: The `SafeDeployment`, once training has started.
@@ -121,7 +124,7 @@ class SafetyCallback(BaseCallback):
         return self.save_path / "certified_policy.zip"
 
     def _write_certified(self) -> None:
-        if len(self.deployment._state.stack) > 1:
+        if self.deployment.store.previous is not None:
             self.deployment.policy.save(self._certified)
 
     def _on_step(self) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -12,27 +11,28 @@ from numpy.typing import ArrayLike
 
 from safe_rl import _archive, _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
-from safe_rl.agents import proposals, snapshot
-from safe_rl.agents.history import Event, State, stored_event
+from safe_rl.agents import proposals, snapshot, status
+from safe_rl.agents.deciding import Proposal
+from safe_rl.agents.history import Event
 from safe_rl.agents.outcomes import Signals
 from safe_rl.agents.serving import Server
 from safe_rl.agents.simulator import Simulator
 from safe_rl.agents.staging import Trial
+from safe_rl.agents.store import Store
 from safe_rl.agents.watching import Terms, Watch
 from safe_rl.constraints import ConstraintsLike, checked, to_state
-from safe_rl.data.episodes import Episodes
-from safe_rl.data.log import Log
+from safe_rl.data.log import Log, as_log
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate import record as records
-from safe_rl.gate.budget import Budget
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike, Step
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec, SpecLike, declared
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike, check_goes_with_auto, declared
 
 Record = Event  # the name that the first release gave it
+_PILOT_FOR = 1000  # episodes: live traffic gets the pilot that a test of this size would
 
 
 class GateOptions(TypedDict, total=False):
@@ -57,15 +57,15 @@ class SafeDeployment:
         seed: For collecting, and for the coins of a staged rollout.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", a few episodes of
             their own then set a range before each test.
+        worst_return: With spec="auto", the least return possible. Without it, a pass under a
+            measured range is conditional on no return being lower than that range.
+        probe: Whether to check that the env keeps no state from one episode to the next.
         path: A new file for the record, to which everything is committed before it takes effect.
             Any number of processes may then `load` it at once.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
         **gate_options: `constraints`, `estimator`, `bound`, `margin`, `budget` and `max_ratio` of
             `SafetyGate`. The signals that constraints need are collected.
-
-    Attributes:
-        gate: Remembers the episodes that it has tested, and the δ that it has spent.
 
     Examples:
         >>> import safe_rl as srl
@@ -87,6 +87,8 @@ class SafeDeployment:
         *,
         seed: int | None = None,
         spec: SpecLike | None = None,
+        worst_return: float | None = None,
+        probe: bool = True,
         path: PathLike | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
@@ -94,67 +96,64 @@ class SafeDeployment:
     ) -> None:
         if path is not None and os.path.exists(path):
             raise _taken(path)
-        seed, policy = _random.resolve(seed), as_policy(incumbent).frozen()
-        self.gate = gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
-        self._connect(policy, env, spec, n_envs, n_jobs)
-        if self.spec is not None:
-            gate.normalised_threshold(self.spec)
-        terms = {"seed": seed, "spec": self.spec and dataclasses.asdict(self.spec)}
-        first = snapshot.first(policy, terms | {"gate": gate.to_state()})
+        check_goes_with_auto(spec, worst_return)
+        seed = _random.resolve(seed)
+        policy = as_policy(incumbent).frozen()
+        gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
+        simulator = Simulator(env, policy, n_envs, gate.constraints, _checks.flag("probe", probe))
+        known_spec = _spec_in(simulator, policy, spec, worst_return)
+        if known_spec is not None:
+            gate.normalised_threshold(known_spec)
+        settings = snapshot.Settings(
+            seed=seed,
+            gate=gate.to_state()["settings"],
+            spec=known_spec and dataclasses.asdict(known_spec),
+            automatic=spec == AUTO,
+            worst_return=None if worst_return is None else float(worst_return),
+            probe=probe,
+        )
+        first = snapshot.first(policy, settings, gate.to_state())
         try:
-            self._attach(records.Record.create(path, snapshot.KIND, snapshot.fill, first))
+            record = records.Record.create(path, snapshot.KIND, snapshot.fill, first)
         except records.Taken as error:
             raise _taken(path) from error
+        self._attach(Store(record), simulator, known_spec, n_jobs)
 
-    def _connect(
-        self, policy: Policy | None, env: Any, spec: Any, n_envs: int | None, n_jobs: int | None
+    def _attach(
+        self, store: Store, simulator: Simulator, spec: ReturnSpec | None, n_jobs: int | None
     ) -> None:
-        self._simulator = Simulator(env, policy, n_envs, self.gate.constraints)
-        self.spec, self.n_jobs = declared(spec), n_jobs
-        if policy is not None and self._simulator.env is not None:
-            self.spec = self._simulator.source(policy).spec(spec)
-
-    def _attach(self, record: records.Record) -> None:
-        terms = record.database.get("terms")
-        self._record, self._followed, self._server = record, State(), Server()
-        self._trials: dict[int, Trial] = {}
-        self._watch = Watch(self)
-        self.seed, self.path = terms["seed"], record.path
-        self.gate = SafetyGate(**terms["gate"]["settings"])
-        self.gate._budget = Budget(record=record)
-        record.follow(self._follow)
-
-    def _follow(self, entry: records.Entry) -> None:
-        self._followed = self._followed.after(entry)
+        store.simulator = simulator
+        self.store = store
+        self.spec = spec
+        self.n_jobs = n_jobs
+        self.seed = store.settings.seed
+        self.path = store.record.path
+        self._server = Server()
 
     @property
-    def _state(self) -> State:
-        self._record.refresh()
-        return self._followed
+    def gate(self) -> SafetyGate:
+        """The gate, which remembers the episodes that it has tested and the δ that it has spent."""
+        return self.store.gate
 
     @property
     def policy(self) -> Policy:
         """What runs now, whichever process decided that. Read it once an episode."""
-        return self._record.policy(self._state.stack[-1])
+        return self.store.policy
 
     @property
     def history(self) -> list[Event]:
         """Every decision, rollback and alarm, oldest first."""
-        return [self._event(plain) for plain in self._state.events]
-
-    def _event(self, plain: dict[str, Any]) -> Event:
-        return Event.from_dict(plain, plain["policy"] and self._record.policy(plain["policy"]))
+        return [self.store.event(stored) for stored in self.store.past.events]
 
     @property
     def trial(self) -> Trial | None:
         """The staged rollout in progress, if any."""
-        entry = self._state.trial
-        return None if entry is None else self._trial_of(entry)
+        return self.store.trial
 
     @property
     def watching(self) -> Watch | None:
         """The watch that `watch` began, if any, in whichever process."""
-        return self._watch if self._watch._terms else None
+        return self.store.watch if self.store.watch._terms else None
 
     def policy_with(self, fingerprint: str) -> Policy:
         """A policy of this deployment, so that any process can go on with an episode of it.
@@ -162,11 +161,7 @@ class SafeDeployment:
         Args:
             fingerprint: That of a policy which runs, has run or has been on trial.
         """
-        state = self._state
-        for key in [*state.stack[::-1], *state.offered[::-1]]:
-            if self._record.fingerprint(key) == fingerprint:
-                return self._record.policy(key)
-        raise ValueError(f"this deployment has no policy with the fingerprint {fingerprint!r:.40}")
+        return self.store.policy_with(fingerprint)
 
     def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode to the trial or the watch that it began under, even one that is over.
@@ -179,37 +174,14 @@ class SafeDeployment:
         Returns:
             The status of that trial or watch.
         """
-        trials = map(self._trial_of, self._state.trials[::-1])
-        taker = next((t for t in trials if t._takes(ticket)), self._watch)
+        with self.store.record.reading():
+            trials = map(self.store.trial_of, reversed(self.store.past.trials.values()))
+            taker = next((trial for trial in trials if trial._takes(ticket)), self.store.watch)
         return taker.record(ticket, outcome, signals=signals)
 
     def status(self) -> dict[str, object]:
         """What runs, since when and on what evidence; the δ spent; any trial and watch. As JSON."""
-        with self._record.reading():
-            state, trial, watch = self._state, self.trial, self.watching
-            previous, running = [None, *map(self._record.fingerprint, state.stack[-2:])][-2:]
-            return {
-                "running": running,
-                "since": state.since or self._record.database.get("terms").get("began"),
-                "evidence": state.evidence,
-                "previous": previous,
-                "terms": self.gate.terms,
-                "tests": self.gate.tests,
-                "delta_spent": self.gate.delta_spent,
-                "trial": trial and trial.summary(),
-                "watch": watch and watch.summary(),
-                "last_event": state.last_event,
-            }
-
-    def _trial_of(self, entry: records.Entry) -> Trial:
-        if entry["index"] not in self._trials:
-            self._trials.setdefault(entry["index"], Trial(self, entry))
-        return self._trials[entry["index"]]
-
-    def _verdict_of(self, trial: int) -> Decision | None:
-        state = self._state
-        at = state.verdicts.get(trial)
-        return None if at is None else self._event(state.events[at]).decision
+        return status.of(self.store)
 
     def has_terms_of(self, other: "SafeDeployment") -> bool:
         """Whether both test the same return in the same way, seeds aside.
@@ -217,7 +189,11 @@ class SafeDeployment:
         Args:
             other: The deployment to compare with.
         """
-        return self.gate.terms == other.gate.terms and self.spec == other.spec
+        return (
+            self.gate.terms == other.gate.terms
+            and self.spec == other.spec
+            and self.store.settings.worst_return == other.store.settings.worst_return
+        )
 
     def predict(
         self,
@@ -240,8 +216,9 @@ class SafeDeployment:
             action_masks: Which actions are allowed.
             rng: A seed or a generator.
         """
-        more = (deterministic, action_masks)
-        return self._server.predict(self.policy, observation, state, episode_start, *more, rng=rng)
+        return self._server.predict(
+            self.policy, observation, state, episode_start, deterministic, action_masks, rng=rng
+        )
 
     def act(
         self,
@@ -281,47 +258,20 @@ class SafeDeployment:
             blend: Find the largest step towards the candidate, as a mixture, that can be certified.
             run_candidate: Run the candidate, and against "incumbent" that one too from the same
                 seeds, until the test is settled. It acts uncertified, so for simulators only.
+                Under a measured range it does not pass before 300 episodes of the candidate, or
+                all of `episodes` if they are fewer.
             reuse: As in `SafetyGate.test`.
         """
-        return self._propose(candidate, episodes, data, blend, run_candidate, reuse)
-
-    def _propose(
-        self,
-        offered: PolicyLike,
-        episodes: int | None,
-        data: Any,
-        blend: bool,
-        run_candidate: bool = False,
-        reuse: bool = False,
-        *,
-        expected: Policy | None = None,
-        prepare: Callable[[Decision, proposals.Grounds], object] = lambda *_: None,
-    ) -> Decision:
-        """`propose`, against the incumbent `expected`. If `prepare` fails, nothing is committed."""
-        for name, value in (("blend", blend), ("run_candidate", run_candidate)):
-            _checks.flag(name, value)
-        if (episodes is None) == (data is None):
-            raise ValueError("pass either episodes=, to run the incumbent, or data=")
-        if run_candidate and (blend or data is not None):
-            raise ValueError("run_candidate goes with episodes=, and not with data= or blend")
-        self._require_no_trial()
-        incumbent, candidate = expected or self.policy, as_policy(offered).frozen()
-        if run_candidate:
-            most = _checks.count("episodes", episodes, least=2)
-            candidate, test = proposals.by_running(self, candidate, incumbent, most)
-        else:
-            how = (episodes, data, blend, reuse)
-            candidate, test = proposals.off_policy(self, candidate, incumbent, *how)
-        with self._record.transaction():  # other processes were not kept waiting for the above
-            self._require_no_trial()
-            if self.policy.fingerprint != incumbent.fingerprint:
-                raise ValueError(
-                    "the running policy was replaced meanwhile, so nothing was decided; "
-                    "propose again, against the one that runs now"
-                )
-            decision, grounds = test()
-            self._settle("propose", candidate, decision)
-            prepare(decision, grounds)
+        proposal = prepare_proposal(
+            self,
+            candidate,
+            episodes=episodes,
+            data=data,
+            blend=blend,
+            run_candidate=run_candidate,
+            reuse=reuse,
+        )
+        decision, _ = proposal.decide()
         return decision
 
     def stage(
@@ -331,7 +281,8 @@ class SafeDeployment:
 
         Args:
             candidate: A policy, an SB3 model, a zip or an rl-zoo run.
-            max_episodes: The candidate is withdrawn after this many episodes of its own.
+            max_episodes: The candidate is withdrawn after this many episodes of its own. Under a
+                measured range it is not promoted before 300 of them, or all if they are fewer.
             max_share: A cap on its share of the traffic.
         """
         if any(c.relative and c.margin <= 0 for c in self.gate.constraints):
@@ -344,19 +295,25 @@ class SafeDeployment:
             "max_share": _checks.fraction("max_share", max_share, closed=True),
         }
         candidate = as_policy(candidate).frozen()
-        spec, seed = (
-            self._live_spec(max_episodes),
-            _random.derive(self.seed, "stage", self.gate.tests),
+        store = self.store
+        spec = self._live_spec(max_episodes)
+        seed = _random.derive(self.seed, "stage", self.gate.tests)
+        settings["pivots"] = store.simulator.pivots(
+            self.policy, _PILOT_FOR, seed, spec, self.n_jobs
         )
-        settings["spec"] = dataclasses.asdict(spec)
-        settings["pivots"] = self._simulator.pivots(self.policy, 1000, seed, spec, self.n_jobs)
-        with self._record.transaction():
-            self._require_no_trial()
-            key = self._record.keep(self._simulator.admit(candidate, self.policy))
+        with store.record.transaction():
+            store.require_no_trial()
+            admitted = store.simulator.admit(candidate, self.policy)
             settings["seed"] = _random.derive(self.seed, "trial", self.gate.tests)
-            settings["delta"] = self.gate.spend()
-            entry = snapshot.begin_trial(self._record, self._state.stack[-1], key, settings)
-        return self._trial_of(entry)
+            settings["spec"] = dataclasses.asdict(self.gate.widened(spec))
+            settings["delta"] = self.gate.spend(candidate=admitted)
+            entry = snapshot.begin_trial(
+                store.record,
+                incumbent=store.current.stack[-1],
+                candidate=store.record.keep(admitted),
+                state=settings,
+            )
+        return store.trial_of(entry)
 
     def watch(
         self,
@@ -378,8 +335,9 @@ class SafeDeployment:
             episodes: The length of a period. After each, another begins with a new δ.
             rollback: On an alarm, withdraw any trial and go back to the policy that ran before.
             delta: The chance of a false alarm in a period; by default the deployment's.
-            patience: An episode stays the best return for good, if it is still unreported when
-                so many later ones have begun.
+            patience: An episode counts as the worst return once so many later ones have begun
+                without its report. A late report replaces the worst, and the patience grows to
+                twice the longest delay that the watch has seen.
             constraints: Limits to watch too, each a number; by default the deployment's.
         """
         if rho_minus is None and self.gate.relative:
@@ -397,87 +355,55 @@ class SafeDeployment:
             _checks.count("patience", patience),
             list(map(to_state, limits)),
         )
-        if not self._watch._goes_on_with(terms):
-            spec = self._live_spec(1000)
-            with self._record.transaction():
-                if not self._watch._goes_on_with(terms):  # else another process was quicker
-                    self._watch._begin(terms, spec)
-        return self._watch
+        watch = self.store.watch
+        if not watch._goes_on_with(terms):
+            spec = self._live_spec(_PILOT_FOR)
+            with self.store.record.transaction():
+                if not watch._goes_on_with(terms):  # else another process was quicker
+                    watch._begin(terms, spec)
+        return watch
 
-    def rollback(self) -> Policy:
-        """Go back to the policy that ran before this one, and return it."""
-        with self._record.transaction():
-            self._require_no_trial()
-            return self._record.policy(self._step_back(""))
+    def rollback(self, *, leave: str | None = None) -> Policy:
+        """Go back to the policy that ran before this one, and return the policy that then runs.
 
-    def _step_back(self, note: str) -> str:
-        stack = self._state.stack
-        if len(stack) == 1:
-            raise ValueError("the first incumbent is running; there is nothing to roll back to")
-        self._enter("rollback", self._record.fingerprint(stack[-2]), None, stack[:-1], note)
-        self._watch._mark_rollback()
-        return stack[-2]
+        No later rollback returns to the policy that was left, unless it was the first incumbent.
 
-    def _retreat(self, note: str) -> None:
-        if trial := self.trial:
-            trial.cancel()
-        if len(self._state.stack) > 1:
-            self._step_back(note)
-
-    def _require_no_trial(self) -> None:
-        if self._state.trial is not None:
-            raise ValueError("a staged rollout is running; let it finish, or call trial.cancel()")
-
-    def _check_env(self, policy: Policy) -> None:
-        self._simulator.source(policy)
+        Args:
+            leave: The fingerprint of the policy to leave; by default, of the one that runs as this
+                call begins. If the watch, a promotion or another rollback has replaced it, what
+                runs now goes on. If it is the candidate of a staged rollout, that is withdrawn.
+        """
+        if leave is None:
+            leave = self.store.fingerprint
+        with self.store.record.transaction():
+            self.store.roll_back(leave)
+            # Built before the commit: if that needs a class which is missing, nothing changes.
+            return self.store.record.policy(self.store.record.running_key)
 
     def _live_spec(self, episodes: int) -> ReturnSpec:
-        """For reported returns. Only the running policy plays to set an automatic range."""
-        spec, evidence = self.spec, self._state.evidence
+        """Return the spec of live episodes. Only the running policy plays to measure a range."""
+        spec = self.spec
         if spec is None:
             raise ValueError("live episodes need a range of returns; give it an env, or spec=")
         if spec.seen != (0, 0):
             return spec
-        if self._simulator.env is None and evidence and (last := evidence["bound"]["clipping"]):
+        simulator = self.store.simulator
+        evidence = self.store.evidence
+        if simulator.env is None and evidence and (last := evidence["bound"]["clipping"]):
             return spec.around(last["low"], last["high"])
-        return self._simulator.measured(self.policy, episodes, self._seed(), spec, self.n_jobs)
+        seed = self.store.next_seed()
+        measured = simulator.measured(self.policy, episodes, seed, spec, self.n_jobs)
+        if measured.seen is not None:
+            lowest, highest = measured.seen  # running totals, which may dip below a worst return
+            self.gate.remember(max(lowest, measured.low), highest)
+        return measured
+
+    @property
+    def _simulator(self) -> Simulator:
+        return self.store.simulator
 
     def _seed(self) -> int:
-        """One that no process has had."""
-        with self._record.transaction():
-            seed = _random.derive(self.seed, "collection", self._state.collections + 1)
-            self._record.append({"type": "collection"})
-        return seed
-
-    def _play(self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec) -> Episodes:
-        return self._simulator.play(policy, episodes, seed, spec, self.n_jobs)
-
-    def _settle(self, action: str, candidate: Policy, decision: Decision) -> None:
-        passed = [self._record.keep(p) for p in [decision.policy] if isinstance(p, Policy)]
-        stack = (*self._state.stack, *passed)
-        self._enter(action, candidate.fingerprint, decision, stack)
-        if passed:
-            self._watch._follow_the_policy()
-
-    def _note(self, action: str, note: str) -> None:
-        self._enter(action, None, None, None, note)
-
-    def _enter(
-        self,
-        action: str,
-        candidate: str | None,
-        decision: Decision | None,
-        stack: tuple[str, ...] | None,
-        note: str = "",
-    ) -> None:
-        """With no stack, whatever runs goes on, though it was put there in this transaction."""
-        old = self._record.database.get("running")
-        new = stack[-1] if stack else old
-        before, after = map(self._record.fingerprint, (old, new))
-        event = stored_event(action, [before, candidate or after, after], decision, note)
-        event["policy"] = new if decision else None
-        self._record.append({"type": "event", "event": event, "stack": stack})
-        self._record.mark_running(new)
+        return self.store.next_seed()
 
     def save(self, path: PathLike) -> None:
         """Write one portable zip: the policies, the history, the gate's memory and any trial.
@@ -489,9 +415,15 @@ class SafeDeployment:
             return
         if Path(path).is_file() and os.path.getsize(path) and _archive.kind(path) != snapshot.KIND:
             raise _taken(path)
-        with self._record.reading():
-            trial = self.trial and self.trial.to_state()
-            content = snapshot.take(self._record, self._state, self.gate.to_state(), trial)
+        store = self.store
+        with store.record.reading():
+            content = snapshot.take(
+                store.record,
+                store.current,
+                store.past,
+                gate=self.gate.to_state(),
+                trial=self.trial and self.trial.to_state(),
+            )
         _archive.save(path, snapshot.KIND, content)
 
     @classmethod
@@ -501,6 +433,7 @@ class SafeDeployment:
         env: EnvLike | None = None,
         *,
         custom_objects: CustomObjects | None = None,
+        probe: bool | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
     ) -> "SafeDeployment":
@@ -512,27 +445,87 @@ class SafeDeployment:
             path: The file.
             env: Needed to collect episodes.
             custom_objects: As in `load_policy`.
+            probe: As in `SafeDeployment`; by default, what the record says.
             n_envs: As in `collect`.
             n_jobs: As in `collect`.
         """
-        record = _open(_archive.existing(path), custom_objects, always_durable=False)
-        return cls._holding(record, env, n_envs, n_jobs)
+        store = Store.load(_archive.existing(path), custom_objects)
+        return cls._holding(store, env, probe=probe, n_envs=n_envs, n_jobs=n_jobs)
 
     @classmethod
     def _holding(
-        cls,
-        record: records.Record,
-        env: Any,
-        n_envs: int | None,
-        n_jobs: int | None,
-        plays: bool = True,
+        cls, store: Store, env: Any, *, probe: bool | None, n_envs: int | None, n_jobs: int | None
     ) -> "SafeDeployment":
-        live, spec = cls.__new__(cls), record.database.get("terms")["spec"]
-        live._attach(record)
-        live._connect(
-            live.policy if plays else None, env, spec and ReturnSpec(**spec), n_envs, n_jobs
-        )
+        settings = store.settings
+        probe = settings.probe if probe is None else _checks.flag("probe", probe)
+        constraints = SafetyGate.from_settings(settings.gate).constraints
+        policy = store.policy
+        simulator = Simulator(env, policy, n_envs, constraints, probe)
+        if settings.spec is not None:
+            spec = _spec_in(simulator, policy, ReturnSpec(**settings.spec), worst_return=None)
+        else:
+            asked: SpecLike | None = "auto" if settings.automatic else None
+            spec = _spec_in(simulator, policy, asked, settings.worst_return)
+        live = cls.__new__(cls)
+        live._attach(store, simulator, spec, n_jobs)
         return live
+
+
+def _spec_in(
+    simulator: Simulator, policy: Policy, spec: SpecLike | None, worst_return: float | None
+) -> ReturnSpec | None:
+    """Return what a `spec=` argument stands for. Without an env, only a declared one is known."""
+    if simulator.env is None:
+        return declared(spec)
+    return simulator.source(policy).spec(spec, worst_return)
+
+
+def prepare_proposal(
+    live: SafeDeployment,
+    candidate: PolicyLike,
+    *,
+    episodes: int | None,
+    data: Log | None,
+    blend: bool,
+    run_candidate: bool,
+    reuse: bool = False,
+    incumbent: Policy | None = None,
+) -> Proposal:
+    """Do the slow part of `propose`, against `incumbent` or else the policy that runs now."""
+    _checks.flag("blend", blend)
+    _checks.flag("run_candidate", run_candidate)
+    if (episodes is None) == (data is None):
+        raise ValueError("pass either episodes=, to run the incumbent, or data=")
+    if run_candidate and (blend or data is not None):
+        raise ValueError("run_candidate goes with episodes=, and not with data= or blend")
+    live.store.require_no_trial()
+    incumbent = incumbent or live.policy
+    offered = as_policy(candidate).frozen()
+    if data is not None and live.store.settings.worst_return is not None:
+        data = _with_worst_return(as_log(data), live.store.settings.worst_return)
+    if run_candidate:
+        most = _checks.count("episodes", episodes, least=2)
+        admitted, test = proposals.by_running(live, offered, incumbent, most)
+    else:
+        admitted, test = proposals.off_policy(
+            live, offered, incumbent, episodes=episodes, data=data, blend=blend, reuse=reuse
+        )
+    return Proposal(live.store, incumbent=incumbent.fingerprint, candidate=admitted, test=test)
+
+
+def _with_worst_return(data: Log, worst_return: float) -> Log:
+    """Return a log whose measured range starts at the deployment's worst return."""
+    if not data.spec.automatic or data.spec.worst_return == worst_return:
+        return data
+    episodes = data.in_memory()
+    if episodes is None or data.spec.worst_return is not None:
+        raise ValueError(
+            f"the deployment has worst_return={worst_return:g}, and the data was not read with "
+            "it; give both the same"
+        )
+    spec = dataclasses.replace(data.spec, worst_return=worst_return)
+    spec.check_worst(episodes.returns)
+    return dataclasses.replace(episodes, spec=spec)
 
 
 def resume_or_start(
@@ -543,38 +536,22 @@ def resume_or_start(
     custom_objects: CustomObjects | None = None,
     **options: Any,
 ) -> SafeDeployment:
-    """The deployment recorded at `path`, which must have these terms; or else a new one."""
+    """Return the deployment recorded at `path`, which must have these terms; or else a new one."""
     if not path.exists():
         with contextlib.suppress(records.Taken):  # another process was quicker
             return SafeDeployment(incumbent, env, path=path, **options)
     asked = SafeDeployment(incumbent, env, **options)
-    record = _open(path, custom_objects, always_durable=True)
-    live = SafeDeployment._holding(record, env, options.get("n_envs"), options.get("n_jobs"))
+    store = Store.open(path, custom_objects)
+    live = SafeDeployment._holding(
+        store,
+        env,
+        probe=store.settings.probe and asked.store.settings.probe,
+        n_envs=options.get("n_envs"),
+        n_jobs=options.get("n_jobs"),
+    )
     if not live.has_terms_of(asked):
         raise ValueError(f"{path} was made with other settings; pass those, or start a new record")
     return live
-
-
-def for_operators(path: Path, *, writing: bool) -> SafeDeployment:
-    """A deployment that builds no env and no policy, and so needs none of the user's code."""
-    content = None if writing else records.read_zip(path, snapshot.KIND)
-    if content is None:
-        record = _open(path, None, always_durable=True)
-    else:
-        record = records.Record.create(None, snapshot.KIND, snapshot.fill, content)
-    return SafeDeployment._holding(record, None, None, None, plays=False)
-
-
-def _open(path: Path, custom_objects: Any, *, always_durable: bool) -> records.Record:
-    content = None if always_durable else records.read_zip(path, snapshot.KIND)
-    if content is None or (content["autosave"] and os.access(path.parent, os.W_OK)):
-        return records.Record.open(
-            path, snapshot.KIND, snapshot.fill, custom_objects=custom_objects
-        )
-    held = records.Record.create(None, snapshot.KIND, snapshot.fill, content, custom_objects)
-    if content["autosave"]:  # it can be served, but no change could be committed
-        held.database.execute("PRAGMA query_only = ON")
-    return held
 
 
 def _taken(path: Any) -> records.Taken:

@@ -1,4 +1,4 @@
-"""What a deployment's record holds, as it stands after each entry."""
+"""What a deployment runs and what has happened to it, as they stand after each entry."""
 
 import dataclasses
 import datetime
@@ -62,56 +62,93 @@ class Event:
 
 
 def now() -> str:
-    """The time, as an event holds it."""
+    """Return the time, as an event holds it."""
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
 def stored_event(
-    action: str, prints: list[str], decision: Decision | None, note: str
+    action: str,
+    *,
+    incumbent: str,
+    candidate: str,
+    running: str,
+    decision: Decision | None,
+    note: str,
 ) -> dict[str, Any]:
-    """The stored form of what happens now, to the incumbent, the candidate and what then runs."""
-    plain = dict(zip(_KEYS, (action, now(), *prints, _versions()), strict=True))
-    return plain | {"decision": None if decision is None else decision.to_dict(), "note": note}
+    """Return the stored form of an `Event` that happens now."""
+    return {
+        "action": action,
+        "time": now(),
+        "incumbent": incumbent,
+        "candidate": candidate,
+        "running": running,
+        "versions": _versions(),
+        "decision": None if decision is None else decision.to_dict(),
+        "note": note,
+    }
 
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    """The installed versions of this package and of those that compute probabilities."""
+    """Return the installed versions of this package and of those that compute probabilities."""
     names = ("numpy", "scipy", "gymnasium", "stable-baselines3", "torch")
     return {"daedalus-rl": __version__} | {n: importlib.metadata.version(n) for n in names}
 
 
 @dataclass(frozen=True)
-class State:
-    """Policies are named by their keys in the record.
+class Current:
+    """All that serving needs. It follows from the latest entries, however long the history is.
 
     Attributes:
-        stack: The running policy last, and before it those that a rollback returns to.
-        events: Stored events, each with the key of the policy that passed, if one did.
-        collections: How many seeds have been handed out for collecting.
+        stack: The keys of the policies that rollbacks return to, and last the running one's.
         trial: The entry that began the staged rollout in progress, if any.
-        verdicts: The place in `events` of each finished rollout, by the index of its first entry.
-        trials: The entries that began every staged rollout.
-        offered: The policies that have been promoted or put on trial.
     """
 
     stack: tuple[str, ...] = ()
+    trial: Entry | None = None
+
+    @staticmethod
+    def is_fixed_by(entry: Entry) -> bool:
+        """Return whether earlier entries no longer matter. A decision ends any trial."""
+        return entry["type"] == "start" or _is_a_decision(entry)
+
+    def after(self, entry: Entry) -> "Current":
+        """Return the state once an entry has taken effect. The gate's entries leave it as it is."""
+        if self.is_fixed_by(entry):
+            return Current(stack=tuple(entry["stack"]))
+        if entry["type"] == "trial":
+            return dataclasses.replace(self, trial=entry)
+        if entry["type"] in ("event", "stack") and entry["stack"]:
+            return dataclasses.replace(self, stack=tuple(entry["stack"]))
+        return self
+
+
+@dataclass(frozen=True)
+class Past:
+    """Everything that has happened. Policies are named by their keys in the record.
+
+    Attributes:
+        events: Stored events, each with the key of the policy that passed, if one did.
+        collections: How many seeds have been handed out for collecting.
+        trials: The entries that began every staged rollout, by their index.
+        verdicts: The stored event that ended each finished rollout, by the same index.
+        policies: Those that have run or have been on trial, oldest first.
+    """
+
     events: tuple[dict[str, Any], ...] = ()
     collections: int = 0
-    trial: Entry | None = None
-    verdicts: dict[int, int] = dataclasses.field(default_factory=dict)
-    trials: tuple[Entry, ...] = ()
-    offered: tuple[str, ...] = ()
+    trials: dict[int, Entry] = dataclasses.field(default_factory=dict)
+    verdicts: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    policies: tuple[str, ...] = ()
 
-    @property
-    def evidence(self) -> dict[str, Any] | None:
-        """The stored decision that passed the running policy; None for the first incumbent."""
-        passes = (e["decision"] for e in reversed(self.events) if e["policy"] == self.stack[-1])
-        return next(passes, None) if len(self.stack) > 1 else None
+    def evidence_for(self, key: str) -> dict[str, Any] | None:
+        """Return the stored decision that last passed a policy, or None if none has."""
+        passes = (event["decision"] for event in reversed(self.events) if event["policy"] == key)
+        return next(passes, None)
 
     @property
     def last_event(self) -> dict[str, Any] | None:
-        """As it is stored, but for the key of its policy."""
+        """The latest event as it is stored, but for the key of its policy."""
         last = self.events[-1] if self.events else None
         return last and {key: last.get(key, "") for key in (*_KEYS, "decision", "note")}
 
@@ -121,24 +158,37 @@ class State:
         changes = (e for e in reversed(self.events) if e["policy"] or e["action"] == "rollback")
         return next((event["time"] for event in changes), None)
 
-    def after(self, entry: Entry) -> "State":
-        """The state once an entry has taken effect. The gate's entries leave it as it is."""
+    def after(self, entry: Entry) -> "Past":
+        """Return the past once an entry has taken effect. The gate's entries leave it as it is."""
         match entry["type"]:
             case "start":
-                events = tuple(entry["events"])
-                offered = tuple(event["policy"] for event in events if event["policy"])
-                return State(tuple(entry["stack"]), events, entry["collections"], offered=offered)
+                passed = [event["policy"] for event in entry["events"] if event["policy"]]
+                return Past(
+                    events=tuple(entry["events"]),
+                    collections=entry["collections"],
+                    policies=(*entry["stack"], *passed),
+                )
             case "collection":
                 return dataclasses.replace(self, collections=self.collections + 1)
             case "trial":
-                trials, offered = (*self.trials, entry), (*self.offered, entry["candidate"])
-                return dataclasses.replace(self, trial=entry, trials=trials, offered=offered)
+                return dataclasses.replace(
+                    self,
+                    trials=self.trials | {entry["index"]: entry},
+                    policies=(*self.policies, entry["candidate"]),
+                )
             case "event":
-                events, stack = (*self.events, entry["event"]), tuple(entry["stack"] or self.stack)
-                offered = (*self.offered, *filter(None, [entry["event"]["policy"]]))
-                state = dataclasses.replace(self, stack=stack, events=events, offered=offered)
-                if self.trial is None or not entry["event"]["decision"]:
-                    return state
-                verdicts = self.verdicts | {self.trial["index"]: len(self.events)}
-                return dataclasses.replace(state, trial=None, verdicts=verdicts)
+                return self._after_event(entry["event"])
         return self
+
+    def _after_event(self, event: dict[str, Any]) -> "Past":
+        past = dataclasses.replace(self, events=(*self.events, event))
+        if event["policy"]:
+            past = dataclasses.replace(past, policies=(*self.policies, event["policy"]))
+        last_trial = next(reversed(self.trials), None)
+        if event["decision"] and last_trial is not None and last_trial not in self.verdicts:
+            past = dataclasses.replace(past, verdicts=self.verdicts | {last_trial: event})
+        return past
+
+
+def _is_a_decision(entry: Entry) -> bool:
+    return entry["type"] == "event" and bool(entry["event"]["decision"])

@@ -1,9 +1,11 @@
 """A deployment as one portable file, and the record that such a file starts."""
 
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 from safe_rl.agents import arms, history, watching
-from safe_rl.agents.history import State
+from safe_rl.agents.history import Current, Past
 from safe_rl.gate.budget import Budget
 from safe_rl.gate.record import Entry, Record
 from safe_rl.policies import Policy
@@ -11,30 +13,83 @@ from safe_rl.policies import Policy
 KIND = "deployment"
 
 
-def first(incumbent: Policy, terms: dict[str, Any]) -> dict[str, Any]:
-    """The snapshot of a deployment that is about to begin, with its policy as it is."""
-    empty: dict[str, Any] = {"history": [], "collections": 0, "trial": None}
-    return (
-        terms
-        | empty
-        | {"policies": {}, "stack": [], "incumbent": incumbent, "began": history.now()}
-    )
+@dataclass(frozen=True)
+class Settings:
+    """What a deployment was created with. The names of the fields are keys of the stored form.
+
+    Attributes:
+        seed: As in `SafeDeployment`.
+        gate: The arguments of its `SafetyGate`.
+        spec: The fields of its `ReturnSpec`, if it was declared or an env gave it.
+        began: When it was created. Format 1 does not say.
+        automatic: Whether it was given spec="auto", which without an env leaves `spec` open.
+        worst_return: As in `SafeDeployment`.
+        probe: As in `SafeDeployment`.
+    """
+
+    seed: int
+    gate: dict[str, Any]
+    spec: dict[str, Any] | None
+    began: str | None = None
+    automatic: bool = False
+    worst_return: float | None = None
+    probe: bool = True
+
+    @classmethod
+    def read(cls, record: Record) -> "Settings":
+        """Return the settings that a record holds."""
+        return cls.from_state(record.database.get("terms"))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Settings":
+        """Return the settings in a snapshot, or in what `to_state` gave."""
+        names = (field.name for field in dataclasses.fields(cls))
+        found = {name: state[name] for name in names if name in state}
+        return cls(**found | {"gate": state["gate"]["settings"]})
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the stored form."""
+        return dataclasses.asdict(self) | {"gate": {"settings": self.gate}}
+
+    def test_alike(self, other: "Settings") -> bool:
+        """Return whether a pass means the same under both."""
+        return (
+            self.gate | {"seed": None} == other.gate | {"seed": None}
+            and self.spec == other.spec
+            and self.worst_return == other.worst_return
+        )
 
 
-def take(record: Record, state: State, gate: dict[str, Any], trial: Any) -> dict[str, Any]:
-    """All that the record holds, but for the episodes of finished trials."""
-    keys = [*state.stack, *(event["policy"] for event in state.events if event["policy"])]
-    keys += [state.trial["candidate"]] if state.trial else []
+def first(incumbent: Policy, settings: Settings, gate: dict[str, Any]) -> dict[str, Any]:
+    """Return the snapshot of a deployment that is about to begin, with its policy as it is."""
+    return settings.to_state() | {
+        "began": history.now(),
+        "gate": gate,
+        "incumbent": incumbent,
+        "policies": {},
+        "stack": [],
+        "history": [],
+        "collections": 0,
+        "trial": None,
+    }
+
+
+def take(
+    record: Record, current: Current, past: Past, *, gate: dict[str, Any], trial: Any
+) -> dict[str, Any]:
+    """Return all that the record holds, but for the episodes of finished trials."""
+    keys = [*current.stack, *(event["policy"] for event in past.events if event["policy"])]
+    keys += [current.trial["candidate"]] if current.trial else []
     database = record.database
     return database.get("terms") | {
-        "policies": {key: record.stored(key) for key in dict.fromkeys(keys)},
+        "policies": {key: record.shelf.stored(key) for key in dict.fromkeys(keys)},
         "documents": {key: database.get(key) for key in _documents(record, keys)},
-        "stack": state.stack,
-        "running": state.stack[-1],
-        "history": state.events,
+        "stack": current.stack,
+        "running": current.stack[-1],
+        "history": past.events,
         "gate": gate,
-        "collections": state.collections,
-        "trial": state.trial and [state.trial["candidate"], trial],
+        "collections": past.collections,
+        "trial": current.trial and [current.trial["candidate"], trial],
         "autosave": record.path is not None,
     }
 
@@ -46,11 +101,12 @@ def _documents(record: Record, policies: list[str]) -> list[str]:
 
 def fill(record: Record, snapshot: dict[str, Any]) -> None:
     """Write a snapshot into a new record. No policy is built for that."""
-    database, gate, trial = record.database, snapshot["gate"], snapshot["trial"]
+    database = record.database
+    gate = snapshot["gate"]
+    trial = snapshot["trial"]
     for statement in arms.SCHEMA:
         database.execute(statement)
-    terms = {key: snapshot[key] for key in ("seed", "spec")} | {"began": snapshot.get("began")}
-    database.put("terms", terms | {"gate": {"settings": gate["settings"]}})
+    database.put("terms", Settings.from_state(snapshot).to_state())
     for key, stored in (snapshot["policies"] | snapshot.get("documents", {})).items():
         database.put(key, stored)
     stack = snapshot["stack"] or [record.keep(snapshot["incumbent"])]
@@ -64,7 +120,7 @@ def fill(record: Record, snapshot: dict[str, Any]) -> None:
     record.append({"type": "start"} | start)
     record.mark_running(stack[-1])
     if trial:
-        begin_trial(record, stack[-1], *trial)
+        begin_trial(record, incumbent=stack[-1], candidate=trial[0], state=trial[1])
 
 
 def begin_trial(record: Record, incumbent: str, candidate: str, state: dict[str, Any]) -> Entry:
@@ -77,4 +133,4 @@ def begin_trial(record: Record, incumbent: str, candidate: str, state: dict[str,
         arms.Arms(record.database, index, at).fill(
             state["others"][at - 1] if "others" in state else {}
         )
-    return entry | {"index": index}
+    return record.entry(index)

@@ -1,13 +1,33 @@
-"""A deployment's status in words, for whoever is on call."""
+"""A deployment's status as JSON and in words, for whoever is on call."""
 
 from typing import Any
 
+from safe_rl.agents.store import Store
 from safe_rl.agents.watching import ALARM
 from safe_rl.gate import Decision
 
 
+def of(store: Store) -> dict[str, Any]:
+    """Return what `SafeDeployment.status` gives, all of it from one moment."""
+    with store.record.reading():
+        past = store.past
+        trial = store.trial
+        return {
+            "running": store.fingerprint,
+            "since": past.since or store.settings.began,
+            "evidence": store.evidence,
+            "previous": store.previous,
+            "terms": store.gate.terms,
+            "tests": store.gate.tests,
+            "delta_spent": store.gate.delta_spent,
+            "trial": trial and trial.summary(),
+            "watch": store.watch.summary() if store.watch._terms else None,
+            "last_event": past.last_event,
+        }
+
+
 def in_words(status: dict[str, Any]) -> str:
-    """What `SafeDeployment.status` gives, a line a topic."""
+    """Return what `SafeDeployment.status` gives, a line a topic."""
     evidence = status["evidence"]
     grounds = Decision.from_dict(evidence, None) if evidence else "none; it was the first incumbent"
     lines = {

@@ -1,10 +1,12 @@
 """`safe-rl deploy`."""
 
 import argparse
+import json
 from pathlib import Path
 
 from safe_rl import _parallel
-from safe_rl.agents.deployment import SafeDeployment, resume_or_start
+from safe_rl.agents.deciding import Proposal
+from safe_rl.agents.deployment import SafeDeployment, prepare_proposal, resume_or_start
 from safe_rl.agents.proposals import Grounds
 from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes
@@ -30,6 +32,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--record",
         type=Path,
         help="a file that keeps the history and the gate's memory across calls",
+    )
+    add(
+        "--no-probe",
+        dest="probe",
+        action="store_false",
+        help="do not check that the env keeps no state from one episode to the next",
     )
     arguments.add_parallel(parser)
     models.add_sb3(parser)
@@ -59,9 +67,12 @@ def run(args: argparse.Namespace) -> int:
     env = models.env_for(args, recipe) if data is None else None
     spec = arguments.spec_from(args)
     if data is not None and spec in (None, AUTO):
-        spec = unmeasured(data.spec.horizon) if data.spec.automatic else data.spec
+        spec = data.spec
+        if spec.automatic:
+            spec = unmeasured(spec.horizon, args.worst_return)
     options = verdict.gate_options(args)
     options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
+    options |= {"worst_return": args.worst_return, "probe": args.probe}
     if record is None:
         live = SafeDeployment(incumbent, env, **options)
     else:
@@ -72,18 +83,68 @@ def run(args: argparse.Namespace) -> int:
             f"{args.record} has another running policy; pass the record itself as --incumbent, "
             "or start a new record"
         )
-    episodes = args.episodes if data is None else None
-    with _parallel.cluster(args.scheduler), verdict.Drafts() as drafts:
-
-        def draft(decision: Decision, grounds: Grounds) -> None:
-            drafts.add_policy(decision, output)
-            inputs = {"Incumbent": args.incumbent, "Incumbent's fingerprint": running.fingerprint}
-            inputs |= {
-                "Candidate": args.candidate,
-                "Env or log": env.recipe["id"] if env else str(args.data),
-            }
-            drafts.add_report(decision, grounds, inputs, report)
-
-        proposal = (candidate, episodes, data, args.blend, args.run_candidate)
-        decision = live._propose(*proposal, expected=running, prepare=draft)
+    sources = {
+        "Incumbent": args.incumbent,
+        "Incumbent's fingerprint": running.fingerprint,
+        "Candidate": args.candidate,
+        "Env or log": env.recipe["id"] if env else str(args.data),
+        "Record": str(args.record or verdict.NO_RECORD),
+    }
+    with _parallel.cluster(args.scheduler):
+        proposal = prepare_proposal(
+            live,
+            candidate,
+            episodes=args.episodes if data is None else None,
+            data=data,
+            blend=args.blend,
+            run_candidate=args.run_candidate,
+            incumbent=running,
+        )
+        if record is None:
+            decision = _decide(proposal, output, report, sources)
+        else:
+            decision = _decide_on_record(proposal, output, report, sources, args)
     return verdict.announce(decision, args, args.output)
+
+
+def _decide(
+    proposal: Proposal, output: Path | None, report: Path | None, sources: dict[str, str]
+) -> Decision:
+    """Decide where there is no record, so that the outputs are all that the decision leaves."""
+    decision, grounds = proposal.decide()
+    with verdict.Drafts() as drafts:
+        drafts.add_policy(decision, output)
+        drafts.add_report(decision, grounds, sources, report)
+    return decision
+
+
+def _decide_on_record(
+    proposal: Proposal,
+    output: Path | None,
+    report: Path | None,
+    sources: dict[str, str],
+    args: argparse.Namespace,
+) -> Decision:
+    """Draft the outputs, commit the decision, and give the outputs their names.
+
+    A report takes seconds to draw, for which servers must not wait. So it is drawn from a rehearsal
+    of the test, outside any transaction, and a failure to write it still costs no δ.
+    """
+    with verdict.Drafts() as report_draft:
+        draft = None if report is None else report_draft.path_for(report)
+        if draft is not None:
+            drawn, grounds = proposal.rehearse()
+            _draw(draft, drawn, grounds, sources)
+        with verdict.Drafts() as policy_draft:
+            decision, grounds = proposal.decide(
+                before_commit=lambda decision: policy_draft.add_policy(decision, output)
+            )
+            args.committed_code = 0 if decision else 1
+        if draft is not None and json.dumps(drawn.to_dict()) != json.dumps(decision.to_dict()):
+            _draw(draft, decision, grounds, sources)  # another process's test came in between
+    return decision
+
+
+def _draw(path: Path, decision: Decision, grounds: Grounds, sources: dict[str, str]) -> None:
+    with verdict.Drafts() as drafts:
+        drafts.add_report(decision, grounds, sources, path)

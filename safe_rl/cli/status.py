@@ -4,7 +4,7 @@ import argparse
 import json
 
 from safe_rl.agents import status
-from safe_rl.agents.deployment import for_operators
+from safe_rl.agents.store import Store
 from safe_rl.cli import arguments
 
 
@@ -16,6 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the status, and change nothing."""
-    found = for_operators(arguments.record_from(args), writing=False).status()
+    found = status.of(Store.inspect(arguments.record_from(args)))
     print(json.dumps(found, indent=2) if args.json else status.in_words(found))
     return 0

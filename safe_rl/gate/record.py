@@ -1,43 +1,165 @@
 """The durable record: a list of entries that any number of processes append to and follow.
 
 Nothing changes in a process's memory but by following committed entries. So whatever has taken
-effect is on disk, and a failed write has no effect.
+effect is on disk, and a failed write has no effect. If the file is restored from a copy, its
+entries are followed again from the first.
 """
 
 import os
 import shutil
+import threading
 import time
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
 from safe_rl import _archive, _database
-from safe_rl._database import Database
+from safe_rl._database import Database, forks
+from safe_rl._database.views import NONCE, Entry, View, entry_key
 from safe_rl._types import CustomObjects, PathLike
 from safe_rl.policies import Policy, storage
 
-Entry = dict[str, Any]
+T = TypeVar("T")
 Fill = Callable[["Record", Any], None]  # writes what a portable file holds into a new record
+# How long two writes can share one time stamp, in nanoseconds. Kernels count in ticks of up to
+# 16 ms, and some file systems in steps of up to 2 s.
+_FINE_TICK = 50_000_000
+_COARSE_TICK = 3_000_000_000
+# Enough for the running policy, a candidate on trial, and two whose last episodes are still ending.
+_MOST_RECENT = 4
 
 
 class Taken(ValueError):
     """A new record's path holds a file already."""
 
 
-class Record:
-    """Opens, locks, checks and appends to one record. With no path it lives in memory."""
+class Shelf:
+    """Stores policies under keys, and builds them when they are asked for.
 
-    def __init__(self, database: Database, custom_objects: CustomObjects | None = None) -> None:
-        self.database, self.path, self.kind = database, database.path, database.get("kind")
-        self._followers: dict[Callable[[Entry], None], int] = {}  # and the entries each has seen
+    A policy stays in memory while it is among those last used, or while anything else refers to it.
+    One that was handed in and cannot be built from the record, such as the user's own class, stays
+    for good. A key is never used for two policies, so none of this is upset by a restored file.
+
+    Args:
+        database: The record's.
+        custom_objects: As in `load_policy`.
+    """
+
+    def __init__(self, database: Database, custom_objects: CustomObjects | None) -> None:
+        self.database = database
         self._custom_objects = custom_objects or {}
-        self._policies: dict[str, Policy] = {}
-        self._read_at: tuple[int, ...] | None = None  # the file's stamp at the last refresh
+        self._alive: weakref.WeakValueDictionary[str, Policy] = weakref.WeakValueDictionary()
+        self._recent: dict[str, Policy] = {}  # the one last used comes last
+        self._irreplaceable: dict[str, Policy] = {}  # not yet known to be buildable
+        self._keys_by_id: dict[int, str] = {}
+        self._fingerprints: dict[str, str] = {}
+
+    def keep(self, policy: Policy) -> str:
+        """Store a policy, inside a transaction, and return the key for entries to name it by."""
+        key = self._keys_by_id.get(id(policy), "")
+        if self._alive.get(key) is not policy:
+            key = f"policy/{uuid.uuid4().hex}"
+        if self.database.path is not None and not self.database.has(key):
+            self.database.put(key, policy.to_state())
+        self._fingerprints[key] = policy.fingerprint
+        self.database.put(f"fingerprint/{key}", self._fingerprints[key])
+        self._alive[key] = policy
+        self._irreplaceable[key] = policy
+        self._keys_by_id[id(policy)] = key
+        self._mark_used(key, policy)
+        return key
+
+    def get(self, key: str, *, in_use: bool = True) -> Policy:
+        """Return a stored policy.
+
+        Args:
+            key: What `keep` returned.
+            in_use: Whether it is about to act. If not, it takes no other policy's place in memory.
+        """
+        policy = self._alive.get(key)
+        if policy is None:
+            self.fingerprint(key)  # so that it is known even if the file becomes unreadable
+            policy = self._alive.setdefault(key, self._build(key))
+            self._keys_by_id[id(policy)] = key
+        if in_use:
+            self._mark_used(key, policy)
+        return policy
+
+    def in_memory(self, key: str) -> bool:
+        """Return whether `get` can answer without reading the record."""
+        return key in self._alive
+
+    def fingerprint(self, key: str) -> str:
+        """Return a stored policy's fingerprint, which needs none of the user's classes."""
+        if key not in self._fingerprints:
+            self._fingerprints[key] = self._stored_fingerprint(key)
+        return self._fingerprints[key]
+
+    def keys_with(self, fingerprint: str) -> set[str]:
+        """Return the keys of the stored policies that have a fingerprint."""
+        documents = self.database.keys_of("fingerprint/", fingerprint)
+        keys = {document.removeprefix("fingerprint/") for document in documents}
+        if self.database.has(fingerprint):  # format 1's keys are the fingerprints
+            keys.add(fingerprint)
+        return keys
+
+    def stored(self, key: str) -> dict[str, Any]:
+        """Return a policy's stored form, for a portable file."""
+        if key in self._irreplaceable and not self.database.has(key):  # a record in memory
+            return self._irreplaceable[key].to_state()
+        return self.database.get(key)
+
+    def _stored_fingerprint(self, key: str) -> str:
+        with self.database.transaction(writing=False):
+            if self.database.has(f"fingerprint/{key}"):
+                return self.database.get(f"fingerprint/{key}")
+        is_of_format_1 = "/" not in key  # its keys are the fingerprints
+        return key if is_of_format_1 else self._build(key).fingerprint
+
+    def _build(self, key: str) -> Policy:
+        return storage.from_state(self.database.get(key), self._custom_objects)
+
+    def _mark_used(self, key: str, policy: Policy) -> None:
+        self._recent.pop(key, None)
+        self._recent[key] = policy
+        for oldest in list(self._recent)[:-_MOST_RECENT]:
+            self._recent.pop(oldest, None)
+            if oldest in self._irreplaceable and self.database.path is not None:
+                self._let_go_if_buildable(oldest)
+
+    def _let_go_if_buildable(self, key: str) -> None:
+        with suppress(Exception):  # whatever the cause, the policy then stays
+            if self._build(key).fingerprint == self._fingerprints[key]:
+                del self._irreplaceable[key]
+
+
+class Record:
+    """Opens, locks, checks and appends to one record. With no path it lives in memory.
+
+    Attributes:
+        shelf: Its policies.
+        before_writing: Called as each transaction begins. It may raise, to prevent the write.
+    """
+
+    def __init__(
+        self, database: Database, fill: Fill, custom_objects: CustomObjects | None = None
+    ) -> None:
+        self.database = database
+        self.path = database.path
+        self.kind = database.get("kind")
+        self.shelf = Shelf(database, custom_objects)
+        self.before_writing: Callable[[], None] = lambda: None
+        self._fill = fill
+        self._views: list[View[Any]] = []
+        self._views_lock = threading.Lock()  # held only while forks are postponed
+        self._thread = threading.local()  # `committed` counts the entries as its transaction began
+        self._read_at: tuple[int, ...] | None = None  # the file's stamp when it was last followed
 
     @classmethod
     def create(
@@ -48,7 +170,7 @@ class Record:
         state: Any,
         custom_objects: CustomObjects | None = None,
     ) -> "Record":
-        """A new record. It appears whole or not at all, and never in place of another file."""
+        """Return a new record. It appears whole or not at all, and never in another's place."""
         if path is None:
             return cls._filled(None, kind, fill, state, custom_objects)
         with _exclusive(Path(path)):
@@ -66,139 +188,180 @@ class Record:
         custom_objects: CustomObjects | None = None,
         patience: float = 60,
     ) -> "Record":
-        """An existing record. A zip becomes one, and stays beside it as `<name>.original`."""
+        """Return an existing record. A zip becomes one, and is kept as `<name>.original`."""
         if read_zip(path, kind) is not None:
-            with _exclusive(path):
-                if not _database.is_record(path):  # else another process was quicker
-                    _archive.load(path, {kind: lambda state: cls._migrate(path, kind, fill, state)})
-        record = cls(Database.open(path, patience=patience), custom_objects)
-        if record.kind != kind:
-            raise ValueError(f"{path} is the record of a {record.kind}; pass that of a {kind}")
+            cls._migrate(path, kind, fill)
+        record = cls(Database.open(path, patience=patience), fill, custom_objects)
+        record._require_kind(kind)
         return record
 
     @classmethod
-    def _migrate(cls, path: Path, kind: str, fill: Fill, state: Any) -> None:
-        kept = path.with_name(f"{path.name}.original")
-        while kept.exists() and kept.read_bytes() != path.read_bytes():
-            kept = kept.with_name(f"{kept.name}.original")
-        with _archive.atomic(kept) as scratch:
-            shutil.copy(path, scratch)
-        cls._install(path, kind, fill, state)
+    def _migrate(cls, path: Path, kind: str, fill: Fill) -> None:
+        def replace_the_zip(state: Any) -> None:
+            kept = path.with_name(f"{path.name}.original")
+            while kept.exists() and kept.read_bytes() != path.read_bytes():
+                kept = kept.with_name(f"{kept.name}.original")
+            with _archive.atomic(kept) as scratch:
+                shutil.copy(path, scratch)
+            cls._install(path, kind, fill, state)
+
+        with _exclusive(path):
+            if not _database.is_record(path):  # else another process was quicker
+                _archive.load(path, {kind: replace_the_zip})
 
     @classmethod
     def _install(cls, path: Path, kind: str, fill: Fill, state: Any) -> "Record":
         with _archive.atomic(path.resolve()) as scratch:
             draft = cls._filled(scratch, kind, fill, state)
-            draft.database.close()
             if path.exists():
                 shutil.copymode(path, scratch)
-        record = cls(Database(path))
-        record._policies = draft._policies
+        record = cls(Database(path), fill)
+        record.shelf = draft.shelf  # with the very policies that were handed in
+        record.shelf.database = record.database
         return record
 
     @classmethod
     def _filled(
         cls, path: Path | None, kind: str, fill: Fill, state: Any, custom_objects: Any = None
     ) -> "Record":
-        record = cls(Database.create(path, kind), custom_objects)
+        record = cls(Database.create(path, kind), fill, custom_objects)
         with record.database.transaction():
             record.database.put("entries", 0)
             fill(record, state)
         return record
 
+    def _require_kind(self, kind: str) -> None:
+        if (found := self.database.get("kind")) != kind:
+            raise ValueError(f"{self.path} is the record of a {found}; pass that of a {kind}")
+
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Catch up with other processes, keep them out of the block, and commit it whole."""
-        with self.database.lock:
-            outermost = not self.database.in_transaction
+        """Catch up with other processes, keep them from writing, and commit the block whole."""
+        if self.database.in_transaction:
             with self.database.transaction():
-                if outermost:
-                    self._follow()
                 yield
-            if outermost:
-                self._follow()
+            return
+        with self._begin(writing=True):
+            self.before_writing()
+            yield
+            self._mark_if_of_format_2()
+            has_appended = self.database.get("entries") != self._thread.committed
+        if has_appended:
+            self._read_at = None
+            self._follow_or_warn()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Catch up with other processes, and see nothing change during the block."""
-        with self.database.transaction(writing=False):
-            self._follow()
+        if self.database.in_transaction:
+            yield
+            return
+        with self._begin(writing=False):
             yield
 
-    def refresh(self) -> None:
-        """Catch up with other processes, unless a transaction here is keeping them out.
-
-        If the file cannot be read, what was last committed stays in force, and so can be served.
-        """
-        if self.path is not None and self.database.lock.acquire(blocking=False):
+    def _begin(self, *, writing: bool) -> AbstractContextManager[Any]:
+        """Return an open transaction, with every view brought up to date."""
+        stamp = None if writing else _stamp(self.path)
+        with ExitStack() as stack:
             try:
-                stamp = _stamp(self.path)
-                if (stamp is None or stamp != self._read_at) and not self.database.in_transaction:
-                    self._follow()
-                    self._read_at = stamp
-            except (OSError, ValueError) as error:
-                warnings.warn(f"going on from the last state read: {error}", stacklevel=2)
-            finally:
-                self.database.lock.release()
+                stack.enter_context(self.database.transaction(writing=writing))
+            except ValueError:
+                if self.path is None or _archive.kind(self.path) != self.kind:
+                    raise
+                self._migrate(self.path, self.kind, self._fill)  # restored from a saved zip
+                stack.enter_context(self.database.transaction(writing=writing))
+            self._thread.committed = self.database.get("entries")
+            self._advance_views(stamp)
+            return stack.pop_all()
+
+    def _advance_views(self, stamp: tuple[int, ...] | None) -> None:
+        with forks.postponed, self._views_lock:
+            is_file = self.path is not None
+            if is_file and not all(view.matches(self.database) for view in self._views):
+                self._require_kind(self.kind)
+                self.database.check()
+                for view in self._views:
+                    view.forget()
+            for view in self._views:
+                view.advance(self.database, self._thread.committed)
+            self._read_at = stamp
+
+    def _mark_if_of_format_2(self) -> None:
+        """End the entries with one that has a nonce, so that a restored file is told cheaply."""
+        count = self._thread.committed
+        if self.path is None or not self.database.has_changes:
+            return
+        if self.database.get("entries") == count and NONCE not in self.entry(count - 1):
+            self.append({"type": "mark"})
+
+    def refresh(self) -> None:
+        """Catch up with whatever has been committed. This waits for no thread that is writing.
+
+        If the file cannot be read, what was last read stays in force, and so can be served.
+        """
+        if self.path is None:
+            return
+        stamp = _stamp(self.path)
+        if stamp is None or stamp != self._read_at:
+            self._follow_or_warn()
+
+    def _follow_or_warn(self) -> None:
+        try:
+            with self.reading():
+                pass
+        except (OSError, ValueError) as error:
+            warnings.warn(f"going on from the last state read: {error}", stacklevel=3)
+
+    def add_view(self, view: View[T]) -> View[T]:
+        """Bring a view up to date and return it. From now on it follows the record."""
+        with self.reading(), forks.postponed, self._views_lock:
+            view.advance(self.database, self._thread.committed)
+            self._views.append(view)
+            self._read_at = None
+        return view
 
     def follow(self, follower: Callable[[Entry], None]) -> None:
-        """Call `follower` once for every committed entry, in order, from the first."""
-        with self.database.lock:
-            self._followers[follower] = 0
-            self._follow()
+        """Call `follower` for every committed entry, in order, from the first.
 
-    def _follow(self) -> None:
-        for index in range(min(self._followers.values(), default=0), self.database.get("entries")):
-            entry = self.database.get(f"entry/{index}") | {"index": index}
-            for follower in [f for f, seen in self._followers.items() if seen == index]:
-                follower(entry)
-                self._followers[follower] = index + 1
+        After the file is restored from a copy, the calls begin again at the first entry.
+        """
+        self.add_view(View(None, lambda _, entry: follower(entry)))
+
+    def entry(self, index: int) -> Entry:
+        """Return an entry, with its index."""
+        return self.database.get(entry_key(index)) | {"index": index}
 
     def append(self, entry: Entry) -> int:
         """Add an entry to the transaction, and return its index. It takes effect at the commit."""
         index = self.database.get("entries")
-        self.database.put(f"entry/{index}", entry)
+        self.database.put(entry_key(index), entry | {NONCE: uuid.uuid4().hex})
         self.database.put("entries", index + 1)
         return index
 
     def keep(self, policy: Policy) -> str:
         """Store a policy, inside a transaction, and return the key for entries to name it by."""
-        known = (key for key, other in self._policies.copy().items() if other is policy)
-        key = next(known, None) or f"policy/{uuid.uuid4().hex}"
-        if self.path is not None and not self.database.has(key):
-            self.database.put(key, policy.to_state())
-        self.database.put(f"fingerprint/{key}", policy.fingerprint)
-        self._policies[key] = policy
-        return key
+        return self.shelf.keep(policy)
+
+    def policy(self, key: str) -> Policy:
+        """Return a stored policy."""
+        return self.shelf.get(key)
 
     def fingerprint(self, key: str) -> str:
-        """A stored policy's, which needs none of the classes that it was built from."""
-        if self.database.has(f"fingerprint/{key}"):
-            return self.database.get(f"fingerprint/{key}")
-        return key if "/" not in key else self.policy(key).fingerprint  # format 1's keys are those
+        """Return a stored policy's fingerprint, which needs none of the user's classes."""
+        return self.shelf.fingerprint(key)
 
-    def write_policy(self, key: str, path: PathLike) -> None:
-        """Write a stored policy to a file of its own."""
-        _archive.save(path, "policy", self.stored(key))
+    @property
+    def running_key(self) -> str:
+        """The key that `mark_running` was last given, in this transaction too."""
+        return self.database.get("running")
 
     def mark_running(self, key: str) -> None:
         """Name the policy that `load_policy` finds in this record."""
         self.database.put("running", key)
 
-    def policy(self, key: str) -> Policy:
-        """A stored policy. It is built once, when it is first asked for."""
-        if key not in self._policies:
-            built = storage.from_state(self.database.get(key), self._custom_objects)
-            self._policies.setdefault(key, built)
-        return self._policies[key]
-
-    def stored(self, key: str) -> dict[str, Any]:
-        """A policy's stored form, for a portable file."""
-        return self.database.get(key) if self.database.has(key) else self._policies[key].to_state()
-
 
 def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
-    """The content of a portable file; None if the file is a record, or has just become one."""
+    """Return a portable file's content, or None if the file is a record or has just become one."""
     try:
         return None if _database.is_record(path) else _archive.load(path, {kind: dict})
     except ValueError:
@@ -207,21 +370,25 @@ def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
         raise
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """What any later write will change, which is far cheaper to ask for than a query is.
+def _stamp(path: Path | None) -> tuple[int, ...] | None:
+    """Return what any later write will change, which is far cheaper to ask for than a query is.
 
-    None if the last write was so recent that the next could fall in the same tick of the clock.
+    It is None if the last change was so recent that the next could fall in the same clock tick.
     """
+    if path is None:
+        return None
     try:
         found = os.stat(path)
     except OSError:
         return None
-    tick = 5 * 10**7 if found.st_mtime_ns % 10**9 else 3 * 10**9  # some disks count in seconds
-    recent = time.time_ns() - found.st_mtime_ns < tick
-    return None if recent else (found.st_mtime_ns, found.st_ctime_ns, found.st_size)
+    changed = max(found.st_mtime_ns, found.st_ctime_ns)  # `cp -p` sets the first one back
+    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
+    if time.time_ns() - changed < tick:
+        return None
+    return (found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size)
 
 
 def _exclusive(path: Path) -> FileLock:
-    """Held while a record is made, when there is no database yet to lock."""
+    """Return the lock that is held while a record is made, when there is no database to lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(f"{path.resolve()}.lock")
