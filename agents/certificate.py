@@ -25,8 +25,9 @@ def certify(
     """
     policy = progress.policy
     spec = progress.spec
-    if progress.test is not None:
-        spec = ranges.widened(spec, ranges.span(progress.test))
+    for waiting in (progress.test, *progress.pending):
+        if waiting is not None:
+            spec = ranges.widened(spec, ranges.span(waiting))
     if spec.automatic and not progress.history:
         pilot = draw(source, policy, _PILOT, _random.derive(seed, "range"), spec, n_jobs)
         spec = ranges.widened(spec, ranges.span(pilot))

@@ -13,38 +13,35 @@ import safe_rl
 from safe_rl import _archive, _checks, _console, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
-from safe_rl.agents import certificate, limits, pacing, summary
+from safe_rl.agents import certificate, holding, normalisation, pacing, summary
+from safe_rl.agents.lineage import Tenure
+from safe_rl.agents.loop import Holdout, Loop
 from safe_rl.agents.monitoring import Monitor
-from safe_rl.agents.progress import Iteration, Progress, Settings
-from safe_rl.agents.start import starting_policy
+from safe_rl.agents.progress import Iteration, Progress
+from safe_rl.agents.settings import MAX_TEST_BYTES, Settings
+from safe_rl.agents.start import check_masks, starting_policy
 from safe_rl.constraints import ConstraintsLike, wanted
-from safe_rl.data.behavior import tag
-from safe_rl.data.episodes import Episodes
+from safe_rl.data.episodes import concatenate
 from safe_rl.data.rollout import draw
 from safe_rl.data.source import Source
-from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.estimators.trace import trace
-from safe_rl.gate import Decision, SafetyGate
+from safe_rl.gate import SafetyGate
 from safe_rl.gate.floors import MovingGate
-from safe_rl.outcomes import Return
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.view import View
 from safe_rl.results import Bound
 from safe_rl.returns import AUTO, ReturnSpec, SpecLike
-from safe_rl.search.goal import Goal
 from safe_rl.search.ppo.settings import OPTIMISER
-from safe_rl.search.standing import standings
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
     from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.type_aliases import MaybeCallback
+    from stable_baselines3.common.vec_env import VecNormalize
 
 _FIRST_SIZE = 100
 _COPIES = 32  # of the env: a network acts on these about as fast as on one
-_KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
 
 
 class Daedalus:
@@ -52,7 +49,8 @@ class Daedalus:
 
     Test episodes pile up until the training episodes predict a pass. They are then tested once and
     become training episodes, so each iteration deploys a policy below `rho_minus` with probability
-    at most δ.
+    at most δ. If the running policy's own episodes show it below the floor, the agent goes back to
+    an earlier one. It keeps to the env's `action_masks()`.
 
     Args:
         policy: Where to start: a policy, an SB3 model, "baseline", "TabularPolicy", "LinearPolicy"
@@ -83,8 +81,11 @@ class Daedalus:
         keep_test_set: The thesis's rule: test at every iteration, and keep the test set after a
             failure. Decisions are then labelled approximate.
         max_train_steps: The most steps that a search is given. Within that, it gets the latest 10
-            iterations' worth of episodes, or 500, or more after a long wait for a test.
+            iterations' worth of episodes, or 500, or more after a long wait for a test or where
+            rewards are rare. It never gets more than 256 MB of observations.
         max_test_episodes: The most that wait for a test; 100 iterations' worth by default.
+        max_test_bytes: The most bytes of observations that wait for a test, or that "auto" plans
+            for an iteration, going by the length of earlier episodes.
         policy_kwargs: For a policy given by name.
         learner_kwargs: For `search="sb3"`, arguments of PPO such as `learning_rate`.
         device: Where that learner trains. Policies act on the CPU.
@@ -124,6 +125,7 @@ class Daedalus:
         keep_test_set: bool = False,
         max_train_steps: int = 300_000,
         max_test_episodes: int | None = None,
+        max_test_bytes: int = MAX_TEST_BYTES,
         policy_kwargs: dict[str, object] | None = None,
         learner_kwargs: dict[str, object] | None = None,
         device: str = "auto",
@@ -149,16 +151,17 @@ class Daedalus:
         if n_envs is None and found.learns_after_testing:
             n_envs = _COPIES
         self.settings = Settings(
-            _random.resolve(seed),
-            AUTO if episodes_per_iteration == AUTO else size,
-            search,
-            train_fraction or usual,
-            _checks.flag("keep_test_set", keep_test_set),
-            _checks.count("max_train_steps", max_train_steps),
-            n_envs,
-            max_test_episodes,
-            found.options,
+            seed=_random.resolve(seed),
+            episodes_per_iteration=AUTO if episodes_per_iteration == AUTO else size,
+            search=search,
+            train_fraction=train_fraction or usual,
+            keep_test_set=_checks.flag("keep_test_set", keep_test_set),
+            max_train_steps=_checks.count("max_train_steps", max_train_steps),
+            n_envs=n_envs,
+            max_test_episodes=max_test_episodes,
+            learner_kwargs=found.options,
             probe=_checks.flag("probe", probe),
+            max_test_bytes=_checks.count("max_test_bytes", max_test_bytes),
         )
         options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
         options["constraints"] = constraints
@@ -168,7 +171,12 @@ class Daedalus:
         seed = _random.derive(self.settings.seed, "weights")
         start, source = starting_policy(policy, env, policy_kwargs, n_envs, found, seed)
         found.check(start)
-        self._progress = Progress(start, start, source.spec(spec, worst_return), size)
+        spec = source.spec(spec, worst_return)
+        if episodes_per_iteration == AUTO:
+            most_steps = holding.max_test_steps(self.settings, source.observation_space)
+            size = pacing.affordable(size, length=spec.horizon, most_steps=most_steps)
+        self._progress = Progress(lineage=(Tenure(start),), spec=spec, size=size)
+        self._normalisation = normalisation.Normalisation.of(env, start)
         self._gate.normalised_threshold(self.spec)
         self._gate.method.estimator.check_applies(self.spec)
         self._attach(source, n_jobs, verbose, tensorboard_log)
@@ -177,6 +185,7 @@ class Daedalus:
         self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
     ) -> None:
         self._source, self._stalled = source, False
+        self._loop = Loop(self.settings, self._gate, self._search, self._holdout())
         self._gate.aim(self._progress.floor, self.spec)
         self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
@@ -187,6 +196,9 @@ class Daedalus:
             source.probe = self.settings.probe
             self.policy.check_spaces(source.observation_space, source.action_space)
             source.wanted = wanted(self._gate.constraints, source.observation_space)
+
+    def _holdout(self) -> Holdout:
+        return Holdout(kept_after_failure=self.settings.keep_test_set)
 
     @property
     def policy(self) -> Policy:
@@ -211,18 +223,17 @@ class Daedalus:
     @property
     def within_limits(self) -> bool:
         """Whether the running policy has passed a test of every constraint, if there are any."""
-        return len(self._gate.constraints) == 1 or limits.met(self._progress.history)
+        return len(self._gate.constraints) == 1 or self._progress.running.within_limits
 
     @property
     def num_episodes(self) -> int:
         """Episodes collected so far."""
-        return sum(record.episodes for record in self._progress.history[-1:])
+        return self._progress.episodes
 
     @property
     def num_timesteps(self) -> int:
         """Steps collected so far, or as far as SB3's callbacks have been told of them."""
-        total = sum(record.timesteps for record in self._progress.history[-1:])
-        return total - self.monitor.untold
+        return self._progress.timesteps - self.monitor.untold
 
     def learn(
         self,
@@ -237,9 +248,10 @@ class Daedalus:
     ) -> Self:
         """Collect that many more steps or episodes, whichever comes first.
 
-        `total_timesteps` and callbacks stop it between iterations: a test's size is fixed
-        beforehand. The counts always go on, because the δ spent does; `reset_num_timesteps` only
-        starts a new TensorBoard run.
+        A test's size is fixed beforehand. So `total_timesteps` and callbacks stop it only between
+        iterations, and episodes that do not fill an iteration wait for the next call. The counts
+        always go on, because the δ spent does; `reset_num_timesteps` only starts a new TensorBoard
+        run.
 
         Args:
             total_timesteps: How many more steps to collect.
@@ -254,6 +266,8 @@ class Daedalus:
             raise ValueError("pass total_episodes or total_timesteps")
         if self._source is None:
             raise ValueError("this agent has no env; load it with env=")
+        check_masks(self.policy, self._source)
+        self._normalisation.prepare(callback)
         steps, episodes = (
             np.inf if more is None else _checks.count(name, more, least=0) + done
             for name, more, done in (
@@ -265,14 +279,9 @@ class Daedalus:
         name = tb_log_name or type(self).__name__
         with self.monitor.watch(callback, totals, name, reset_num_timesteps, progress_bar):
             while self.num_timesteps < steps and self.num_episodes < episodes:
-                size = min(self._progress.size, episodes - self.num_episodes)
                 done = max(self.num_timesteps / steps, self.num_episodes / episodes)
-                fresh = self._iterate(self._source, int(size), 1 - done)
-                cause = summary.stall(self.history, self._gate, self.spec)
-                if cause and not self._stalled:
-                    warnings.warn(cause, stacklevel=2)
-                self._stalled = bool(cause)
-                if not self.monitor.report(fresh, log_interval):
+                self._collect(self._source, most=episodes - self.num_episodes)
+                if self._progress.missing == 0 and not self._iterate(1 - done, log_interval):
                     break
         if self.verbose:
             _console.show(self.summary())
@@ -307,140 +316,37 @@ class Daedalus:
 
     def summary(self) -> str:
         """The run so far in words: its tests, what they certified, and the cause of any stall."""
-        return summary.of_run(self.history, self._gate, self.spec)
+        return summary.of_run(self._progress, self._gate, self.settings)
 
-    def _iterate(self, source: Source, size: int, remaining: float) -> Episodes:
-        """Lines 5 to 12 of Algorithm 5.7."""
-        settings, now = self.settings, self._progress
-        seed = _random.derive(settings.seed, "iteration", len(now.history))
-        fresh = draw(source, now.policy, size, seed, self.spec, self.n_jobs)
-        cut = max(min(int(np.ceil(settings.train_fraction * size)), size - 2), min(size, 2))
-        if not settings.train_fraction:
-            cut = size if now.train is None or len(now.train) < 2 else 0
-        now = self._learning_from(fresh[:cut], now) if cut else now
-        now = now.with_waiting(fresh[cut:], settings) if cut < size else now
+    def _collect(self, source: Source, most: float) -> None:
+        """Run the episodes that the iteration still needs, or as many of them as are allowed."""
+        progress = self._progress
+        size = int(min(progress.missing, most))
+        if size == 0:
+            return
+        seed = self._loop.seed(progress)
+        before = progress.history[-1].episodes if progress.history else 0
+        if progress.episodes > before:
+            seed = _random.derive(seed, "rest", progress.episodes - before)
+        fresh = draw(source, self.policy, size, seed, self.spec, self.n_jobs)
+        self._progress = progress.with_pending(fresh)
+
+    def _iterate(self, remaining: float, log_interval: int) -> bool:
+        """Decide on a full iteration's episodes, and return False if a callback wants to stop."""
+        fresh = concatenate(self._progress.pending)
+        self._progress = dataclasses.replace(self._progress, pending=(fresh,))
         try:
-            with self._gate._budget.transaction():  # an interruption undoes the whole iteration
-                self._gate.aim(now.floor, now.spec)
-                decision, now = self._decide(now, _random.derive(seed, "search"), remaining)
-                record = Iteration(
-                    self.num_episodes + size,
-                    self.num_timesteps + len(fresh.rewards),
-                    float(fresh.returns.mean()),
-                    now.policy,
-                    decision,
-                )
-                now = dataclasses.replace(now, history=(*now.history, record))
-                self._progress = self._paced(now.lighter(), float(fresh.lengths.mean()))
+            with self._gate.transaction():  # an interruption leaves the episodes pending
+                result = self._loop.step(self._progress, fresh, remaining, self.n_jobs)
+                self._progress = result.progress
         finally:
             self._gate.aim(self._progress.floor, self.spec)
-        return fresh
-
-    def _learning_from(self, episodes: Episodes, now: Progress) -> Progress:
-        now = now.measuring(episodes, self._gate, self.within_limits)
-        return now.with_training(episodes, self.settings, self._search)
-
-    def _paced(self, now: Progress, length: float) -> Progress:
-        if self.settings.episodes_per_iteration != AUTO or now.train is None:
-            return now
-        gate, needed = self._gate, None
-        gate.aim(now.floor, now.spec)
-        if self._search.learns_after_testing and not gate.relative:
-            needed = pacing.needed(now.floor.latest, gate.threshold, now.spec, gate.next_delta)
-            found = standings(gate, now.policy, dataclasses.replace(now.train, spec=now.spec))
-            how = (gate.next_delta, now.size, now.history[-1].episodes)
-            needed = max([needed, *(pacing.for_limit(each, *how) for each in found[1:])])
-        last, least = now.history[-1].decision, self._search.least_steps(now.train)
-        return dataclasses.replace(
-            now, size=pacing.next_size(now.size, last, needed, length, least)
-        )
-
-    def _decide(self, now: Progress, seed: int, remaining: float) -> tuple[Decision, Progress]:
-        gate, train, test, spec = self._gate, now.train, now.test, now.spec
-        if train is not None and test is None and not self.settings.train_fraction:
-            return gate.decline(spec, "the first episodes go to the learner"), now
-        if train is None or test is None or min(len(train), len(test)) < 2:
-            return gate.decline(spec, "there are too few episodes"), now
-        if spec.automatic:
-            train, test = (dataclasses.replace(part, spec=spec) for part in (train, test))
-        waiting = (
-            f"no candidate is predicted to pass on {len(test):,} test episodes; collecting more"
-        )
-        if not (self._keeps_tests or now.search_is_due):
-            return gate.decline(spec, waiting), now
-        found = standings(gate, now.policy, train)
-        with gate.easing(limits.outside(found, now.history)):
-            if gate._compares and self._keeps_tests:  # such a set holds earlier policies' episodes
-                test = test[test.behaviors == tag(now.policy)]
-            if why := limits.lacking(gate, test):
-                return gate.decline(spec, why), now
-            goal = Goal.of(gate, spec, test.behaviors, found)
-            goal = dataclasses.replace(goal, on_its_way=limits.on_its_way(now.history))
-            if not self._keeps_tests and limits.waits_for_room(goal, now, self.settings):
-                return gate.decline(spec, waiting), now
-            return self._try(now, train, test, goal, (seed, remaining), waiting)
-
-    def _try(
-        self,
-        now: Progress,
-        train: Episodes,
-        test: Episodes,
-        goal: Goal,
-        call: tuple[int, float],
-        waiting: str,
-    ) -> tuple[Decision, Progress]:
-        """Search, and test what is found if that is likely to pass."""
-        gate, spec, (seed, remaining) = self._gate, now.spec, call
-        changed = any(record.decision.deployed for record in now.history)
-        train, test = (gate._with_logger(part, now.policy) for part in (train, test))
-        search = ((changed and self._search.after_a_pass) or self._search).resumed(
-            now.memory, remaining
-        )
-        proposal = search.propose(now.policy, train, goal, seed, self.n_jobs)
-        now, self.monitor.learner = (
-            dataclasses.replace(now, memory=proposal.memory),
-            proposal.figures,
-        )
-        if not proposal.rungs:
-            now = dataclasses.replace(self._learning_from(test, now), test=None, waited=0)
-            return gate.decline(spec, proposal.obstacle), now
-        rungs = [dataclasses.replace(r, policy=now.marked(r.policy)) for r in proposal.rungs]
-        # Line 10, asked before the test so that whatever passes is deployed.
-        if not (search.climbs or goal.recovering):
-            judges = train + test if self._judges_on_tests else train
-            new, old = (
-                steadiest(spec).samples(trace(policy, judges), Return(spec)).estimate
-                for policy in (rungs[0].policy, now.policy)
-            )
-            if not new > old:
-                why = "no candidate is estimated to beat the running policy"
-                return gate.decline(spec, why, looked=self._judges_on_tests), now
-        if not (self._keeps_tests or proposal.promising):
-            return gate.decline(spec, waiting), now
-        if self._keeps_tests:
-            gate._budget.forget_episodes()
-        decision = gate.examine(rungs, test, caveats=self._caveats(changed))[0]
-        now = dataclasses.replace(now, waited=0)
-        if self._clears_tests(decision):
-            now = dataclasses.replace(self._learning_from(test, now), test=None)
-        if isinstance(decision.policy, Policy):
-            now = dataclasses.replace(now, policy=now.marked(decision.policy))
-            if now.test is not None:  # these episodes picked it, though no search has seen them
-                now = dataclasses.replace(now, policy=now.policy.fitted((test.identities,)))
-            decision = dataclasses.replace(decision, policy=now.policy)
-        return decision, now
-
-    _judges_on_tests = False
-
-    @property
-    def _keeps_tests(self) -> bool:
-        return self.settings.keep_test_set
-
-    def _caveats(self, changed: bool) -> tuple[str, ...]:
-        return (_KEPT,) if self._keeps_tests else ()
-
-    def _clears_tests(self, decision: Decision) -> bool:
-        return decision.deployed or not self._keeps_tests
+        self.monitor.learner = result.figures or self.monitor.learner
+        cause = summary.stall(self._progress, self._gate, self.settings)
+        if cause and not self._stalled:
+            warnings.warn(cause, stacklevel=3)
+        self._stalled = bool(cause)
+        return self.monitor.report(fresh, log_interval)
 
     def predict(
         self,
@@ -455,13 +361,15 @@ class Daedalus:
         """The running policy's `predict`.
 
         Args:
-            observation: One, or a batch.
+            observation: One, or a batch, as the agent's env gives it, under any VecNormalize.
+                `agent.policy` always takes raw ones.
             state: For a policy with memory, what the last call returned.
             episode_start: Which rows begin an episode.
             deterministic: Ignored with a warning.
             action_masks: Which actions are allowed.
             rng: A seed or a generator.
         """
+        observation = self._normalisation.raw(observation)
         more = (episode_start, deterministic, action_masks)
         return self.policy.predict(observation, state, *more, rng=rng)
 
@@ -484,6 +392,8 @@ class Daedalus:
 
     def get_env(self) -> VecEnv | None:
         """The env as an SB3 VecEnv, for callbacks."""
+        if self._normalisation.env is not None:
+            return self._normalisation.env
         if self._vec_env is None and self._source is not None:
             from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -499,20 +409,23 @@ class Daedalus:
         Args:
             env: Anything that `collect` takes.
         """
+        env = normalisation.adapted(env, self._progress.start)
         source = Source(env, self.policy, self.settings.n_envs, probe=self.settings.probe)
         self.policy.check_spaces(source.observation_space, source.action_space)
         self._search.check(self.policy)
         if self._source is not None:  # episodes of the old env cannot test a policy for this one
-            self._progress = dataclasses.replace(self._progress, test=None, waited=0)
+            self._progress = self._progress.in_another_env()
         source.wanted = wanted(self._gate.constraints, source.observation_space)
         self._source, self._vec_env = source, None
+        self._normalisation = normalisation.Normalisation.of(env, self._progress.start)
 
     def to_sb3(self) -> "BaseAlgorithm":
         """The running policy as a plain SB3 model; see `Policy.to_sb3`."""
         return self.policy.to_sb3()
 
-    def get_vec_normalize_env(self) -> None:
-        """None: any statistics are frozen inside the policy."""
+    def get_vec_normalize_env(self) -> "VecNormalize | None":
+        """The env's VecNormalize, which gives the observations that `predict` takes; or None."""
+        return self._normalisation.wrapper
 
     def save(self, path: PathLike) -> None:
         """Write all that `load` needs to go on exactly.
@@ -523,6 +436,7 @@ class Daedalus:
         state = self._progress.to_state() | {
             "class": type(self).__name__,
             "gate": self._gate.to_state(),
+            "takes_normalised": self._normalisation.takes_normalised,
             "settings": dataclasses.asdict(self.settings),
         }
         _archive.save(path if Path(path).suffix else f"{path}.zip", "agent", state)
@@ -558,11 +472,17 @@ class Daedalus:
             agent._search = search.configured(settings.learner_kwargs or {}, device)
             agent._progress = Progress.from_state(state, custom_objects)
             agent._gate = MovingGate.from_state(state["gate"])
+            agent._normalisation = normalisation.Normalisation.stored(
+                agent._progress.start, state.get("takes_normalised", False)
+            )
             return agent
 
         agent = _archive.load(path, {"agent": read})
-        source = None if env is None else Source(env, agent.policy, agent.settings.n_envs)
-        if source is not None:
+        source = None
+        if env is not None:
+            env = normalisation.adapted(env, agent._progress.start)
+            agent._normalisation = normalisation.Normalisation.of(env, agent._progress.start)
+            source = Source(env, agent.policy, agent.settings.n_envs)
             agent._search.check(agent.policy)
         agent._attach(source, n_jobs, verbose, tensorboard_log)
         return agent
@@ -588,14 +508,5 @@ class Daedalus2(Daedalus):
         (True, False)
     """
 
-    _judges_on_tests = True
-
-    @property
-    def _keeps_tests(self) -> bool:
-        return True
-
-    def _caveats(self, changed: bool) -> tuple[str, ...]:
-        return (_KEPT,) if changed else ()
-
-    def _clears_tests(self, decision: Decision) -> bool:
-        return decision.deployed and self._gate._compares
+    def _holdout(self) -> Holdout:
+        return Holdout(kept_after_failure=True, kept_after_pass=True)

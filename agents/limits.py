@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
-from safe_rl.agents.progress import Iteration, Progress, Settings
+from safe_rl.agents import holding
+from safe_rl.agents.lineage import Tenure
+from safe_rl.agents.progress import Progress
+from safe_rl.agents.settings import Settings
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate import SafetyGate
 from safe_rl.search.goal import Goal
@@ -12,23 +15,18 @@ _SURE = 2.5  # standard errors
 _SHARE, _MOST_WAITING = 0.08, 50  # near a limit, a test's share of the run; in iterations at most
 
 
-def met(history: Sequence[Iteration]) -> bool:
-    """Whether the running policy passed every check."""
-    return next((r.decision.passed for r in reversed(history) if r.decision.deployed), False)
+def on_its_way(running: Tenure) -> bool:
+    """Whether the running policy was deployed, but is not known to meet every limit."""
+    return running.depth > 0 and not running.within_limits
 
 
-def on_its_way(history: Sequence[Iteration]) -> bool:
-    """Whether it was deployed as a step towards a limit."""
-    return any(record.decision.deployed for record in history) and not met(history)
-
-
-def outside(standings: Sequence[Standing], history: Sequence[Iteration]) -> list[int]:
+def outside(standings: Sequence[Standing], running: Tenure) -> list[int]:
     """The places of the limits that the running policy is taken to break.
 
     One that was certified must be plainly outside. Any other must be inside by more than the
     estimate's error, or else no small step could pass.
     """
-    errors = -_SURE if met(history) else 1.0
+    errors = -_SURE if running.within_limits else 1.0
     return [
         at
         for at, standing in enumerate(standings)
@@ -42,7 +40,7 @@ def waits_for_room(goal: Goal, now: Progress, settings: Settings) -> bool:
     held_back = any(limit.need > -limit.room for limit in goal.limits) and not goal.recovering
     most = min(
         _MOST_WAITING * now.size * (1 - settings.train_fraction),
-        0.9 * (settings.max_test_episodes or 1e18),
+        0.9 * holding.max_waiting(settings, now.size, now.train),  # what stays when the cap is hit
     )
     due = min(_SHARE * sum(record.episodes for record in now.history[-1:]), most)
     return bool(held_back and settings.train_fraction and goal.size < due)
@@ -53,4 +51,8 @@ def lacking(gate: SafetyGate, test: Episodes) -> str:
     for group in filter(None, (demand.quantity(test.spec).group for demand in gate._demands)):
         if group.members(test).sum() < max(2, gate.method.bound.least_samples):
             return f"the subgroup where {group} has too few of {len(test):,} test episodes"
+        seen = group.values_seen(test)
+        for name, values in group.terms:
+            if unseen := [value for value in values if (name, value) not in seen]:
+                return f"none of {len(test):,} test episodes has {unseen[0]!r} as its {name}"
     return ""

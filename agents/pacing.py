@@ -69,3 +69,8 @@ def next_size(
         wanted = min(max(size * (1 + shortness), _EASE * wanted), wanted)
     wanted = min(max(wanted, size / _GROWTH**2), size * _GROWTH, _MOST_STEPS * more / length)
     return math.ceil(max(wanted, FEWEST, least_steps / length))
+
+
+def affordable(size: int, length: float, most_steps: int) -> int:
+    """Return the size, lowered so that episodes of that length fit into that many steps."""
+    return min(size, max(int(most_steps / length), FEWEST))

@@ -22,6 +22,7 @@ class Options(TypedDict, total=False):
     keep_test_set: bool
     max_train_steps: int
     max_test_episodes: int | None
+    max_test_bytes: int
     n_envs: int | None
     n_jobs: int | None
     probe: bool
@@ -53,7 +54,7 @@ class SafePPO(Daedalus):
 
     Args:
         policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy" or such a class, to start from scratch;
-            or a trained PPO, A2C or TRPO model, its zip or its rl-zoo run.
+            or a trained PPO, MaskablePPO, A2C or TRPO model, its zip or its rl-zoo run.
         env: Anything that `collect` takes. It needs a time limit.
         rho_minus: As in `Daedalus`.
         delta: The chance that a test passes a policy that falls short.

@@ -14,7 +14,8 @@ def story(agent):
 
 def test_it_solves_the_simple_gridworld_through_passes_alone():
     agent = srl.Daedalus("TabularPolicy", SIMPLE, rho_minus=-9.12, seed=0).learn(total_episodes=650)
-    assert [r.episodes for r in agent.history] == [100, 200, 300, 400, 500, 600, 650]
+    assert [r.episodes for r in agent.history] == [100, 200, 300, 400, 500, 600]
+    assert agent.num_episodes == 650
     assert exact_value(SIMPLE, agent.policy) > -6.2
     before = srl.baseline_policy(SIMPLE)
     for record in agent.history:
@@ -76,13 +77,6 @@ def test_the_thesis_configurations_learn(estimator, bound, search, size):
     options = {"search": search, "estimator": estimator, "bound": bound}
     agent = srl.Daedalus2("baseline", SIMPLE, -9.12, seed=0, episodes_per_iteration=size, **options)
     assert exact_value(SIMPLE, agent.learn(total_episodes=3 * size).policy) > -8.5
-
-
-def test_an_iteration_of_one_episode_can_be_saved_and_continued(tmp_path):
-    srl.Daedalus("baseline", SIMPLE, -9.12, seed=0).learn(total_episodes=1).save(tmp_path / "a")
-    agent = srl.Daedalus.load(tmp_path / "a", SIMPLE).learn(total_episodes=200)
-    assert [record.episodes for record in agent.history] == [1, 101, 201]
-    assert not agent.history[0].decision.tested
 
 
 def test_daedalus2_pays_for_every_look_at_its_test_set():

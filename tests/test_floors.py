@@ -110,7 +110,8 @@ def test_a_floor_below_every_return_is_said_to_certify_nothing():
     agent = srl.Daedalus("baseline", SIMPLE, "initial", margin="50%", seed=0)
     decision = agent.learn(total_episodes=100).history[0].decision
     assert (decision.passed, decision.certifies_nothing) == (True, True)
-    assert "1 of the passes certified nothing" in agent.summary()
+    assert agent.summary().startswith("0 of 1 tests passed")
+    assert "1 more deployed a policy but certified nothing" in agent.summary()
 
 
 def test_there_is_no_floor_until_a_reward_is_seen():

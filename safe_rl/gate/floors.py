@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from safe_rl.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate.gate import SafetyGate
+from safe_rl.policies import Policy
 from safe_rl.returns import ReturnSpec, Span
 
 _PER_CENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
@@ -28,6 +29,14 @@ def share_of(margin: float | str) -> float | None:
     return float(match[1]) / 100
 
 
+def counted_returns(episodes: Episodes) -> np.ndarray:
+    """Return what a floor concerns: the returns in full, unless the user chose to clip them."""
+    spec = episodes.spec
+    if spec.clip and not spec.automatic:
+        return episodes.returns.clip(spec.low, spec.high)
+    return episodes.returns
+
+
 @dataclass(frozen=True)
 class Tally:
     """The returns of one policy: their number, their mean and their summed squared deviations."""
@@ -38,11 +47,18 @@ class Tally:
     squares: float = 0.0
 
     def after(self, policy: int, returns: np.ndarray) -> "Tally":
-        """With more returns, by Chan's update. Another policy's start a new tally."""
+        """Return the tally with more returns. Those of another policy start a new one."""
         old = self if policy == self.policy else Tally(policy)
-        count, gap = old.count + len(returns), float(returns.mean()) - old.mean
-        squares = old.squares + len(returns) * (float(returns.var()) + gap**2 * old.count / count)
-        return Tally(policy, count, old.mean + gap * len(returns) / count, squares)
+        squares = len(returns) * float(returns.var())
+        return old.pooled(Tally(policy, len(returns), float(returns.mean()), squares))
+
+    def pooled(self, other: "Tally") -> "Tally":
+        """Return the tally of both sets of returns, by Chan's update."""
+        count = self.count + other.count
+        gap = other.mean - self.mean
+        mean = self.mean + gap * other.count / count
+        squares = self.squares + other.squares + gap**2 * self.count * other.count / count
+        return Tally(self.policy, count, mean, squares)
 
     @property
     def deviation(self) -> float:
@@ -64,12 +80,15 @@ class Floor:
         latest: The returns of the policy that was measured last.
         first_level: The starting policy's, at its first measurement.
         value: For "initial" and "best", the number in force, once there is one.
+        stale: Whether that rests on a range or an env that no longer holds. It stays in force
+            until the next episodes have measured it again.
     """
 
     seen: Span = (0.0, 0.0)
     latest: Tally = Tally()
     first_level: float | None = None
     value: float | None = None
+    stale: bool = False
 
     def after(self, episodes: Episodes, gate: SafetyGate, *, allowed: bool = True) -> "Floor":
         """Once these episodes, which will never be tested again, are known.
@@ -77,21 +96,28 @@ class Floor:
         Args:
             allowed: Whether their policy is known to meet the constraints. No other lifts "best".
         """
-        spec, policy = episodes.spec, episodes.behaviors[-1]
-        returns = episodes.returns[episodes.behaviors == policy]
-        if spec.clip and not spec.automatic:
-            returns = returns.clip(spec.low, spec.high)
-        latest, first = self.latest.after(int(policy), returns), self.first_level
-        now = Floor(ranges.hull(self.seen, ranges.span(episodes)), latest, first, self.value)
+        policy = episodes.behaviors[-1]
+        returns = counted_returns(episodes)[episodes.behaviors == policy]
+        earlier = Tally() if self.stale else self.latest
+        latest = earlier.after(int(policy), returns)
+        seen = ranges.hull(self.seen, ranges.span(episodes))
+        now = dataclasses.replace(self, seen=seen, latest=latest)
         if latest.count < 2:
             return now
-        first, margin, value = latest.level if first is None else first, now.margin(gate), now.value
-        if margin is not None and gate.rho_minus == INITIAL and value is None:
-            value = first - margin
-        elif margin is not None and gate.rho_minus == BEST:
-            value = first - margin if value is None else value
-            value = max(latest.level - margin, value) if allowed else value
-        return dataclasses.replace(now, first_level=first, value=value)
+        first_level = latest.level if self.first_level is None else self.first_level
+        margin = now.margin(gate)
+        if margin is None or gate.rho_minus not in (INITIAL, BEST):
+            return dataclasses.replace(now, first_level=first_level)
+        value = first_level - margin if self.value is None else self.value
+        if self.stale:
+            value = min(latest.level - margin, value)
+        if gate.rho_minus == BEST and allowed:
+            value = max(latest.level - margin, value)
+        return dataclasses.replace(now, first_level=first_level, value=value, stale=False)
+
+    def outdated(self) -> "Floor":
+        """Return the floor, marked to be measured again if it has been measured at all."""
+        return dataclasses.replace(self, stale=self.value is not None)
 
     def margin(self, gate: SafetyGate) -> float | None:
         """In return units; None for a share of a span that is still empty."""
@@ -143,6 +169,23 @@ class MovingGate(SafetyGate):
             yield
         finally:
             self._eased = ()
+
+    @property
+    def compares(self) -> bool:
+        """Whether any check of the next test is against the policy that ran the episodes."""
+        return self._compares
+
+    def with_behavior_policy(self, episodes: Episodes, policy: Policy) -> Episodes:
+        """Return the episodes with the policy that ran them attached, where a limit can use it."""
+        return self._with_logger(episodes, policy)
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Return a block whose tests are all undone if it fails."""
+        return self._budget.transaction()
+
+    def forget_episodes(self) -> None:
+        """Allow tested episodes to be tested again, as the thesis does. The δ spent stays."""
+        self._budget.forget_episodes()
 
     @property
     def _demands(self) -> list[Demand]:
