@@ -1,5 +1,6 @@
 """Rows of a table as people hand them over, and their cells as numbers or as text."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,10 @@ from safe_rl import _trees
 Cell: TypeAlias = str | int | float | bool
 Table: TypeAlias = dict[str, np.ndarray]
 GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-", "\\n")  # among numbers
+# NumPy pads every text in an array to the longest, at four bytes a character. Up to this length,
+# which holds a date-time with its zone, that costs about as much as a Python string does.
+_WIDEST_PADDED = 32
+LONGEST_CATEGORY = 64  # characters, past which a category is known by its start and a hash
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -112,16 +117,43 @@ def places(labels: Sequence[Cell], among: Sequence[Cell]) -> list[int]:
 
 def distinct(cells: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct cells of a column, and each cell's place among them."""
-    if cells.dtype.hasobject:
-        return cells.tolist(), np.arange(len(cells))
-    seen, codes = np.unique(cells, return_inverse=True)
-    return seen.tolist(), codes
+    if not cells.dtype.hasobject:
+        seen, codes = np.unique(cells, return_inverse=True)
+        return seen.tolist(), codes
+    listed = cells.tolist()
+    if not all(isinstance(cell, str) for cell in listed):
+        return listed, np.arange(len(cells))
+    place_of = {cell: place for place, cell in enumerate(sorted(set(listed)))}
+    return list(place_of), np.array([place_of[cell] for cell in listed], dtype=np.intp)
+
+
+def is_text(cells: np.ndarray) -> bool:
+    """Whether a log's column is text, in either of the forms that `text_array` gives."""
+    return cells.dtype.kind in "UO"
+
+
+def text_array(cells: Iterable[object]) -> np.ndarray:
+    """Cells as text, in memory that follows their total length and not their longest one.
+
+    Short texts make a NumPy string array. If any is long, the array holds Python strings.
+    """
+    written = list(map(str, cells))
+    is_short = max(map(len, written), default=0) <= _WIDEST_PADDED
+    return np.array(written, dtype=str if is_short else object)
+
+
+def shortened(category: str) -> str:
+    """A category under a name of bounded length, which no other category has."""
+    if len(category) <= LONGEST_CATEGORY:
+        return category
+    digest = hashlib.sha256(category.encode(errors="surrogatepass")).hexdigest()[:16]
+    return category[: LONGEST_CATEGORY - len(digest)] + digest
 
 
 def texts(cells: np.ndarray) -> np.ndarray:
-    """A column as categories."""
+    """A column as categories, with the long ones shortened."""
     seen, codes = distinct(cells)
-    return np.array(list(map(text, seen)), dtype=str)[codes]
+    return np.array([shortened(text(cell)) for cell in seen], dtype=str)[codes]
 
 
 def numbers(name: str, cells: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
 from safe_rl.environment.recipes import make_env
 from safe_rl.policies.rows.policy import RowPolicy
-from safe_rl.returns import AUTO, of_env
+from safe_rl.returns import AUTO, SpecLike, of_env
 
 _STREAM_FROM = 5_000_000  # rows
 
@@ -28,8 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="ROLE:NAME",
-        help="such as reward:click obs:age,visits time:seq; time: alone says that there is none",
+        help="such as reward:click obs:age,visits unit:user_id weight:sample_weight count:n; "
+        "a role with no name, such as unit:, says that the log has no such column",
     )
+    add("--max-weight", type=float, help="with a weight column, the largest weight possible")
     add("--features", nargs="+", default=(), metavar="NAME", help="the columns that a policy reads")
     add("--propensities", choices=["estimate"], help="for a log that lacks them; approximate")
     add("--signals", nargs="+", default=(), metavar="NAME", help="columns for constraints")
@@ -59,14 +61,21 @@ def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool)
 
     Without `--features`, it has those that the policies read.
     """
-    spec, path = arguments.spec_from(args), _archive.existing(args.log)
+    spec, horizon = _spec_and_horizon(args)
+    path = _archive.existing(args.log)
+    worst_return = args.worst_return
     here = Path.cwd()
     arguments.import_packages(args.gym_packages)
     if spec in (None, AUTO) and args.env and not _archive.kind(path):
-        own = of_env(make_env(args.env, **args.env_kwargs or {}), spec)
-        spec = spec if own.automatic else own
+        own = of_env(make_env(args.env, **args.env_kwargs or {}), spec, worst_return)
+        if own.automatic:
+            horizon = horizon or own.horizon
+        elif horizon in (None, own.horizon):
+            spec = own
+            worst_return = None  # the env's spec now allows for it
     path = path if Path.cwd() == here else here / path  # an env may change the current folder
     given = {name: getattr(args, name) for name in ReadOptions.__annotations__}
+    given |= {"horizon": horizon, "worst_return": worst_return}
     known = [name for p in policies if isinstance(p, RowPolicy) for name in p.features]
     known = [] if _archive.kind(path) else known
     given["features"] = tuple(name for item in args.features for name in item.split(",")) or tuple(
@@ -78,6 +87,15 @@ def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool)
         if args.n_jobs or args.scheduler or rows > min(_STREAM_FROM, args.max_rows):
             return Shards(path, spec=spec, **options)
     return read_episodes(path, spec=spec, **options)
+
+
+def _spec_and_horizon(args: argparse.Namespace) -> tuple[SpecLike | None, int | None]:
+    """The spec that the flags declare, and the horizon that may stand beside an automatic one."""
+    declares_a_range = args.reward_range or args.return_range or args.clip
+    is_measured = args.spec == AUTO or args.worst_return is not None
+    if is_measured and not declares_a_range and args.gamma is None:
+        return AUTO, args.horizon
+    return arguments.spec_from(args), None
 
 
 def _role(item: str) -> tuple[str, str | list[str]]:

@@ -62,7 +62,7 @@ def readable(policy: Policy, data: Data) -> Data:
         observations = np.column_stack(list(labelled.rows_of(data).values()))
         data = dataclasses.replace(data, observations=observations)
     if isinstance(observations, np.ndarray) and shape is not None:
-        if observations.dtype.kind == "U":
+        if _cells.is_text(observations):
             raise ValueError(
                 "the log's observations are text, and a policy reads numbers; number the "
                 "categories, or say how numbers are written with decimal and thousands"

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl import _archive, _spaces, _trees, identity
+from safe_rl import _archive, _cells, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
 from safe_rl.data import labelled, ranges
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SPACES = ("observation_space", "action_space")
+_MAY_HOLD_TEXT = ("observations", "actions", "columns")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -97,6 +98,12 @@ class Episodes(Ragged, Log["Episodes"]):
         prob_decimals: int | None = None,
         clipped: Clipped | None = None,
         in_start_order: bool = False,
+        unit: ArrayLike | Literal[False] | None = None,
+        weight: ArrayLike | Literal[False] | None = None,
+        max_weight: float | None = None,
+        count: ArrayLike | Literal[False] | None = None,
+        horizon: int | None = None,
+        worst_return: float | None = None,
     ) -> "Episodes":
         """Build episodes from arrays with one row a step. Episodes may interleave.
 
@@ -124,6 +131,13 @@ class Episodes(Ragged, Log["Episodes"]):
                 the raw draw's density, as SB3 gives, and needs a candidate's column scored alike.
             in_start_order: Declares that episodes first appear in the order in which they started,
                 which lets the betting bound be watched.
+            unit: The id of the user or group that each row's episode belongs to. False says that
+                there is none, where one of `columns` looks like it. So it does for the next two.
+            weight: Each row's sampling weight s, where its episode was kept with chance 1/s.
+            max_weight: With `weight`, the largest that was possible.
+            count: How many identical episodes each row's episode stands for.
+            horizon: With "auto", the number of steps that count, if not the longest episode's.
+            worst_return: With "auto", the least return possible, which makes a pass exact.
 
         Examples:
             >>> import safe_rl as srl
@@ -137,6 +151,7 @@ class Episodes(Ragged, Log["Episodes"]):
             >>> data.returns.tolist()
             [0.5, 0.0]
         """
+        from safe_rl.data.steps import unused
         from safe_rl.data.steps.assemble import Declared, assemble
         from safe_rl.data.steps.cells import Steps
 
@@ -153,9 +168,23 @@ class Episodes(Ragged, Log["Episodes"]):
             "action_probs": action_probs,
             "action_masks": action_masks,
         }
-        declared = Declared(spec, behavior, prob_decimals, clipped, in_start_order)
-        declared = dataclasses.replace(declared, signals=tuple(signals or ()))
-        return assemble(cls, Steps(roles, {**(columns or {}), **(signals or {})}), declared)
+        sampling = {"unit": unit, "weight": weight, "count": count}
+        roles |= {role: values for role, values in sampling.items() if values is not False}
+        declared = Declared(
+            spec=spec,
+            horizon=horizon,
+            worst_return=worst_return,
+            max_weight=max_weight,
+            behavior=behavior,
+            prob_decimals=prob_decimals,
+            clipped=clipped,
+            in_start_order=in_start_order,
+            signals=tuple(signals or ()),
+        )
+        data = assemble(cls, Steps(roles, {**(columns or {}), **(signals or {})}), declared)
+        answered = [role for role, values in sampling.items() if values is not None]
+        unused.refuse(unused.suspects(data, answered), from_arrays=True)
+        return data
 
     def __repr__(self) -> str:
         return f"<Episodes: {len(self):,} episodes, {len(self.rewards):,} steps>"
@@ -230,6 +259,7 @@ class Episodes(Ragged, Log["Episodes"]):
         del state["logger"]
         state |= {name: _spaces.to_state(state[name]) for name in _SPACES}
         state |= {name: _trees.to_state(state[name]) for name in ("observations", "columns")}
+        state |= {name: _with_texts_listed(state[name]) for name in _MAY_HOLD_TEXT}
         return state | {"spec": dataclasses.asdict(self.spec)}
 
     @classmethod
@@ -240,6 +270,7 @@ class Episodes(Ragged, Log["Episodes"]):
             state: What `to_state` gave.
         """
         state = state | {name: _spaces.from_state(state[name]) for name in _SPACES}
+        state |= {name: _with_texts_restored(state[name]) for name in _MAY_HOLD_TEXT}
         state |= {name: _trees.from_state(state[name]) for name in ("observations", "columns")}
         state |= {"spec": ReturnSpec(**state["spec"]), "assumptions": tuple(state["assumptions"])}
         if state.get("conditions") is not None:
@@ -267,6 +298,29 @@ class Episodes(Ragged, Log["Episodes"]):
         return _archive.load(path, {"set of episodes": cls.from_state})
 
 
+def _with_texts_listed(state: Any) -> Any:
+    """Store each array of Python strings as its distinct texts and each cell's place."""
+    if isinstance(state, dict):
+        return {key: _with_texts_listed(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [_with_texts_listed(value) for value in state]
+    if isinstance(state, np.ndarray) and state.dtype.hasobject:
+        texts, places = _cells.distinct(state.ravel())
+        return {"texts": texts, "places": places.reshape(state.shape)}
+    return state
+
+
+def _with_texts_restored(state: Any) -> Any:
+    """The inverse of `_with_texts_listed`."""
+    if isinstance(state, dict) and "texts" in state:
+        return np.array(state["texts"], dtype=object)[state["places"]]
+    if isinstance(state, dict):
+        return {key: _with_texts_restored(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [_with_texts_restored(value) for value in state]
+    return state
+
+
 def as_episodes(data: object) -> Episodes:
     """`data`, if it is `Episodes`."""
     if not isinstance(data, Episodes):
@@ -279,7 +333,7 @@ def _join(name: str, columns: list[Tree]) -> Tree:
 
     def join(*leaves: np.ndarray) -> np.ndarray:
         shape = max((leaf.shape[1:] for leaf in leaves), key=len)
-        if len({(leaf[:1].size, leaf.dtype.kind == "U") for leaf in leaves}) > 1:
+        if len({(leaf[:1].size, _cells.is_text(leaf)) for leaf in leaves}) > 1:
             raise ValueError(
                 f"these episodes differ in the form of their {name}; join like with like"
             )
@@ -290,8 +344,20 @@ def _join(name: str, columns: list[Tree]) -> Tree:
 
 def _join_kept(columns: list[np.ndarray]) -> np.ndarray:
     """One file may hold as text what another holds as date-times."""
-    as_text = len({column.dtype.kind in "mM" for column in columns}) > 1
-    return np.concatenate([column.astype(str) if as_text else column for column in columns])
+    kinds = {(column.dtype.kind in "mM", _cells.is_text(column)) for column in columns}
+    if len(kinds) > 1:
+        columns = [column if _cells.is_text(column) else column.astype(str) for column in columns]
+    return np.concatenate(columns)
+
+
+def _check_not_cut_short(part: Episodes, horizon: int) -> None:
+    """Refuse episodes that a table marks as cut at its own horizon, if the joint one is longer."""
+    marks_endings = not {"done", "truncated"}.isdisjoint(part.roles.values())
+    if marks_endings and part.spec.horizon < horizon and part.truncated.any():
+        raise ValueError(
+            f"some of these episodes were cut after {part.spec.horizon} steps, and others run to "
+            f"{horizon}; read them all with the same horizon="
+        )
 
 
 def _joined_max_weight(parts: Sequence[Episodes]) -> float | None:
@@ -327,6 +393,8 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     first = parts[0]
     if len(parts) == 1:
         return first
+    for part in parts:
+        _check_not_cut_short(part, spec.horizon)
     fields: dict[str, Any] = {"estimated": any(part.estimated for part in parts)}
     if all(part.action_labels for part in parts):
         labels = tuple(dict.fromkeys(x for part in parts for x in part.action_labels or ()))

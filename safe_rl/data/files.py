@@ -9,9 +9,16 @@ import pandas as pd
 from safe_rl import _archive, identity
 from safe_rl.data.labelled import has_features
 from safe_rl.data.ragged import Ragged
+from safe_rl.data.steps import units
 
 CLIPPED_COLUMN = "clipped_action_scoring"  # holds `Episodes.clipped`, for real-valued actions
 ESTIMATED_COLUMN = "action_prob_is_estimated"
+# These hold what `columns=` and `max_weight=` once named, so that a reader need not be told again.
+UNIT_COLUMN = "episode_unit_hash"
+WEIGHT_COLUMN = "episode_sampling_weight"
+MAX_WEIGHT_COLUMN = "largest_sampling_weight"
+START_COLUMN = "episode_start_as_number"
+ROLE_COLUMNS = (UNIT_COLUMN, WEIGHT_COLUMN, MAX_WEIGHT_COLUMN, START_COLUMN)
 
 
 def to_frame(data: Ragged) -> pd.DataFrame:
@@ -45,9 +52,23 @@ def to_frame(data: Ragged) -> pd.DataFrame:
     spread("done", data.steps == np.repeat(data.lengths - 1, data.lengths))
     scoring = {CLIPPED_COLUMN: data.clipped} if data.has_densities and data.clipped else {}
     kept = {name: x if x.ndim == 1 else x.tolist() for name, x in data.columns.items()}
-    return pd.DataFrame(
-        table | scoring | kept | features | ({ESTIMATED_COLUMN: True} if data.estimated else {})
-    )
+    estimated = {ESTIMATED_COLUMN: True} if data.estimated else {}
+    return pd.DataFrame(table | scoring | kept | features | estimated | _role_columns(data))
+
+
+def _role_columns(data: Ragged) -> dict[str, Any]:
+    """The columns that give each row its episode's unit, sampling weight and start."""
+    by_episode = {}
+    if (unit_hashes := identity.units(data.identities)) is not None:
+        by_episode[UNIT_COLUMN] = units.as_written(unit_hashes)
+    if data.sampling_weights is not None:
+        by_episode[WEIGHT_COLUMN] = data.sampling_weights
+        by_episode[MAX_WEIGHT_COLUMN] = np.full(len(data), data.max_weight)
+    # A time that was found by itself will be found again. One that had to be named would not.
+    was_named = "time" in data.roles.values() or not data.roles
+    if data.start_times is not None and was_named:
+        by_episode[START_COLUMN] = data.start_times
+    return {name: np.repeat(values, data.lengths) for name, values in by_episode.items()}
 
 
 def is_collected(frame: pd.DataFrame) -> bool:

@@ -137,6 +137,7 @@ class Ragged:
                     f"a {name} of {values[wrong][0]:g} is outside the declared range "
                     f"[{low:g}, {high:g}]; fix the env or the log, or widen the spec's {name}_range"
                 )
+        spec.check_worst(self.returns)
         if not np.isfinite(self.log_probs).all():
             raise ValueError("a logged action has probability 0 or NaN; fix the logging policy")
         return self

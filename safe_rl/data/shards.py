@@ -4,18 +4,18 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 import numpy as np
 import pandas as pd
 
 from safe_rl import _parallel, identity
-from safe_rl._cells import fold
+from safe_rl._cells import find, fold
 from safe_rl._types import PathLike
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
-from safe_rl.data.steps import times
+from safe_rl.data.steps import starts, times, unused
 from safe_rl.data.tables import folders, formats
 from safe_rl.data.tables.reader import Reader, ReadOptions
 from safe_rl.returns import ReturnSpec, SpecLike
@@ -57,6 +57,7 @@ class Shards(Log[Episodes]):
         self._files = self._reader.arrange(found)
         self.paths = [file.path for file in self._files]
         self._sizes: dict[str, int] = {}  # the episodes of each file that has any, once it is read
+        self._is_settled = False
         if not isinstance(spec, ReturnSpec):
             spec = ranges.shared(list(self.map(operator.attrgetter("spec"))))
             self._reader = dataclasses.replace(self._reader, spec=spec)
@@ -64,10 +65,42 @@ class Shards(Log[Episodes]):
 
     def first(self) -> Episodes:
         """The first shard that has rows."""
+        unsettled = self._reader
+        first = next(self._shards(), None)
+        if first is None:
+            raise ValueError(_NO_ROWS)
+        self._settle(first)
+        return first if self._reader is unsettled else next(self._shards())
+
+    def _shards(self) -> Iterator[Episodes]:
+        """The shards that have rows, read in this process."""
         for file in self._files:
             if (data := self._reader.read([file])) is not None:
-                return data
-        raise ValueError(_NO_ROWS)
+                yield data
+
+    def _settle(self, first: Episodes) -> None:
+        """Work out, once, what no file can tell alone and all must agree on."""
+        if self._is_settled:
+            return
+        if (day_first := self._day_first(first)) is not None:
+            self._reader = dataclasses.replace(self._reader, day_first=day_first)
+        self._is_settled = True
+
+    def _day_first(self, first: Episodes) -> bool | None:
+        """Whether dates such as 01/02/2026 have the day first; None if the log has none such."""
+        if first.start_times is None or self._reader.time_format is not None:
+            return None
+        named = [name for name, role in first.roles.items() if role == "time"]
+        name = named[0] if named else starts.find(first.columns, None)
+        if name is None or not times.dates_of(first.columns[name]):
+            return None
+        dates: set[times.Date] = set()
+        for shard in self._shards():
+            if (key := find(name, shard.columns)) is not None:
+                dates |= times.dates_of(shard.columns[key])
+            if times.shown_day_first(dates) is not None:
+                break
+        return starts.settle_day_first(name, dates, dates)
 
     def map(self, function: Callable[[Episodes], T], n_jobs: int | None = None) -> Iterator[T]:
         """A function of each shard that has rows, in order.
@@ -76,12 +109,24 @@ class Shards(Log[Episodes]):
             function: Is given a shard's episodes.
             n_jobs: Worker processes; -1 for one a core.
         """
+        if not self._is_settled:
+            self.first()
         apply = functools.partial(_apply, self._reader, function)
+        suspects = []
+        are_weighted = set()
         sizes: dict[str, int] = {}
         before: _Span = {}
         for index, found in enumerate(_parallel.imap(apply, self._files, n_jobs)):
             if found is not None:
-                result, sizes[str(self.paths[index])], span = found
+                sizes[str(self.paths[index])] = found.size
+                suspects.append(found.suspects)
+                are_weighted.add(found.is_weighted)
+                if len(are_weighted) > 1:
+                    raise ValueError(
+                        f"of {self.paths[index]} and the files before it, only some have sampling "
+                        "weights; give them all a weight column, with 1 where nothing was dropped"
+                    )
+                span = found.span
                 early = [span[name][0] < before[name][1] for name in span if name in before]
                 if early and all(early):
                     raise ValueError(
@@ -89,9 +134,10 @@ class Shards(Log[Episodes]):
                         "in_start_order; name the files in the order of time, or leave that out"
                     )
                 before = span
-                yield result
+                yield found.result
         if not sizes:
             raise ValueError(_NO_ROWS)
+        unused.refuse(unused.joined(suspects))
         self._sizes = sizes
 
     def in_memory(self) -> None:
@@ -115,25 +161,42 @@ class Shards(Log[Episodes]):
         identity.check_files(dict(zip(self._sizes, np.split(identities, ends[:-1]), strict=True)))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reduced(Generic[T]):
+    """A function's result on one shard, with what the checks across shards need to know."""
+
+    result: T
+    size: int
+    span: _Span
+    suspects: list[unused.Suspect]
+    is_weighted: bool
+
+
 def _apply(
     reader: Reader, function: Callable[[Episodes], T], file: folders.LogFile
-) -> tuple[T, int, _Span] | None:
+) -> _Reduced[T] | None:
     if (data := reader.read([file])) is None:
         return None
     try:
-        return function(data), len(data), _span(reader, data) if reader.in_start_order else {}
+        return _Reduced(
+            result=function(data),
+            size=len(data),
+            span=_span(reader, data) if reader.in_start_order else {},
+            suspects=reader.suspects(data),
+            is_weighted=data.sampling_weights is not None,
+        )
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from error
 
 
 def _span(reader: Reader, data: Episodes) -> _Span:
     """When a shard's episodes started. Of two readings of a date, the lenient one counts."""
-    starts = {fold(name): column[data.offsets[:-1]] for name, column in data.columns.items()}
+    firsts = {fold(name): column[data.offsets[:-1]] for name, column in data.columns.items()}
     if "time" in reader.named:
-        names = [name for name in reader.named["time"] if name in starts]
-        clocks = [c for name in names for c in times.named(name, starts[name], reader.time_format)]
+        names = [name for name in reader.named["time"] if name in firsts]
+        clocks = [c for name in names for c in times.named(name, firsts[name], reader.time_format)]
     else:
-        clocks = times.of_steps(starts, reader.time_format)
+        clocks = times.of_steps(firsts, reader.time_format)
     span: _Span = {}
     for name, values in clocks:
         if len(known := values[~pd.isna(values)]):

@@ -55,7 +55,7 @@ def signal(data: Ragged, name: str) -> np.ndarray:
     if not (sound := np.isfinite(values)).all():
         row = int(sound.argmin())
         raise ValueError(
-            f"the signal {name!r} is {cells[row].item()!r:.40} in row "
+            f"the signal {name!r} is {cells.item(row)!r:.40} in row "
             f"{row if data.rows is None else data.rows[row]}, which is missing or not a finite "
             "number; give it at every step, as 0 where nothing happened"
         )

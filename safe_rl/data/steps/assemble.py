@@ -7,15 +7,24 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from safe_rl import _checks, _trees
+from safe_rl import _checks, _trees, returns
 from safe_rl.data import ranges, signals
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
-from safe_rl.data.steps import actions, order, probabilities, propensities, times
+from safe_rl.data.steps import (
+    actions,
+    order,
+    probabilities,
+    propensities,
+    sampling,
+    starts,
+    times,
+    units,
+)
 from safe_rl.data.steps.cells import Steps, as_arrays
 from safe_rl.data.steps.identities import identify
 from safe_rl.policies.base import Policy
-from safe_rl.returns import AUTO, ReturnSpec, SpecLike, unmeasured
+from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 _UNCHECKED_REUSE = (
     "These rows were not used before. Without an episode column, a row is recognised only by its "
@@ -30,10 +39,14 @@ _CLIPPED = {
     "mass": "A clipped action has the probability of all the draws that give it, as declared.",
     "draw": "The log and the candidate both give the density of the raw draw, as declared.",
 }
-_FLAT = ("episode", "step", "time", "done", "action_prob", "action_log_prob")
+_FLAT = (
+    *("episode", "step", "time", "done", "action_prob", "action_log_prob"),
+    *("unit", "weight", "pdrop", "count"),
+)
+MAX_ROWS = 50_000_000  # about what fits into the memory of a large workstation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Declared:
     """What the user says of a log. See `Episodes.from_steps` and `read_episodes`."""
 
@@ -46,16 +59,31 @@ class Declared:
     finds_time: bool = True
     signals: tuple[str, ...] = ()
     propensities: str | None = None
+    horizon: int | None = None
+    worst_return: float | None = None
+    max_weight: float | None = None
+    max_rows: int = MAX_ROWS
+    day_first: bool | None = None
 
     def __post_init__(self) -> None:
         if self.spec != AUTO and not isinstance(self.spec, ReturnSpec):
             raise ValueError(
                 "pass spec=ReturnSpec(horizon=..., reward_range=(low, high)) or 'auto'"
             )
+        returns.check_goes_with_auto(self.spec, self.worst_return)
+        if self.horizon is not None:
+            _checks.count("horizon", self.horizon)
+            if isinstance(self.spec, ReturnSpec) and self.spec.horizon != self.horizon:
+                raise ValueError("horizon= goes with spec='auto'; a ReturnSpec has its own")
         if self.propensities is not None:
             _checks.choice("propensities", self.propensities, ["estimate"])
         if self.clipped is not None:
             _checks.choice("clipped", self.clipped, get_args(Clipped))
+
+    @property
+    def known_horizon(self) -> int | None:
+        """The horizon, unless it is to be the length of the longest episode."""
+        return self.spec.horizon if isinstance(self.spec, ReturnSpec) else self.horizon
 
 
 def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
@@ -76,11 +104,24 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     chances = _probabilities(steps, taken, declared, len(rewards))
     masks = actions.masks(steps, taken)
     rows = _arrange(steps, others, declared, len(rewards))
-    longest = int(np.diff(rows.offsets).max())
-    spec = given if isinstance(given, ReturnSpec) else unmeasured(longest)
-    terminated = order.endings(steps, rows, spec.horizon)
+    spec = _spec(steps, rows, declared)
+    by_episode: dict[str, Any] = {
+        "terminated": order.endings(steps, rows, spec.horizon),
+        "units": units.of_episodes(steps, rows),
+        "weights": sampling.weights(steps, rows, declared.max_weight),
+        "start_times": _start_times(steps, rows, others, declared),
+    }
+    if "count" in roles:
+        if declared.in_start_order:
+            raise ValueError("counted episodes have lost their order; leave in_start_order out")
+        copies = sampling.counts(steps, rows, declared.max_rows)
+        rows, originals = sampling.repeated(steps, rows, copies)
+        by_episode = _trees.take(by_episode, originals)
+    terminated = by_episode["terminated"]
     raw = others | {"obs": arrays.get("obs")}
     identities = identify(steps, rows, rewards, chances.logged, raw)
+    if by_episode["units"] is not None:
+        identities = np.column_stack([identities, by_episode["units"]])
 
     kept, lengths = rows.order, np.diff(rows.offsets)
     if lengths.max() > spec.horizon:
@@ -95,8 +136,10 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         kept,
     )
     numbers = kept if steps.row_numbers is None else np.asarray(steps.row_numbers)[kept]
+    is_guessed = declared.known_horizon is None and spec.horizon > 1
+    may_be_cut = is_guessed or lengths.min() < spec.horizon
     unchecked = {
-        _UNCHECKED_ENDINGS: "done" not in roles and lengths.min() < spec.horizon,
+        _UNCHECKED_ENDINGS: "done" not in roles and may_be_cut,
         _UNCHECKED_REUSE: "episode" not in roles,
         _UNCHECKED_ROWS: "episode" not in roles and given == AUTO,
         _UNCHECKED_ORDER: rows.assumed,
@@ -124,6 +167,9 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         clipped=declared.clipped,
         roles=steps.reading,
         action_labels=steps.labels,
+        sampling_weights=by_episode["weights"],
+        max_weight=None if declared.max_weight is None else float(declared.max_weight),
+        start_times=by_episode["start_times"],
     ).check()
     if declared.propensities:
         data = propensities.estimated(data)
@@ -131,6 +177,41 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     if given == AUTO:
         data = ranges.with_own_range(data)
     return data if declared.behavior is None else declare(data, declared.behavior)
+
+
+def _spec(steps: Steps, rows: order.Grouping, declared: Declared) -> ReturnSpec:
+    """The declared spec, or an automatic one whose range is yet to be measured."""
+    if isinstance(declared.spec, ReturnSpec):
+        return declared.spec
+    horizon = declared.horizon
+    if horizon is None:
+        order.require_finished(steps, rows)
+        horizon = int(np.diff(rows.offsets).max())
+    return returns.unmeasured(horizon, declared.worst_return)
+
+
+def _start_times(
+    steps: Steps, rows: order.Grouping, others: dict[str, Any], declared: Declared
+) -> np.ndarray | None:
+    """When each episode began, by the column that is named as the time or is found to be."""
+    if steps.start_times is not None:
+        return steps.start_times[rows.first_rows]
+    if "time" in steps.roles:
+        name = steps.names.get("time", "time")
+        cells = as_arrays(steps.roles["time"])
+    elif declared.finds_time and (found := starts.find(others, declared.time_format)):
+        name = found
+        cells = others[found]
+    else:
+        return None
+    return starts.read(
+        name,
+        cells,
+        rows.first_rows,
+        time_format=declared.time_format,
+        day_first=declared.day_first,
+        required="time" in steps.roles,
+    )
 
 
 def _check_lengths(columns: dict[str, Any]) -> None:
@@ -163,9 +244,8 @@ def _probabilities(
 
 def _arrange(steps: Steps, others: dict[str, Any], declared: Declared, n: int) -> order.Grouping:
     """The rows in episodes, by step and by time."""
-    spec = declared.spec
     longest = 2 if "step" in steps.roles else 1  # all that matters is whether it is one step
-    rows = order.group(steps, spec.horizon if isinstance(spec, ReturnSpec) else longest, n)
+    rows = order.group(steps, declared.known_horizon or longest, n)
     several = len(rows.labels) < n
     if not (several or declared.in_start_order):
         return rows

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _trees
+from safe_rl._cells import text_array
 
 _TRUTH = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}
 _GROUPED = r"[-+]?[1-9]\d{0,2}(?:([.,'’ \xa0\u202f])\d{3})+(?:[.,]\d+)?"
@@ -31,6 +32,9 @@ class Steps:
         reading: The role of each of the user's columns that has one.
         features: Raw cells by name, which take the place of the observations.
         labels: The action labels, if they were listed.
+        unit_hashes: Each row's unit, in a table that `to_frame` wrote.
+        start_times: The start of each row's episode, in such a table.
+        done_means_terminated: Whether `done` marks terminal states only, and not time limits.
     """
 
     roles: dict[str, Any]
@@ -45,6 +49,9 @@ class Steps:
     reading: dict[str, str] = field(default_factory=dict)
     features: dict[str, np.ndarray] = field(default_factory=dict)
     labels: tuple[Any, ...] | None = None
+    unit_hashes: np.ndarray | None = None
+    start_times: np.ndarray | None = None
+    done_means_terminated: bool = False
 
     def __post_init__(self) -> None:
         self.roles = {role: values for role, values in self.roles.items() if values is not None}
@@ -120,19 +127,23 @@ class Steps:
 
 
 def as_arrays(column: Any) -> Any:
-    """Arrays without Python objects, which could not be stored."""
+    """Arrays of numbers, times or text, and of no other Python objects."""
     if isinstance(column, list) and column and isinstance(column[0], Mapping):
         column = {key: [row[key] for row in column] for key in column[0]}
-    arrays = _trees.map(np.asarray, column)
-    return _trees.map(_without_objects, arrays)
+    return _trees.map(_as_array, column)
 
 
-def _without_objects(values: np.ndarray) -> np.ndarray:
-    if values.dtype.hasobject and values.size and isinstance(values.flat[0], str):
+def _as_array(cells: Any) -> np.ndarray:
+    is_listed_text = isinstance(cells, list) and cells and isinstance(cells[0], str)
+    values = np.asarray(cells, dtype=object if is_listed_text else None)
+    if not values.dtype.hasobject:
+        return values
+    if values.size and isinstance(values.flat[0], str):
         with suppress(TypeError):  # a list among the text
             codes, seen = pd.factorize(values.ravel())
             if codes.min() >= 0 and pd.api.types.infer_dtype(seen) == "string":
-                return seen.astype(str)[codes].reshape(values.shape)
-    if values.dtype.hasobject:
-        values = pd.Series(values.ravel()).infer_objects().to_numpy().reshape(values.shape)
-    return values.astype(str) if values.dtype.hasobject else values
+                return text_array(seen)[codes].reshape(values.shape)
+    flat = pd.Series(values.ravel()).infer_objects().to_numpy()
+    if flat.dtype.hasobject:
+        flat = text_array(cell.decode() if isinstance(cell, bytes) else cell for cell in flat)
+    return flat.reshape(values.shape)

@@ -39,7 +39,7 @@ def read(series: pd.Series, place: Callable[[int], str], decimal: str) -> np.nda
     counts = np.bincount(codes)
     mostly = numeric.sum() > _MANY and counts @ numeric >= _MOSTLY * (counts @ ~gaps)
     if not (numeric.any() and (mostly or (numeric | gaps).all())):
-        return texts.to_numpy(str)[codes]
+        return _cells.text_array(texts)[codes]
     if decimal != "." and not texts.str.contains(".", regex=False).any():
         texts, decimal = texts.str.replace(decimal, "."), "."
     cells = Steps({name: texts.mask(gaps, "0").to_numpy()[codes]}, {}, place=place, decimal=decimal)

@@ -123,7 +123,7 @@ def _by_episode(column: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "mM":
         bits = column.astype(f"{column.dtype.kind}8[us]").view(np.uint64)
     elif column.dtype.kind not in "biuf":
-        bits = _hashed(column.astype(str, copy=False))
+        bits = _hashed(column if column.dtype.hasobject else column.astype(str, copy=False))
     elif abs(float(column[0])) < 2**24:
         bits = _single(column)
     else:  # ids and epoch times, which float32 would run together

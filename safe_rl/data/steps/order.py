@@ -35,6 +35,23 @@ class Grouping:
     hashed: np.ndarray
     assumed: bool = False
 
+    @property
+    def first_rows(self) -> np.ndarray:
+        """The row of each episode's first step."""
+        return self.order[self.offsets[:-1]]
+
+
+def per_episode(steps: Steps, rows: Grouping, role: str, values: np.ndarray) -> np.ndarray:
+    """Each episode's value in a column that must be the same in all of its rows."""
+    firsts = values[rows.first_rows]
+    steps.refuse(
+        role,
+        values != firsts[rows.codes],
+        f"differs from the first row of its episode; an episode has one {role}, so give it in "
+        "every row",
+    )
+    return firsts
+
 
 def group(steps: Steps, horizon: int, n: int) -> Grouping:
     """The episodes, with their rows by step if there is such a column, and else as they come."""
@@ -212,7 +229,7 @@ def check_start_order(steps: Steps, rows: Grouping, clocks: list[Clock]) -> None
     """Refuse a declared start order that the times contradict."""
     wrong = []
     for clock in clocks:
-        firsts = rows.order[rows.offsets[:-1]]
+        firsts = rows.first_rows
         firsts = firsts[~pd.isna(clock.times[firsts])]
         if np.any(signs := _signs(clock.times[firsts])):
             wrong.append((clock, firsts[1:][signs < 0]))
@@ -222,6 +239,28 @@ def check_start_order(steps: Steps, rows: Grouping, clocks: list[Clock]) -> None
             f"sort the log oldest first, or leave that out. {_NOT_THE_TIME}"
         )
         _refuse(steps, *wrong[0], problem)
+
+
+def require_finished(steps: Steps, rows: Grouping) -> None:
+    """Refuse to take the longest episode for the horizon if the log says that some go on.
+
+    An episode that is marked as truncated at that length has reached the env's own time limit.
+    """
+    if "done" not in steps.roles:
+        return
+    last_rows = rows.order[rows.offsets[1:] - 1]
+    finished = steps.flags("done")[last_rows]
+    if "truncated" in steps.roles and not finished.all():
+        lengths = np.diff(rows.offsets)
+        finished |= steps.flags("truncated")[last_rows] & (lengths == lengths.max())
+    steps.refuse(
+        "done",
+        ~finished,
+        "is the last step of an unfinished episode, so spec='auto' cannot tell the horizon. Give "
+        "the number of steps that count as horizon= (--horizon), and export every episode to its "
+        "end or to that step",
+        last_rows,
+    )
 
 
 def endings(steps: Steps, rows: Grouping, horizon: int) -> np.ndarray:
@@ -240,7 +279,7 @@ def endings(steps: Steps, rows: Grouping, horizon: int) -> np.ndarray:
     steps.refuse(
         "done", early, f"ends an episode that has later rows; {remedy}give each its own id", order
     )
-    if "truncated" in steps.roles:
+    if "truncated" in steps.roles and not steps.done_means_terminated:
         ended &= ~steps.flags("truncated")[order[last]]
     steps.refuse(
         "done",

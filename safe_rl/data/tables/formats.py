@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineError
 
+from safe_rl.data.steps.assemble import MAX_ROWS as MAX_ROWS
 from safe_rl.data.tables import sheets
 from safe_rl.data.tables.dialect import HINT, Dialect
 
-MAX_ROWS = 50_000_000
 _BYTES_A_ROW = 100  # turns the limit on rows into one on the size of text, which is known at once
 _UNPACKING = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError)
 _DAMAGED = "It is damaged; export it again"

@@ -69,7 +69,7 @@ def as_steps(
         )
         for name, column in cells.items()
     }
-    present = set(map(fold, steps)) | set(named)
+    present = set(map(fold, steps)) | {role for role, names in named.items() if names}
     if "episode" not in present:
         steps["episode"] = np.repeat(first_id + np.arange(len(frame)), lengths)
     if "step" not in present and "episode" not in present:

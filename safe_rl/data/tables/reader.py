@@ -18,7 +18,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.ragged import Clipped
 from safe_rl.data.signals import checked_names
-from safe_rl.data.steps import features
+from safe_rl.data.steps import features, units, unused
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
 from safe_rl.data.tables import folders, formats, labels, lists, roles
@@ -32,7 +32,10 @@ from safe_rl.returns import AUTO, SpecLike
 class ReadOptions(TypedDict, total=False):
     """The options that `read_episodes` and `Shards` share."""
 
+    horizon: int | None
+    worst_return: float | None
     columns: roles.Columns | None
+    max_weight: float | None
     features: Sequence[str]
     signals: Sequence[str]
     action_labels: Sequence[labels.Label] | None
@@ -66,14 +69,21 @@ def read_episodes(
     Args:
         source: The log. Text files may be compressed as `.gz` or `.zip`.
         spec: The horizon and the limits of the rewards. A file from `Episodes.save` has its own.
-            "auto" takes the longest episode for the horizon, and clips returns to a range from a
-            tenth of the episodes, at most 2,000, which bounds then leave out.
+            "auto" measures a range on a tenth of the episodes, at most 2,000, which bounds then
+            leave out.
         **options: How to read it.
 
     Keyword Args:
+        horizon (int): With "auto", the number of steps that count. By default it is the length of
+            the longest episode, and then every episode must have ended.
+        worst_return (float): With "auto", the least return possible. Without it, a pass is
+            conditional on the measured range.
         columns (dict): Your names by role, such as `{"reward": "click", "obs": ["age", "visits"]}`.
-            A numeric time must be named here, and `{"time": None}` says that there is no time.
-            `{"cost": "loss"}` takes minus that column as the reward.
+            A role set to None says that the log has no such column. `cost` takes minus a column as
+            the reward. `unit` names the user or group that several episodes share, `weight` a
+            sampling weight, `pdrop` a row's chance of having been dropped, and `count` the number
+            of identical episodes that one stands for.
+        max_weight (float): With `weight` or `pdrop`, the largest weight that was possible.
         features (list): The columns that a policy reads, in place of `obs`: numbers of any scale,
             categories and booleans, with or without gaps.
         signals (list): Columns for constraints, to check now. A constraint may name any column.
@@ -104,6 +114,8 @@ def read_episodes(
     if isinstance(source, str | os.PathLike) and _archive.kind(path := _archive.existing(source)):
         saved = Episodes.load(path)
         usual = Reader(spec=saved.spec)
+        if options.get("worst_return") == saved.spec.worst_return:
+            options["worst_return"] = None
         if spec not in (None, AUTO, saved.spec) or Reader(spec=saved.spec, **options) != usual:
             raise ValueError(
                 f"{source} holds its own spec and columns; leave a table's options out"
@@ -112,6 +124,8 @@ def read_episodes(
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")
     found = [] if isinstance(source, pd.DataFrame) else folders.find(source)
+    if spec is None and options.get("worst_return") is not None:
+        spec = AUTO
     if spec is None:
         raise ValueError(
             "a table does not say how its returns are limited; pass spec='auto' (--spec auto), or "
@@ -127,10 +141,17 @@ def read_episodes(
 
 @dataclass(frozen=True, kw_only=True)
 class Reader:
-    """The options of `read_episodes`, to apply to one table or to many."""
+    """The options of `read_episodes`, to apply to one table or to many.
+
+    Attributes:
+        day_first: How to read a date such as 01/02/2026, once some file of the log has shown it.
+    """
 
     spec: SpecLike
+    horizon: int | None = None
+    worst_return: float | None = None
     columns: roles.Columns | None = None
+    max_weight: float | None = None
     features: Sequence[str] = ()
     signals: Sequence[str] = ()
     action_labels: Sequence[labels.Label] | None = None
@@ -147,6 +168,7 @@ class Reader:
     sheet: str | None = None
     encoding: str = "utf-8-sig"
     max_rows: int = formats.MAX_ROWS
+    day_first: bool | None = None
 
     @cached_property
     def named(self) -> dict[str, list[str]]:
@@ -203,14 +225,18 @@ class Reader:
 
     def _steps(self, frames: dict[str, pd.DataFrame]) -> Steps:
         """Frames, by the name of their source, as columns by role."""
-        frame, sources = _join(frames, self.named.get("episode", ["episode"])[0]), list(frames)
+        sources = list(frames)
+        ids = [*self.named.get("episode", ["episode"]), *self.named.get("unit", [])]
+        frame = _join(frames, ids)
         ends = np.cumsum([len(part) for part in frames.values()]).tolist()
         found = roles.find(list(frame.columns), self.named, sources[0])
 
         def place(row: int) -> str:
             return f"{sources[np.searchsorted(ends, row, 'right')]}, row {frame.index[row]}"
 
-        used = {name for role, names in found.items() if role != "time" for name in names}
+        means_terminated = roles.means_terminated(found, self.named)
+        kept_roles = [*roles.KEPT, "truncated"] if means_terminated else roles.KEPT
+        used = {name for role, names in found.items() if role not in kept_roles for name in names}
         steps = Steps(
             {r: roles.values(frame, r, names, place, self.decimal) for r, names in found.items()},
             roles.kept(frame, [name for name in frame if name not in used]),
@@ -219,13 +245,14 @@ class Reader:
             frame.index,
             files=dict(zip(sources, ends, strict=True)),
             decimal=self.decimal,
-            reading={str(name).strip(): role for role, names in found.items() for name in names},
+            reading=_role_of_each(found),
+            done_means_terminated=means_terminated,
         )
         if "action" in found:
             labels.resolve(steps, self.action_labels, self._dialect)
         if self.action_labels is None:
             roles.check_numbering(found, self.named)
-        if "cost" in self.named:
+        if self.named.get("cost"):
             steps.reading[str(found["reward"][0]).strip()] = "cost"
         self._add_features(steps, frame)
         return steps
@@ -233,7 +260,7 @@ class Reader:
     def _add_features(self, steps: Steps, frame: pd.DataFrame) -> None:
         header, signals = {str(name).strip(): name for name in frame}, self._signals
         for name in checked_names("features", self.features):
-            if "obs" in self.named:
+            if self.named.get("obs"):
                 raise ValueError("features take the place of obs; leave obs out of columns")
             if (key := find(name, header)) is None:
                 raise ValueError(
@@ -243,7 +270,7 @@ class Reader:
             role = "signal" if find(key, signals) else steps.reading.get(key, "obs")
             if role == "episode":
                 raise ValueError(f"{name!r} is the episode's id; leave it out of features")
-            if role not in ("obs", "step", "time", "action_masks", FEATURE, CATEGORY):
+            if role not in ("obs", "step", "time", "unit", "action_masks", FEATURE, CATEGORY):
                 raise features.leak(name, f"also the log's {role}")
             series = frame[header[key]]
             steps.features[name] = features.read(series, steps.place, self.decimal)
@@ -257,19 +284,49 @@ class Reader:
     def _signals(self) -> tuple[str, ...]:
         return checked_names("signals", self.signals)
 
+    def suspects(self, data: Episodes) -> list[unused.Suspect]:
+        """The columns without a use that may be a unit, a weight or a count."""
+        return unused.suspects(data, roles.answered(self.named))
+
+    def _take_written_roles(self, steps: Steps) -> float | None:
+        """Take up the units, weights and times that `to_frame` wrote, unless others are named.
+
+        Returns:
+            The largest possible weight, if the table says what that is.
+        """
+        written = {name: steps.others[name] for name in files.ROLE_COLUMNS if name in steps.others}
+        steps.others = {name: x for name, x in steps.others.items() if name not in written}
+        answered = roles.answered(self.named)
+        if files.UNIT_COLUMN in written and "unit" not in answered:
+            steps.unit_hashes = units.hashes_as_written(written[files.UNIT_COLUMN])
+        if files.START_COLUMN in written and "time" not in answered:
+            steps.start_times = written[files.START_COLUMN].astype(float)
+        if files.WEIGHT_COLUMN in written and "weight" not in answered:
+            steps.roles["weight"] = written[files.WEIGHT_COLUMN]
+        is_weighted = "weight" in steps.roles or "pdrop" in steps.roles
+        if is_weighted and files.MAX_WEIGHT_COLUMN in written:
+            return float(written[files.MAX_WEIGHT_COLUMN].astype(float).max())
+        return None
+
     def _assemble(self, steps: Steps, first: pd.DataFrame) -> Episodes:
         """A table that `to_frame` wrote says itself how its clipped actions were scored."""
         written: set[Any] = set(dict(steps.others).get(files.CLIPPED_COLUMN, ()))
         steps.others = {k: v for k, v in steps.others.items() if k != files.CLIPPED_COLUMN}
         if not written and files.is_collected(first):
             written = {"mass"}
+        written_max_weight = self._take_written_roles(steps)
         declared = Declared(
-            self.spec,
-            self.behavior,
-            self.prob_decimals,
-            self.clipped,
-            self.in_start_order,
-            self.time_format,
+            spec=self.spec,
+            horizon=self.horizon,
+            worst_return=self.worst_return,
+            max_weight=written_max_weight if self.max_weight is None else self.max_weight,
+            max_rows=self.max_rows,
+            day_first=self.day_first,
+            behavior=self.behavior,
+            prob_decimals=self.prob_decimals,
+            clipped=self.clipped,
+            in_start_order=self.in_start_order,
+            time_format=self.time_format,
             finds_time="time" not in self.named,
             signals=self._signals,
             propensities=self.propensities,
@@ -277,12 +334,25 @@ class Reader:
         if self.clipped is None and written in ({"mass"}, {"draw"}):
             declared = dataclasses.replace(declared, clipped=written.pop())
         data = assemble(Episodes, steps, declared)
+        unused.refuse(self.suspects(data))
         return (
             dataclasses.replace(data, estimated=True) if files.ESTIMATED_COLUMN in first else data
         )
 
 
-def _join(frames: dict[str, pd.DataFrame], episode: str) -> pd.DataFrame:
+def _role_of_each(found: dict[str, list[Any]]) -> dict[str, str]:
+    """Each column's role. One that is the unit and also has another role is known by that one."""
+    reading: dict[str, str] = {}
+    for role, names in found.items():
+        for name in (str(name).strip() for name in names):
+            if role != "unit" or name not in reading:
+                reading[name] = role
+    return reading
+
+
+def _join(frames: dict[str, pd.DataFrame], id_columns: list[str]) -> pd.DataFrame:
+    """The frames of several files as one, if they have the same columns."""
+
     def fold(name: object) -> str:  # "a b" and "a_b" may stand side by side
         return str(name).strip().lower()
 
@@ -300,9 +370,9 @@ def _join(frames: dict[str, pd.DataFrame], episode: str) -> pd.DataFrame:
         renamed.append(frame.set_axis([names[name] for name in folded], axis=1))
     if len(renamed) == 1:
         return renamed[0]
-    if (ids := names.get(find(episode, names) or "")) is not None and len(
-        {f[ids].dtype for f in renamed}
-    ) > 1:
-        for frame in renamed:  # joined as they are, whole numbers could turn into floats
-            frame[ids] = frame[ids].convert_dtypes().astype("string").astype(object)
+    for id_column in id_columns:
+        ids = names.get(find(id_column, names) or "")
+        if ids is not None and len({frame[ids].dtype for frame in renamed}) > 1:
+            for frame in renamed:  # joined as they are, whole numbers could turn into floats
+                frame[ids] = frame[ids].convert_dtypes().astype("string").astype(object)
     return pd.concat(renamed)

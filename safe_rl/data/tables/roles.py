@@ -10,14 +10,20 @@ import numpy as np
 import pandas as pd
 
 from safe_rl import _checks
-from safe_rl._cells import fold
+from safe_rl._cells import fold, text_array
 from safe_rl.data.steps.cells import Steps
 from safe_rl.data.tables.dialect import HINT
 
-ROLES = (
-    *("episode", "step", "time", "obs", "action", "reward", "action_prob", "action_log_prob"),
-    *("action_probs", "action_masks", "done", "truncated", "cost"),
+# These roles are taken by a column of that name, or by one that `columns=` names.
+_BY_NAME = (
+    *("episode", "step", "obs", "action", "reward", "action_prob", "action_log_prob"),
+    *("action_probs", "action_masks", "done", "truncated"),
 )
+# These are also ordinary names of columns, so only `columns=` gives them.
+_BY_REQUEST = ("time", "cost", "terminated", "unit", "weight", "pdrop", "count")
+ROLES = (*_BY_NAME, *_BY_REQUEST)
+# The columns of these roles are kept beside the others, for subgroups and for `to_frame`.
+KEPT = ("time", "unit", "weight", "pdrop")
 # The roles that may span numbered columns, and those columns' stem.
 NUMBERED = {
     "obs": "obs",
@@ -29,32 +35,53 @@ Columns: TypeAlias = Mapping[str, str | Sequence[str] | None]
 
 
 def mapping(columns: Columns | None) -> dict[str, list[str]]:
-    """Folded names by role. A pair written as for `DataFrame.rename` is turned round."""
+    """Folded names by role. A role that is set to None has an empty list."""
     if not isinstance(columns or {}, Mapping):
         raise ValueError("columns must map roles to your names, such as {'reward': 'click'}")
     found = {}
-    for pair in (columns or {}).items():
-        turned = pair[0] not in ROLES[:-1] and pair[1] in ROLES
-        role, given = pair[::-1] if turned else pair
+    for key, value in (columns or {}).items():
+        if (key, value) == ("terminated", "done"):
+            continue  # whichever is the column's name, it takes that role unasked
+        role, given = (value, key) if _is_turned_round(key, value) else (key, value)
         role = _checks.choice("role in columns", role, ROLES)
         names = given if isinstance(given, list | tuple) else [given]
         found[role] = [fold(name) for name in names if name not in (None, "")]
         if len(found[role]) > 1 and role not in NUMBERED:
             raise ValueError(f"{role} takes one column, not {list(names)}; join them into one")
-        if not found[role] and role != "time":
-            raise ValueError(f"columns gives {role} no name; name its column, or leave it out")
-    if {"cost", "reward"} <= found.keys():
+    if found.get("reward") == [] and not found.get("cost"):
+        raise ValueError("columns gives reward no name; name its column, or leave it out")
+    if found.get("cost") and found.get("reward"):
         raise ValueError(
             "columns names both a reward and a cost; a limit on a cost is a Constraint"
         )
+    for first, second in (("weight", "pdrop"), ("done", "terminated")):
+        if found.get(first) and found.get(second):
+            raise ValueError(f"columns names both {first} and {second}; keep one of them")
     return found
+
+
+def _is_turned_round(key: object, value: object) -> bool:
+    """Whether a pair is written as for `DataFrame.rename`, with the column's name first."""
+    if key in (*_BY_NAME, "time") or value not in ROLES:
+        return False
+    return key not in ROLES or value in (*_BY_NAME, "time") or value == "cost"
+
+
+def answered(named: dict[str, list[str]]) -> set[str]:
+    """The roles that the user has given a column, or has said that the log lacks."""
+    return {"weight" if role == "pdrop" else role for role in named}
 
 
 def find(header: Sequence[Any], named: dict[str, list[str]], source: str) -> dict[str, list[Any]]:
     """A table's columns for each role that it has. Times take theirs later, by their cells."""
     by_last_resort = sorted(header, key=lambda name: fold(name) == str(name).strip().lower())
     folded = {fold(name): name for name in by_last_resort}
-    named = {"reward" if role == "cost" else role: names for role, names in named.items()}
+    named = dict(named)
+    for alias, role in (("cost", "reward"), ("terminated", "done")):
+        if named.get(alias):
+            named[role] = named.pop(alias)
+    if named.get("terminated") == []:
+        named.setdefault("done", ["done"] if "done" in folded else [])
     found: dict[str, list[Any]] = {}
     for role in sorted(ROLES, key=lambda role: role not in named):
         names = named[role] if role in named else _usual(role, folded)
@@ -71,13 +98,17 @@ def find(header: Sequence[Any], named: dict[str, list[str]], source: str) -> dic
     both = {"action_prob", "action_log_prob"}
     if both <= set(found) and len(unnamed := both - set(named)) == 1:
         del found[unnamed.pop()]
-    if [fold(name) for name in found.get("done", [])] == ["terminated"]:
-        found.pop("truncated", None)
     return found
 
 
+def means_terminated(found: dict[str, list[Any]], named: dict[str, list[str]]) -> bool:
+    """Whether the column that ends episodes marks terminal states only, as Gymnasium's does."""
+    names = [fold(name) for name in found.get("done", [])]
+    return bool(named.get("terminated")) or names == ["terminated"]
+
+
 def _usual(role: str, folded: Mapping[str, Any]) -> list[str]:
-    if role in ("time", "cost"):
+    if role in _BY_REQUEST:
         return []
     if role == "done" and "terminated" in folded:
         return ["terminated"]
@@ -128,7 +159,7 @@ def kept(frame: pd.DataFrame, names: list[Any]) -> dict[str, np.ndarray]:
 def _texts(series: pd.Series) -> np.ndarray:
     """Without a Python object for each cell."""
     codes, seen = pd.factorize(series, use_na_sentinel=False)
-    return seen.to_numpy(object).astype(str)[codes]
+    return text_array(seen.to_numpy(object))[codes]
 
 
 def column(series: pd.Series) -> Any:
@@ -160,6 +191,14 @@ def _first(series: pd.Series) -> object:
 def _stack(cells: list[Any]) -> Any:
     if isinstance(cells[0], dict):
         return {key: _stack([cell[key] for cell in cells]) for key in cells[0]}
+    innermost = cells
+    while isinstance(innermost, list | tuple) and innermost:
+        innermost = innermost[0]
+    if isinstance(innermost, str):  # NumPy would pad every text to the longest
+        array = np.array(cells, dtype=object)
+        if any(isinstance(cell, list | tuple) for cell in array.flat):
+            raise ValueError("the lists differ in length")
+        return text_array(array.flat).reshape(array.shape)
     array = np.array(cells)
     # Parquet gives a nested list as an array of arrays.
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray):

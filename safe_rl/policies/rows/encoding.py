@@ -14,6 +14,7 @@ from safe_rl.policies.view import blocks
 
 _KNOTS, _MOST_FLAGS, _LEAST_COUNT = 65, 32, 5
 _JOINT = "\x1f"
+_SHORTENED = np.dtype(f"U{_cells.LONGEST_CATEGORY}")
 
 
 def pick(rows: Table, name: str) -> np.ndarray:
@@ -93,6 +94,16 @@ class Category:
 
 
 def _places(levels: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """Each cell's place among the sorted levels, or one past the last if it is none of them."""
+    if levels.dtype.itemsize > _SHORTENED.itemsize:
+        # A file of format 2 holds long categories in full, where `cells` has them shortened.
+        names = [_JOINT.join(map(_cells.shortened, level.split(_JOINT))) for level in levels]
+        order = np.argsort(names)
+        return np.append(order, len(levels))[_found(np.array(names)[order], cells)]
+    return _found(levels, cells)
+
+
+def _found(levels: np.ndarray, cells: np.ndarray) -> np.ndarray:
     at = np.searchsorted(levels, cells)
     return np.where(np.append(levels, "")[at] == cells, at, len(levels))
 
@@ -115,7 +126,7 @@ class Encoding:
     def fitted(cls, rows: Table, categories: Collection[str] = ()) -> "Encoding":
         """Without forests. Numbers that are named in `categories` are taken as text."""
         kinds: dict[str, Any] = {
-            name: Category if x.dtype.kind == "U" or name in categories else Number
+            name: Category if _cells.is_text(x) or name in categories else Number
             for name, x in rows.items()
         }
         return cls([kind.fitted(name, rows[name]) for name, kind in kinds.items()])
