@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from safe_rl import _archive, _cells, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
-from safe_rl.data import labelled, ranges
+from safe_rl.data import implied, labelled, ranges
 from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
@@ -61,6 +61,9 @@ class Episodes(Ragged, Log["Episodes"]):
         conditions: The env's wrappers and arguments, for collected episodes.
         roles: What each named column was taken for, such as "reward" or "signal".
         action_labels: What the numbers in `actions` stand for, if they were listed.
+        actions_declared: Whether the user listed them, and so said that there are no others.
+        action_chances: For a log without `all_log_probs`, each action that the whole log shows,
+            with its probability if that never varies. Every action's probability may follow.
         estimated: Whether the probabilities were estimated, so that no result is exact.
         sampling_weights: For a log that kept each episode with chance 1/s, that episode's s.
         max_weight: With `sampling_weights`, the largest one that an episode could have had.
@@ -243,6 +246,13 @@ class Episodes(Ragged, Log["Episodes"]):
             identities: Those of all the episodes.
         """
 
+    def prepare_for(self, candidate: Policy | str) -> None:
+        """Nothing to do: these episodes know the whole log that they came from.
+
+        Args:
+            candidate: A policy, or the name of a column of its probabilities.
+        """
+
     def negated(self) -> "Episodes":
         """The same episodes with every reward negated, for upper bounds (§4.9.2)."""
         return dataclasses.replace(self, spec=self.spec.negated(), rewards=-self.rewards)
@@ -277,6 +287,8 @@ class Episodes(Ragged, Log["Episodes"]):
             state["conditions"] = tuple(state["conditions"])
         if state.get("action_labels") is not None:
             state["action_labels"] = tuple(state["action_labels"])
+        if state.get("action_chances") is not None:
+            state["action_chances"] = tuple(map(tuple, state["action_chances"]))
         state.setdefault("clipped", None if state["action_space"] is None else "mass")
         return cls(**state).check()
 
@@ -408,6 +420,8 @@ def concatenate(parts: Sequence[Episodes]) -> Episodes:
     for name in (*BY_STEP, *BY_EPISODE):
         values = [getattr(part, name) for part in parts]
         fields[name] = None if any(v is None for v in values) else _join(name, values)
+    fields["actions_declared"] = all(part.actions_declared for part in parts)
+    fields["action_chances"] = implied.joined(part.action_chances for part in parts)
     fields["max_weight"] = _joined_max_weight(parts)
     fields["start_times"] = _joined_start_times(parts)
     identity.check_distinct(fields["identities"])

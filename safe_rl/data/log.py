@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec
 
 T = TypeVar("T")
@@ -32,6 +33,10 @@ class Log(ABC, Generic[Part]):
     @abstractmethod
     def check_identities(self, identities: np.ndarray) -> None:
         """Refuse the log if its parts, whose `identities` are joined here, repeat an episode."""
+
+    @abstractmethod
+    def prepare_for(self, candidate: Policy | str) -> None:
+        """Learn whatever scoring this candidate on one part needs to know of the whole log."""
 
 
 def as_log(data: object) -> Log:

@@ -31,6 +31,9 @@ Column: TypeAlias = np.ndarray | Any
 Clipped: TypeAlias = Literal["mass", "draw"]
 """How a clipped action was scored: by the mass of all draws that give it, or the draw's density."""
 
+ActionChances: TypeAlias = tuple[tuple[Cell, float | None], ...]
+"""Each action that a whole log shows, with its probability, or with None if that varies."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Ragged:
@@ -61,6 +64,8 @@ class Ragged:
     conditions: tuple[str, ...] | None = None
     roles: dict[str, str] = field(default_factory=dict)
     action_labels: tuple[Cell, ...] | None = None
+    actions_declared: bool = False
+    action_chances: ActionChances | None = None
     estimated: bool = False
     sampling_weights: np.ndarray | None = None
     max_weight: float | None = None

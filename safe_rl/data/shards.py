@@ -4,20 +4,22 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar, Unpack
+from pathlib import Path
+from typing import Any, Generic, TypeVar, Unpack, cast
 
 import numpy as np
 import pandas as pd
 
 from safe_rl import _parallel, identity
-from safe_rl._cells import find, fold
+from safe_rl._cells import find, fold, is_text
 from safe_rl._types import PathLike
-from safe_rl.data import ranges
+from safe_rl.data import implied, ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
-from safe_rl.data.steps import starts, times, unused
+from safe_rl.data.steps import actions, starts, times, unused
 from safe_rl.data.tables import folders, formats
 from safe_rl.data.tables.reader import Reader, ReadOptions
+from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec, SpecLike
 
 T = TypeVar("T")
@@ -50,14 +52,15 @@ class Shards(Log[Episodes]):
     """
 
     def __init__(self, folder: PathLike, *, spec: SpecLike, **options: Unpack[ReadOptions]) -> None:
-        self._reader = Reader(spec=spec, **options)
+        self._reader = Reader(spec=spec, is_whole_log=False, **options)
         found = [file.resolved() for file in folders.find(folder)]
         for file in found:
             formats.check_size(folders.rough_rows([file]), self._reader.max_rows)
         self._files = self._reader.arrange(found)
         self.paths = [file.path for file in self._files]
         self._sizes: dict[str, int] = {}  # the episodes of each file that has any, once it is read
-        self._is_settled = False
+        self._opening: Episodes | None = None  # the first episode, once the log is settled
+        self._has_action_chances = False
         if not isinstance(spec, ReturnSpec):
             spec = ranges.shared(list(self.map(operator.attrgetter("spec"))))
             self._reader = dataclasses.replace(self._reader, spec=spec)
@@ -65,26 +68,45 @@ class Shards(Log[Episodes]):
 
     def first(self) -> Episodes:
         """The first shard that has rows."""
-        unsettled = self._reader
         first = next(self._shards(), None)
         if first is None:
             raise ValueError(_NO_ROWS)
-        self._settle(first)
-        return first if self._reader is unsettled else next(self._shards())
+        if self._opening is None:
+            day_first = self._day_first(first)
+            self._opening = dataclasses.replace(
+                first[:1], action_chances=implied.action_chances(first)
+            )
+            if day_first is not None:
+                self._reader = dataclasses.replace(self._reader, day_first=day_first)
+                return self.first()
+        return first
+
+    def _settled_opening(self) -> Episodes:
+        """The first episode, after settling how every file's dates are to be read."""
+        if self._opening is None:
+            self.first()
+        return cast(Episodes, self._opening)
+
+    def prepare_for(self, candidate: Policy | str) -> None:
+        """Find out whether every action's probability is implied, if this candidate could use it.
+
+        That holds for the whole log or not at all, so it takes one more reading of every file.
+
+        Args:
+            candidate: A policy, or the name of a column of its probabilities.
+        """
+        opening = self._settled_opening()
+        is_wanted = implied.declared_actions(candidate, opening) is not None
+        if is_wanted and opening.action_chances is not None and not self._has_action_chances:
+            chances = implied.joined(list(self.map(implied.action_chances)))
+            self._reader = dataclasses.replace(self._reader, action_chances=chances)
+            self._has_action_chances = True
 
     def _shards(self) -> Iterator[Episodes]:
         """The shards that have rows, read in this process."""
         for file in self._files:
             if (data := self._reader.read([file])) is not None:
                 yield data
-
-    def _settle(self, first: Episodes) -> None:
-        """Work out, once, what no file can tell alone and all must agree on."""
-        if self._is_settled:
-            return
-        if (day_first := self._day_first(first)) is not None:
-            self._reader = dataclasses.replace(self._reader, day_first=day_first)
-        self._is_settled = True
 
     def _day_first(self, first: Episodes) -> bool | None:
         """Whether dates such as 01/02/2026 have the day first; None if the log has none such."""
@@ -109,11 +131,11 @@ class Shards(Log[Episodes]):
             function: Is given a shard's episodes.
             n_jobs: Worker processes; -1 for one a core.
         """
-        if not self._is_settled:
-            self.first()
+        self._settled_opening()
         apply = functools.partial(_apply, self._reader, function)
         suspects = []
         are_weighted = set()
+        labels: dict[str, None] = {}  # a set that keeps its order
         sizes: dict[str, int] = {}
         before: _Span = {}
         for index, found in enumerate(_parallel.imap(apply, self._files, n_jobs)):
@@ -126,6 +148,7 @@ class Shards(Log[Episodes]):
                         f"of {self.paths[index]} and the files before it, only some have sampling "
                         "weights; give them all a weight column, with 1 where nothing was dropped"
                     )
+                _check_spellings(labels, found.labels, self.paths[index])
                 span = found.span
                 early = [span[name][0] < before[name][1] for name in span if name in before]
                 if early and all(early):
@@ -170,6 +193,7 @@ class _Reduced(Generic[T]):
     span: _Span
     suspects: list[unused.Suspect]
     is_weighted: bool
+    labels: list[str]
 
 
 def _apply(
@@ -184,9 +208,27 @@ def _apply(
             span=_span(reader, data) if reader.in_start_order else {},
             suspects=reader.suspects(data),
             is_weighted=data.sampling_weights is not None,
+            labels=_text_actions(data),
         )
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from error
+
+
+def _text_actions(data: Episodes) -> list[str]:
+    """A shard's distinct actions, if they are text and are few enough to be labels."""
+    if not (isinstance(data.actions, np.ndarray) and is_text(data.actions)):
+        return []
+    labels = pd.unique(data.actions.ravel().astype(object)).tolist()
+    return labels if len(labels) <= actions.MOST_LABELS else []
+
+
+def _check_spellings(known: dict[str, None], labels: list[str], path: Path) -> None:
+    """Add a file's actions to those of the files before it, of which none may be spelt alike."""
+    new = [label for label in labels if label not in known]
+    known.update(dict.fromkeys(new))
+    if new and (pair := actions.alike_spellings(known)) is not None:
+        usual, odd = pair
+        raise ValueError(f"{path}: {odd!r:.60} {actions.misspelt(usual)}")
 
 
 def _span(reader: Reader, data: Episodes) -> _Span:

@@ -1,12 +1,63 @@
-"""Logged actions that their probabilities or masks cannot be right for."""
+"""Logged actions that are misspelt, or that their probabilities or masks cannot be right for."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
 
 import numpy as np
 
+from safe_rl import _cells
 from safe_rl.data.behavior import RESCORE
 from safe_rl.data.steps.cells import Steps
 from safe_rl.data.steps.rounding import on_grid
 
 _MANY = 15  # distinct values, from which actions count as a range rather than a list
+# Past this, actions are a catalogue's ids, of which two may well differ only in their case.
+MOST_LABELS = 1000
+# Latin accents, and the invisible characters that come with pasted text.
+_UNSEEN = re.compile("[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff]")
+# Quotes, closing punctuation, and what joins two words. Signs stay: A+ is not A-, nor −1 1.
+_PUNCTUATION = re.compile(
+    r"""^["'“”‘’]+|["'“”‘’.,;:!。\s]+$"""
+    r"""|(?<=[^\W\d_])[\s_\-‐–]+(?=[^\W_])|(?<=\d)[\s_]+(?=[^\W\d_])"""
+)
+
+
+def tidied(steps: Steps, actions: np.ndarray) -> np.ndarray:
+    """Text labels without spaces around them. None may be missing, or another's misspelling."""
+    labels, codes = _cells.distinct(actions.ravel())
+    tidy = [_cells.text(label) for label in labels]
+    missing = np.array([label in ("", "nan", "<NA>") for label in tidy])[codes]
+    steps.refuse(
+        "action",
+        missing.reshape(actions.shape),
+        "is missing; give every row its action, with a label such as none for doing nothing",
+    )
+    by_frequency = np.argsort(-np.bincount(codes), kind="stable")
+    if (pair := alike_spellings(tidy[place] for place in by_frequency)) is not None:
+        is_rarer = np.array([label == pair[1] for label in tidy])[codes]
+        steps.refuse("action", is_rarer.reshape(actions.shape), misspelt(pair[0]))
+    return actions if tidy == labels else _cells.text_array(tidy)[codes].reshape(actions.shape)
+
+
+def alike_spellings(labels: Iterable[str]) -> tuple[str, str] | None:
+    """The first two labels that differ only in case, width, accents, spaces or punctuation."""
+    distinct = list(dict.fromkeys(labels))
+    by_essence: dict[str, str] = {}
+    for label in distinct if len(distinct) <= MOST_LABELS else ():
+        plain = _UNSEEN.sub("", unicodedata.normalize("NFKD", label)).casefold()
+        first = by_essence.setdefault(_PUNCTUATION.sub("", plain), label)
+        if first != label:
+            return first, label
+    return None
+
+
+def misspelt(usual: str) -> str:
+    """What to say of a label that is nearly another."""
+    return (
+        f"looks like another spelling of the action {usual!r:.60}; spell them alike, or if they "
+        "are two actions, list them all in action_labels (--action-labels)"
+    )
 
 
 def refuse_clipped(steps: Steps, actions: np.ndarray) -> None:

@@ -1,14 +1,14 @@
 """Checking a log's columns, sorting them into episodes and cutting those at the horizon."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from safe_rl import _checks, _trees, returns
-from safe_rl.data import ranges, signals
+from safe_rl import _cells, _checks, _trees, returns
+from safe_rl.data import implied, ranges, signals
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
 from safe_rl.data.steps import (
@@ -95,6 +95,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
     others = {str(name): as_arrays(values) for name, values in steps.others.items()}
     _check_lengths(roles | arrays | others)
     rewards, taken = steps.numbers("reward"), arrays.get("action")
+    if isinstance(taken, np.ndarray) and _cells.is_text(taken):
+        taken = actions.tidied(steps, taken)
     costs = "cost" in steps.reading.values()
     rewards = 0.0 - rewards if costs else rewards
     for role, tree in arrays.items():
@@ -167,12 +169,14 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         clipped=declared.clipped,
         roles=steps.reading,
         action_labels=steps.labels,
+        actions_declared=steps.labels is not None,
         sampling_weights=by_episode["weights"],
         max_weight=None if declared.max_weight is None else float(declared.max_weight),
         start_times=by_episode["start_times"],
     ).check()
     if declared.propensities:
         data = propensities.estimated(data)
+    data = replace(data, action_chances=implied.action_chances(data))
     data = signals.marked(data, declared.signals)
     if given == AUTO:
         data = ranges.with_own_range(data)

@@ -1,10 +1,9 @@
 """A candidate that is given as columns of a log."""
 
-import itertools
-
 import numpy as np
 
 from safe_rl._cells import fold
+from safe_rl.data import implied
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import rounding
 from safe_rl.data.steps.cells import Steps
@@ -14,12 +13,12 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
     """Of the action taken, and of every action if the log's own are there to compare them with.
 
     They come from the column `name`, from `name_0`, `name_1`, …, or from both, in any letter case.
+    Where two actions were declared, the one column gives the other action's too.
     """
     columns = {fold(key): values for key, values in data.columns.items()}
     stem = fold(name)
     own = data.columns.get(name, columns.get(stem))
-    numbered = (f"{stem}_{action}" for action in itertools.count())
-    each = [columns[key] for key in itertools.takewhile(columns.__contains__, numbered)]
+    each = implied.columns_for_each_action(name, data)
     if own is None and not each:
         raise ValueError(
             f"the log has no column {name!r}; name one of {list(data.columns)!s:.300}, "
@@ -28,6 +27,8 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
     taken = None if own is None else _column(name, own, data)
     width = None if data.all_log_probs is None else data.all_log_probs.shape[1]
     if taken is not None and (width is None or len(each) < width):
+        if width == 2 and implied.has_two_declared_actions(data):
+            return taken, implied.table_of_two(taken, data.actions)
         return taken, None
     table = np.array([_column(f"{name}_{a}", c, data) for a, c in enumerate(each[:width])]).T
     actions = data.actions

@@ -94,6 +94,12 @@ def share_of_dates(values: np.ndarray, time_format: str | None) -> float:
     return is_date.sum() / len(_spread(values)) if 2 * is_date.sum() > len(sample) else 0.0
 
 
+def holds_dates(values: np.ndarray) -> bool:
+    """Whether most of the filled cells in a column of text are dates or date-times."""
+    sample = {"cells": np.array(_sample(values), dtype=object)}
+    return bool(_clocks(sample, None) or unread(sample, None))
+
+
 def is_blank(values: np.ndarray) -> bool:
     """Whether a column seems to hold nothing."""
     return not _sample(values) if is_text(values) else bool(pd.isna(values).all())

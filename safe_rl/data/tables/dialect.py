@@ -1,9 +1,14 @@
 """How a text file writes its cells."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
+
+from safe_rl._cells import fold
+
+TITLE_ROWS = 200  # the most rows that are searched for the header
 
 HINT = (
     "If the file's separator or its header was not found, set sep or skip_rows (--sep, --skip-rows)"
@@ -16,6 +21,7 @@ class Dialect:
 
     Attributes:
         landmarks: A header has one of these folded names.
+        known_names: It probably has several of these.
     """
 
     sep: str | None = None
@@ -25,6 +31,7 @@ class Dialect:
     encoding: str = "utf-8-sig"
     as_text: tuple[str, ...] = ()
     landmarks: tuple[str, ...] = ()
+    known_names: tuple[str, ...] = ()
     sheet: str | None = None
 
     def __post_init__(self) -> None:
@@ -32,6 +39,20 @@ class Dialect:
             raise ValueError("decimal and thousands are one character each, such as ',' and '.'")
         if self.thousands == self.decimal:
             raise ValueError(f"thousands and decimal are both {self.decimal!r}; set both, apart")
+
+    def header_among(self, rows: Sequence[Sequence[object]]) -> int:
+        """Which of some rows is the header: the first of those that name the most columns.
+
+        A title may mention the reward too. If no row does, the widest makes the best message.
+        """
+
+        def likeness(row: Sequence[object]) -> tuple[bool, int, int]:
+            names = {fold(cell) for cell in row} - {""}
+            has_landmark = not names.isdisjoint(self.landmarks)
+            known = len(names.intersection(self.known_names))
+            return has_landmark, known, 0 if has_landmark else len(names)
+
+        return max(range(len(rows)), key=lambda place: likeness(rows[place]))
 
     def numbers(self, column: pd.Series) -> pd.Series:
         """A column of text as numbers, if every cell is one; otherwise as it is.

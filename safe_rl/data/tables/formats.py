@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from python_calamine import CalamineError
 
 from safe_rl.data.steps.assemble import MAX_ROWS as MAX_ROWS
-from safe_rl.data.tables import sheets
+from safe_rl.data.tables import delimited, sheets
 from safe_rl.data.tables.dialect import HINT, Dialect
 
 _BYTES_A_ROW = 100  # turns the limit on rows into one on the size of text, which is known at once
@@ -66,8 +66,8 @@ class Format:
 
 
 FORMATS = (
-    Format((".csv", ".txt"), sheets.read_csv, HINT),
-    Format((".tsv",), sheets.read_tsv, HINT),
+    Format((".csv", ".txt"), delimited.read_csv, HINT),
+    Format((".tsv",), delimited.read_tsv, HINT),
     Format(
         (".jsonl", ".ndjson", ".json"), _read_json_lines, "Write one whole JSON object on each line"
     ),

@@ -1,6 +1,7 @@
 """`read_episodes`, and its options applied to one table or to many."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +17,12 @@ from safe_rl._types import PathLike
 from safe_rl.data import files
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import CATEGORY, FEATURE
-from safe_rl.data.ragged import Clipped
+from safe_rl.data.ragged import ActionChances, Clipped
 from safe_rl.data.signals import checked_names
 from safe_rl.data.steps import features, units, unused
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.tables import folders, formats, labels, lists, roles
+from safe_rl.data.tables import folders, formats, labels, lists, roles, totals
 from safe_rl.data.tables.dialect import Dialect
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
@@ -145,6 +146,8 @@ class Reader:
 
     Attributes:
         day_first: How to read a date such as 01/02/2026, once some file of the log has shown it.
+        is_whole_log: Whether what is read at once is the whole log, and not one shard of it.
+        action_chances: Otherwise, those of the whole log, once they are known.
     """
 
     spec: SpecLike
@@ -169,6 +172,8 @@ class Reader:
     encoding: str = "utf-8-sig"
     max_rows: int = formats.MAX_ROWS
     day_first: bool | None = None
+    is_whole_log: bool = True
+    action_chances: ActionChances | None = None
 
     @cached_property
     def named(self) -> dict[str, list[str]]:
@@ -182,8 +187,17 @@ class Reader:
         as_text = tuple(names[0] for names in named if len(names) == 1)
         skipped = _checks.count("skip_rows", self.skip_rows, least=0)
         marks = self.named.get("reward") or self.named.get("cost") or ["reward", "rewards"]
-        how = (self.sep, self.decimal, self.thousands, skipped, self.encoding)
-        return Dialect(*how, as_text, tuple(marks), self.sheet)
+        return Dialect(
+            sep=self.sep,
+            decimal=self.decimal,
+            thousands=self.thousands,
+            skip_rows=skipped,
+            encoding=self.encoding,
+            as_text=as_text,
+            landmarks=tuple(marks),
+            known_names=(*roles.ROLES, *(name for names in self.named.values() for name in names)),
+            sheet=self.sheet,
+        )
 
     def arrange(self, found: list[LogFile]) -> list[LogFile]:
         """A folder's files in the order to read them, none of them a plain copy."""
@@ -234,6 +248,8 @@ class Reader:
         def place(row: int) -> str:
             return f"{sources[np.searchsorted(ends, row, 'right')]}, row {frame.index[row]}"
 
+        for start, stop in itertools.pairwise([0, *ends]):
+            totals.refuse(frame, range(start, stop), found, place)
         means_terminated = roles.means_terminated(found, self.named)
         kept_roles = [*roles.KEPT, "truncated"] if means_terminated else roles.KEPT
         used = {name for role, names in found.items() if role not in kept_roles for name in names}
@@ -335,6 +351,8 @@ class Reader:
             declared = dataclasses.replace(declared, clipped=written.pop())
         data = assemble(Episodes, steps, declared)
         unused.refuse(self.suspects(data))
+        if not self.is_whole_log:
+            data = dataclasses.replace(data, action_chances=self.action_chances)
         return (
             dataclasses.replace(data, estimated=True) if files.ESTIMATED_COLUMN in first else data
         )

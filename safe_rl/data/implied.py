@@ -1,0 +1,184 @@
+"""Every action's probability, where a log gives only that of the action taken.
+
+The stopped and budgeted estimators need both policies' whole tables. The logging policy's follows
+from its one column if there are two actions, or if each action always has the same probability and
+those sum to 1. Whether that is so is settled once on the whole log, and never on a part of it.
+
+A candidate's table follows from one column only if two actions were declared. A log that shows two
+does not prove that the candidate has no third.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeVar, cast
+
+import numpy as np
+from gymnasium import spaces
+
+from safe_rl import _cells
+from safe_rl._cells import Cell
+from safe_rl.data import labelled
+from safe_rl.data.ragged import ActionChances, Ragged
+from safe_rl.policies.base import Policy
+
+Data = TypeVar("Data", bound=Ragged)
+_MOST_ACTIONS = 32  # with more, a table would take many times the memory of the log itself
+_TOLERANCE = 1e-6  # relative; room for probabilities that were stored as float32
+_GLIMPSE = 1000  # rows that show at once whether there are too many actions
+
+
+def action_chances(data: Ragged) -> ActionChances | None:
+    """Each logged action with its probability, or with None if that varies from row to row.
+
+    The result is None for a log whose table is given, or cannot follow from its probabilities.
+    """
+    actions = data.actions
+    if not isinstance(actions, np.ndarray) or actions[:1].size != 1 or data.has_densities:
+        return None
+    if data.all_log_probs is not None or data.masks is not None or data.prob_decimals is not None:
+        return None
+    if len(set(actions[:_GLIMPSE].ravel().tolist())) > _MOST_ACTIONS:
+        return None
+    labels, codes = labelled.labels_of(data)
+    if len(labels) > _MOST_ACTIONS:
+        return None
+    chances = []
+    for code, label in enumerate(labels):
+        log_probs = data.log_probs[codes == code]
+        if len(log_probs):
+            is_constant = np.ptp(log_probs) <= _TOLERANCE
+            chances.append((label, float(np.exp(log_probs[0])) if is_constant else None))
+    return tuple(chances)
+
+
+def joined(parts: Iterable[ActionChances | None]) -> ActionChances | None:
+    """The `action_chances` of several sets of episodes together."""
+    labels: list[Cell] = []
+    chances: list[float | None] = []
+    for part in parts:
+        if part is None:
+            return None
+        for label, chance in part:
+            place = _cells.places([label], labels)[0]
+            if place < 0:
+                labels.append(label)
+                chances.append(chance)
+            elif not _agree(chances[place], chance):
+                chances[place] = None
+    return tuple(zip(labels, chances, strict=True)) if len(labels) <= _MOST_ACTIONS else None
+
+
+def _agree(first: float | None, second: float | None) -> bool:
+    return first is not None and second is not None and abs(first / second - 1) <= _TOLERANCE
+
+
+def logger_table(data: Ragged, labels: Sequence[Cell]) -> np.ndarray | None:
+    """The logging policy's log-probability of each of these actions at each step, if implied.
+
+    `data.actions` must hold places among `labels`, which are all the actions that were declared.
+    """
+    if not _is_implied(data.action_chances, labels):
+        return None
+    if len(labels) == 2:
+        return table_of_two(data.log_probs, data.actions)
+    row = np.full(len(labels), -np.inf)
+    for label, chance in data.action_chances or ():
+        row[_cells.places([label], labels)[0]] = math.log(cast(float, chance))
+    table = np.tile(row, (len(data.log_probs), 1))
+    table[np.arange(len(table)), data.actions.ravel().astype(int)] = data.log_probs
+    return table
+
+
+def _is_implied(chances: ActionChances | None, labels: Sequence[Cell]) -> bool:
+    if not chances:
+        return False
+    places = _cells.places([label for label, _ in chances], labels)
+    if min(places) < 0 or len(set(places)) < len(places):
+        return False
+    constants = [chance for _, chance in chances if chance is not None]
+    total = sum(constants) if len(constants) == len(chances) else np.nan
+    if len(labels) == 2:
+        # Two constant probabilities that fall short of 1 show that there was a third action.
+        return not (len(chances) == 2 and total < 1 - _TOLERANCE)
+    return abs(total - 1) <= _TOLERANCE
+
+
+def table_of_two(log_probs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """The log-probabilities of actions 0 and 1, given those of the action taken: p and 1 − p."""
+    with np.errstate(divide="ignore"):
+        others = np.log(np.abs(np.expm1(np.minimum(log_probs, 0))))
+    is_taken = actions.reshape(-1, 1) == np.arange(2)
+    return np.where(is_taken, log_probs[:, None], others[:, None])
+
+
+def declared_actions(candidate: Policy | str, data: Ragged) -> Sequence[Cell] | None:
+    """All the actions that a candidate may take, if its probability of each is known.
+
+    A policy gives them itself. A column needs a column for each action, or two declared actions.
+    """
+    if isinstance(candidate, Policy):
+        space = candidate.action_space
+        if candidate.action_labels is not None:
+            return candidate.action_labels
+        size = int(space.n) if isinstance(space, spaces.Discrete) else 0
+    elif (size := len(columns_for_each_action(candidate, data))) < 2:
+        size = 2 if has_two_declared_actions(data) else 0
+    if not size or (data.action_labels is not None and len(data.action_labels) != size):
+        return None
+    return data.action_labels or range(size)
+
+
+def has_two_declared_actions(data: Ragged) -> bool:
+    """Whether the user or the env has said that there are two actions and no others."""
+    if data.actions is None or data.column_decimals is not None:
+        return False
+    if isinstance(data.action_space, spaces.Discrete):
+        return bool(data.action_space.n == 2)
+    return data.actions_declared and len(data.action_labels or ()) == 2
+
+
+def columns_for_each_action(name: str, data: Ragged) -> list[np.ndarray]:
+    """The columns `name_0`, `name_1` and so on, in any letter case, as far as they go."""
+    columns = {_cells.fold(key): values for key, values in data.columns.items()}
+    numbered = (f"{_cells.fold(name)}_{action}" for action in itertools.count())
+    return [columns[key] for key in itertools.takewhile(columns.__contains__, numbered)]
+
+
+def with_logger_table(candidate: Policy | str, data: Data) -> Data:
+    """The episodes with `all_log_probs`, if it is implied and this candidate can make use of it."""
+    if data.all_log_probs is not None or data.action_chances is None:
+        return data
+    labels = declared_actions(candidate, data)
+    if labels is None or not _is_implied(data.action_chances, labels):
+        return data
+    if isinstance(candidate, Policy) and candidate.action_labels is not None:
+        data = labelled.renumbered(data, labels)
+    elif data.actions.dtype.kind not in "biuf":
+        return data
+    return dataclasses.replace(data, all_log_probs=logger_table(data, labels))
+
+
+def advice(candidate: Policy | str, data: Ragged) -> str | None:
+    """What to declare so that a tighter estimator applies, if that is all that is missing."""
+    if isinstance(candidate, Policy) or declared_actions(candidate, data) is not None:
+        return None
+    if data.actions is None or data.column_decimals is not None:
+        return None
+    chances = data.action_chances or action_chances(data) or ()
+    labels = list(data.action_labels or [label for label, _ in chances])
+    if data.all_log_probs is not None:
+        labels = labels or list(range(data.all_log_probs.shape[1]))
+    elif not _is_implied(chances, labels):
+        return None
+    if len(labels) == 2:
+        return (
+            f"If the candidate takes no action but these two, declare them with action_labels="
+            f"{labels!r} (--action-labels): a tighter estimator then applies."
+        )
+    return (
+        f"Give the candidate's probability of every action, in columns {candidate}_0 to "
+        f"{candidate}_{len(labels) - 1}, numbered as in action_labels: a tighter estimator then "
+        "applies."
+    )
