@@ -134,7 +134,6 @@ class Shards(Log[Episodes]):
         self._settled_opening()
         apply = functools.partial(_apply, self._reader, function)
         suspects = []
-        are_weighted = set()
         labels: dict[str, None] = {}  # a set that keeps its order
         sizes: dict[str, int] = {}
         before: _Span = {}
@@ -142,12 +141,6 @@ class Shards(Log[Episodes]):
             if found is not None:
                 sizes[str(self.paths[index])] = found.size
                 suspects.append(found.suspects)
-                are_weighted.add(found.is_weighted)
-                if len(are_weighted) > 1:
-                    raise ValueError(
-                        f"of {self.paths[index]} and the files before it, only some have sampling "
-                        "weights; give them all a weight column, with 1 where nothing was dropped"
-                    )
                 _check_spellings(labels, found.labels, self.paths[index])
                 span = found.span
                 early = [span[name][0] < before[name][1] for name in span if name in before]
@@ -192,7 +185,6 @@ class _Reduced(Generic[T]):
     size: int
     span: _Span
     suspects: list[unused.Suspect]
-    is_weighted: bool
     labels: list[str]
 
 
@@ -207,7 +199,6 @@ def _apply(
             size=len(data),
             span=_span(reader, data) if reader.in_start_order else {},
             suspects=reader.suspects(data),
-            is_weighted=data.sampling_weights is not None,
             labels=_text_actions(data),
         )
     except ValueError as error:

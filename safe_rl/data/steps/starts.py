@@ -77,7 +77,7 @@ def read(
     """
     starts = cells[first_rows]
     if is_text(starts) and time_format is None:
-        starts = times.without_zone_names(starts)
+        starts = times.loosened(starts)
     readings = [_seconds(clock.times) for clock in times.named(name, starts, time_format)]
     if len(readings) > 1:
         if day_first is None:

@@ -22,6 +22,11 @@ _DAY_AND_MONTH = r"^\s*(\d{1,2})[-/.](\d{1,2})[-/.](\d{2,4})"
 # A zone's name after a time of day. Names are ambiguous (CST is three zones), so pandas 3 refuses
 # them. pandas 2 drops them, which puts 01:10 PST before 01:50 PDT.
 _ZONE_NAME = r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(?!UTC|GMT|[AP]M\b)[A-Z]{2,5}\b"
+_LOOSER_FORMS = (
+    (_ZONE_NAME, r"\1"),
+    (r"(/\d{4}):(\d\d:)", r"\1 \2"),  # a web server's 01/Mar/2026:09:30:00
+    (r"(\d)[_T ](\d\d)[-.](\d\d)[-.](\d\d)\b", r"\1 \2:\3:\4"),  # 2026-03-01_09-30-00
+)
 _LONGEST_TIME = 100  # characters; a longer cell is no date-time, and would be slow to try
 
 
@@ -105,11 +110,12 @@ def is_blank(values: np.ndarray) -> bool:
     return not _sample(values) if is_text(values) else bool(pd.isna(values).all())
 
 
-def without_zone_names(values: np.ndarray) -> np.ndarray:
-    """Text without zone names such as PST, for a use that can bear an error of some hours."""
-    if not any(re.search(_ZONE_NAME, cell) for cell in _sample(values)):
-        return values
-    return text_array(re.sub(_ZONE_NAME, r"\1", cell) for cell in values.tolist())
+def loosened(values: np.ndarray) -> np.ndarray:
+    """Date-times in forms that pandas reads, for a use that can bear an error of some hours."""
+    for pattern, plain in _LOOSER_FORMS:
+        if any(re.search(pattern, cell) for cell in _sample(values)):
+            values = text_array(re.sub(pattern, plain, cell) for cell in values.tolist())
+    return values
 
 
 def dates_of(values: np.ndarray) -> set[Date]:

@@ -41,7 +41,7 @@ def refuse(
     for row in sorted(rows):
         if _is_summary(frame, row, rewards, chances):
             raise ValueError(
-                f"{place(file_rows[row])} is a row of totals or averages, and no step of an episode; "
+                f"{place(file_rows[row])} is a row of totals or averages, and no step; "
                 "delete that row"
             )
 
