@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import uuid
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,10 @@ from numpy.typing import ArrayLike
 from safe_rl import _cells
 from safe_rl._cells import Cell, Rows, Table
 from safe_rl._types import CustomObjects
-from safe_rl.policies.base import Policy, digest
+from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical
+from safe_rl.policies.rows.conduct import Conduct, Probes
+from safe_rl.policies.rows.content import content_hash, hash_in_format_2
 from safe_rl.policies.rows.encoding import pick
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ def from_function(
 
     A model's method is copied with its model, so fitting that again changes nothing here. The gate
     cannot see what it was fitted on: test it on other episodes.
+
+    A file holds no code. Loading it takes the function again, which must then act as this one did
+    on made-up rows that span the features it has scored.
 
     Args:
         function: From a DataFrame of features, with NaN for gaps, to a row of probabilities for
@@ -69,16 +73,6 @@ def _checked(labels: Any) -> tuple[Cell, ...]:
     return found
 
 
-def _hash(function: Any) -> str:
-    import cloudpickle
-    import joblib
-
-    for attempt in (joblib.hash, lambda thing: joblib.hash(cloudpickle.dumps(thing))):
-        with contextlib.suppress(TypeError, AttributeError, pickle.PickleError):
-            return attempt(function)
-    return uuid.uuid4().hex
-
-
 class FunctionPolicy(Policy):
     """Built by `from_function`. Its file holds no code, so loading it takes the function again."""
 
@@ -86,8 +80,12 @@ class FunctionPolicy(Policy):
         self, function: Any, labels: tuple[Cell, ...] | None, features: list[str] | None
     ) -> None:
         super().__init__(Rows(), spaces.Discrete(len(labels or [0])))
-        self._function, self._hash = function, _hash(function)
-        self.features, self.action_labels = features, labels
+        self.features = features
+        self.action_labels = labels
+        self._function = function
+        self._content = content_hash(function)
+        self._name = self._content  # in the fingerprint; a loaded policy keeps that of its file
+        self._conduct = Conduct()
 
     def check_spaces(
         self, observation_space: spaces.Space | None, action_space: spaces.Space | None
@@ -106,7 +104,17 @@ class FunctionPolicy(Policy):
 
     def distribution(self, observations: Any) -> Categorical:
         frame = self._frame(_cells.named(observations))
-        answer, labels = self._function(frame), self.action_labels
+        probs = self._probs(frame.copy(deep=False))  # the function may add columns to its frame
+        self._conduct.note(frame, self._answer)
+        return Categorical(probs=probs, open_ended=self.action_labels is not None)
+
+    def _answer(self, rows: Table) -> np.ndarray:
+        return self._probs(self._frame(rows))
+
+    def _probs(self, frame: "pd.DataFrame") -> np.ndarray:
+        """The function's answer, checked, with its columns in the order of the labels."""
+        answer = self._function(frame)
+        labels = self.action_labels
         if labels and set(getattr(answer, "columns", ())) == set(labels):
             answer = answer[list(labels)]
         try:
@@ -127,7 +135,7 @@ class FunctionPolicy(Policy):
                 f"the function's probabilities must be at least 0 and sum to 1 in each row, but it "
                 f"gives {probs[row].round(6).tolist()!s:.100}, with a sum of {sums[row]:g}"
             )
-        return Categorical(probs=probs / sums[:, None], open_ended=labels is not None)
+        return probs / sums[:, None]
 
     def _frame(self, rows: Table) -> "pd.DataFrame":
         import pandas as pd
@@ -140,18 +148,43 @@ class FunctionPolicy(Policy):
 
         return pd.DataFrame({name: restored(pick(rows, name)) for name in self.features or rows})
 
+    def _essence(self) -> dict[str, Any]:
+        return {"function": self._name, "labels": self.action_labels, "features": self.features}
+
     def _state(self) -> dict[str, Any]:
-        return {"function": self._hash, "labels": self.action_labels, "features": self.features}
+        probes = [each.to_state() for each in self._conduct.probes(self._answer)]
+        return self._essence() | {"content": self._content, "probes": probes}
 
     @classmethod
     def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
-        wanted = digest(
-            [cls.__name__, {key: state[key] for key in ("function", "labels", "features")}]
-        )
-        for given in custom_objects.values():
-            if isinstance(given, cls) and given.fingerprint == wanted:
-                return given
+        offered = [given for given in custom_objects.values() if isinstance(given, cls)]
+        if not offered:
+            raise ValueError(
+                "the policy holds a function, which is not stored; pass the same one as "
+                "custom_objects={'model': from_function(...)}"
+            )
+        probes = [Probes.from_state(each) for each in state.get("probes", ())]
+        offered.sort(key=lambda given: given._content != state.get("content"))  # its very own first
+        for given in offered:
+            if given._is_stored_as(state, probes):
+                loaded = cls(given._function, given.action_labels, given.features)
+                loaded._name = state["function"]
+                loaded._conduct = Conduct(probes)
+                return loaded
+        how = "acts as it did" if probes else "has its very code and values"
         raise ValueError(
-            "the policy holds a function, which is not stored; pass the same one as "
-            "custom_objects={'model': from_function(...)}"
+            f"the policy holds a function, and none in custom_objects {how}, with the labels "
+            f"{state['labels']!s:.200} and the features {state['features']!s:.200}; pass the one "
+            "that was saved, or test the changed one as a new policy"
         )
+
+    def _is_stored_as(self, state: dict[str, Any], probes: list[Probes]) -> bool:
+        """Whether this function is the stored one: by how it acts, where the file knows that."""
+        labels = None if state["labels"] is None else tuple(state["labels"])
+        if labels != self.action_labels or state["features"] != self.features:
+            return False
+        if probes:
+            return all(each.match(self._answer) for each in probes)
+        if "content" in state:
+            return content_hash(self._function) == state["content"]
+        return hash_in_format_2(self._function) == state["function"]
