@@ -1,4 +1,4 @@
-"""The episodes of a staged rollout, and the bounds on each policy, as a record keeps them.
+"""The episodes of a staged rollout, and the evidence on one constraint, as a record keeps them.
 
 No step reads more than a few rows, however many episodes came before.
 """
@@ -12,13 +12,9 @@ import numpy as np
 
 from safe_rl._database import Database
 from safe_rl.bounds import betting
+from safe_rl.gate.running_mean import MeanBounds, Sums, clipped
+from safe_rl.gate.tracks import ARMS
 
-INCUMBENT, CANDIDATE = ARMS = ("incumbent", "candidate")
-# Bounds are recomputed when the episodes have grown by this factor or this number. A stale one is
-# still valid.
-_GROWTH, _MOST_UNCOUNTED = 1.03, 128
-LOST = -np.inf  # in place of the return of an episode that was abandoned
-SKIPPED = np.inf  # and of one outside the subgroup that the arms concern
 SCHEMA = (
     "CREATE TABLE episodes (trial INTEGER, arm TEXT, position INTEGER, ticket TEXT, value REAL, "
     "checksum INTEGER, PRIMARY KEY (trial, arm, position)) WITHOUT ROWID",
@@ -28,16 +24,15 @@ SCHEMA = (
 
 @dataclass(frozen=True)
 class Arm:
-    """One policy's episodes, in the order in which they started. Returns are normalised.
+    """The stored row of one policy. The order of its fields is part of the format.
+
+    The fields after `counted` are those of `Sums` and `MeanBounds`.
 
     Attributes:
-        finished: Up to the first unfinished one: finishing order would favour short episodes.
-        counted: How many the bounds rest on.
-        total: The sum of those returns, clipped to [0, 1].
-        below, above: How many of them were clipped.
-        excess: What that took off their sum.
-        lost: How many of them were abandoned. They count as 0.
-        skipped: How many of them are outside the subgroup, and so do not count.
+        started: How many episodes have begun.
+        finished: How many of them come before the first unfinished one. The rest must wait, since
+            finishing order would favour short episodes.
+        counted: How many the test has been given.
     """
 
     started: int = 0
@@ -52,47 +47,66 @@ class Arm:
     lost: int = 0
     skipped: int = 0
 
-    @property
-    def members(self) -> int:
-        """How many episodes its sums hold."""
-        return self.counted - self.skipped
-
-    def summing(self, returns: np.ndarray) -> "Arm":
-        """With more returns in its sums."""
-        skipped, returns = int((returns == SKIPPED).sum()), returns[returns != SKIPPED]
-        lost = returns == LOST
-        returns = np.where(lost, 0, returns)
-        clipped = returns.clip(0, 1)
-        return dataclasses.replace(
-            self,
-            total=self.total + float(clipped.sum()),
-            below=self.below + int((returns < 0).sum()),
-            above=self.above + int((returns > 1).sum()),
-            skipped=self.skipped + skipped,
-            lost=self.lost + int(lost.sum()),
-            excess=self.excess + float((returns - clipped).sum()),
-        )
-
 
 class Arms:
-    """Both arms of one trial. Call whatever writes inside a transaction."""
+    """Both arms of one constraint of a trial. Call whatever writes inside a transaction.
 
-    def __init__(self, database: Database, trial: int, constraint: int = 0) -> None:
-        self._database, self._trial = database, f"{trial}/{constraint}" if constraint else trial
+    Args:
+        widened: Keep the evidence under the widened range, which has no episodes of its own.
+    """
+
+    def __init__(
+        self, database: Database, trial: int, constraint: int = 0, *, widened: bool = False
+    ) -> None:
+        self._database = database
+        self._trial = f"{trial}/{constraint}" if constraint else trial
+        self._prefix = f"trial/{self._trial}/widened" if widened else f"trial/{self._trial}"
 
     def __getitem__(self, name: str) -> Arm:
         return Arm(*self._database.get(self._key(name)))
 
     def _key(self, name: str) -> str:
-        return f"trial/{self._trial}/{name}"
+        return f"{self._prefix}/{name}"
 
-    def _put(self, name: str, arm: Arm) -> Arm:
+    def _put(self, name: str, arm: Arm) -> None:
         self._database.put(self._key(name), list(vars(arm).values()))
-        return arm
 
-    def _put_tally(self, name: str, counts: np.ndarray) -> None:
-        cells = np.flatnonzero(counts)
-        self._database.put(f"{self._key(name)}/tally", [cells.tolist(), counts[cells].tolist()])
+    def evidence(self, name: str) -> tuple[Sums, MeanBounds]:
+        """Return what the test knows of an arm."""
+        arm = self[name]
+        cells, counts = self._database.get(f"{self._key(name)}/tally")
+        tally = np.zeros(len(betting.GRID))
+        tally[cells] = counts
+        sums = Sums(
+            episodes=arm.counted,
+            total=arm.total,
+            excess=arm.excess,
+            below=arm.below,
+            above=arm.above,
+            lost=arm.lost,
+            skipped=arm.skipped,
+        )
+        return sums, MeanBounds(lower=arm.lower, upper=arm.upper, tally=tally)
+
+    def keep_evidence(self, name: str, sums: Sums, bounds: MeanBounds, progress: Arm) -> None:
+        """Store what the test knows of an arm, beside the counts of its episodes in `progress`."""
+        arm = Arm(
+            started=progress.started,
+            finished=progress.finished,
+            counted=sums.episodes,
+            total=sums.total,
+            lower=bounds.lower,
+            upper=bounds.upper,
+            below=sums.below,
+            above=sums.above,
+            excess=sums.excess,
+            lost=sums.lost,
+            skipped=sums.skipped,
+        )
+        self._put(name, arm)
+        cells = np.flatnonzero(bounds.tally)
+        tally = [cells.tolist(), bounds.tally[cells].tolist()]
+        self._database.put(f"{self._key(name)}/tally", tally)
 
     def _write(self, name: str, position: int, ticket: str, value: float | None) -> None:
         row = (self._trial, name, position, ticket, value)
@@ -106,7 +120,8 @@ class Arms:
             raise self._database.damaged()
         return [row[1:-1] for row in rows]
 
-    def _returns(self, name: str, start: int, stop: int) -> list[float | None]:
+    def between(self, name: str, start: int, stop: int) -> list[float | None]:
+        """Return the outcomes of an arm's episodes from `start` up to `stop`."""
         span = "arm = ? AND position >= ? AND position < ? ORDER BY position"
         rows = self._read("episodes", span, name, start, stop)
         if len(rows) != stop - start:
@@ -127,7 +142,7 @@ class Arms:
 
     def returns(self, name: str) -> list[float | None]:
         """Every episode's return, in starting order; None while it runs."""
-        return self._returns(name, 0, self[name].started)
+        return self.between(name, 0, self[name].started)
 
     def start(self, name: str, ticket: str) -> None:
         """Open an episode."""
@@ -141,31 +156,11 @@ class Arms:
             self._write(name, position, ticket, value)
             arm = self[name]
             finished = arm.finished
-            while finished < arm.started and self._returns(name, finished, finished + 1) != [None]:
+            while finished < arm.started and self.between(name, finished, finished + 1) != [None]:
                 finished += 1
             self._put(name, dataclasses.replace(arm, finished=finished))
             return name
         return None
-
-    def recount(self, name: str, delta: float, *, force: bool) -> Arm:
-        """Bring an arm's bounds, each at `delta`, up to date if it has grown enough."""
-        arm = self[name]
-        spare = 0 if force else min((_GROWTH - 1) * arm.counted, _MOST_UNCOUNTED)
-        if arm.finished <= arm.counted + spare:
-            return arm
-        x = np.array(self._returns(name, arm.counted, arm.finished))
-        counts = betting.tally(x[x != SKIPPED].clip(0, 1)).astype(float)
-        cells, before = self._database.get(f"{self._key(name)}/tally")
-        counts[cells] += before
-        self._put_tally(name, counts)
-        # The bounds hold at every moment, so the best of them so far does too.
-        lower = max(arm.lower, betting.from_counts(betting.GRID, counts, delta))
-        arm = arm.summing(x)
-        if name == INCUMBENT:  # its upper bound is what the candidate must match
-            counts[[0, -1]] += -arm.lost, arm.lost
-        upper = min(arm.upper, 1 - betting.from_counts(1 - betting.GRID, counts, delta))
-        arm = dataclasses.replace(arm, counted=arm.finished, lower=lower, upper=upper)
-        return self._put(name, arm)
 
     def to_state(self) -> dict[str, Any]:
         """For a portable file."""
@@ -184,9 +179,11 @@ class Arms:
             returns = fields.pop("returns", [])
             for position, value in enumerate(returns):
                 self._write(name, position, tickets.get((name, position), ""), value)
-            x = np.array(returns[: fields.get("counted", 0)], dtype=float)
-            self._put_tally(name, betting.tally(x[x != SKIPPED].clip(0, 1)))
-            self._put(name, Arm(started=len(returns), **fields).summing(x))
+            arm = Arm(started=len(returns), **fields)
+            counted = np.array(returns[: arm.counted], dtype=float)
+            tally = betting.tally(clipped(counted))
+            bounds = MeanBounds(lower=arm.lower, upper=arm.upper, tally=tally)
+            self.keep_evidence(name, Sums().update(counted), bounds, progress=arm)
 
 
 def _sum(row: tuple[Any, ...]) -> int:

@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl._cells import matches
+from safe_rl.data import ranges
 from safe_rl.data.episodes import outside
 from safe_rl.estimators.base import Quantity
+from safe_rl.gate import SafetyGate
+from safe_rl.gate.sequential import GroupValues
 from safe_rl.returns import ReturnSpec
 from safe_rl.statistics import RETURN, Total
 
@@ -17,11 +20,11 @@ Signals: TypeAlias = Mapping[str, object]
 """Of one episode, by name: each signal's sum or its steps' values, and each subgroup's value."""
 
 
-def normalised(outcome: ArrayLike, spec: ReturnSpec) -> float:
-    """A return, or an episode's rewards, as a checked number in [0, 1], or beyond it if clipped."""
+def episode_return(outcome: ArrayLike, spec: ReturnSpec) -> float:
+    """Check a reported return, or sum reported rewards. Only a clipped range may be left."""
     try:
         values = np.asarray(outcome, dtype=float)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"the outcome is {outcome!r:.80}; pass a return or its rewards") from error
     if not values.size:
         raise ValueError("pass the episode's return, or at least one reward")
@@ -29,18 +32,38 @@ def normalised(outcome: ArrayLike, spec: ReturnSpec) -> float:
         values = values[: spec.horizon]
         if outside(values, *spec.step_limits).any():
             raise ValueError(f"a reward is NaN or outside {spec.step_limits}; fix the env or spec")
-        values = np.asarray(values @ spec.discounts[: len(values)])
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.asarray(values @ spec.discounts[: len(values)])
     if spec.clip and not values.ndim and np.isfinite(values):
-        return float(spec.normalise(values))
+        return float(values)
     if values.ndim or outside(values, spec.low, spec.high):
         raise ValueError(f"the return {values} is outside {spec.return_range}; fix the env or spec")
-    return float(np.clip(spec.normalise(values), 0, 1))
+    return float(np.clip(values, spec.low, spec.high))
+
+
+def objection(value: float, spec: ReturnSpec) -> str:
+    """Say why an automatic range cannot take in this return, or return "" if it can.
+
+    Such a return is an error. But the caller must count it first, or raising would drop the
+    policy's worst episodes.
+    """
+    try:
+        ranges.covering(spec, low=value, high=value)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def remember_if_outside(gate: SafetyGate, value: float, spec: ReturnSpec) -> None:
+    """Make the gate remember a return that lies outside a measured range."""
+    if spec.automatic and not spec.low <= value <= spec.high and not objection(value, spec):
+        gate.remember(value, value)
 
 
 def totals(
     quantities: Sequence[Quantity], outcome: ArrayLike, signals: Signals | None, spec: ReturnSpec
 ) -> list[float | None]:
-    """What each constraint sums in a reported episode; None where it is not in the subgroup."""
+    """Return what each constraint sums in a reported episode, or None outside its subgroup."""
     if not isinstance(signals or {}, Mapping):
         raise ValueError(f"signals is {signals!r:.80}; map each name to its sum or its values")
 
@@ -53,22 +76,36 @@ def totals(
 
     found: list[float | None] = []
     for quantity in quantities:
-        total, terms = getattr(quantity.outcome, "total", Total(RETURN)), quantity.group
-        steps = _numbers(total.name, outcome if total.name == RETURN else told(total.name))
-        steps = steps[: spec.horizon]
-        steps = steps * spec.discounts[: len(steps)] if total.name == RETURN else steps
-        value = float(
-            total.checked((np.abs(steps) if total.unsigned else steps).sum(keepdims=True))[0]
-        )
-        flags = [
-            any(matches(told(k), x) for x in among) for k, among in (terms.terms if terms else ())
-        ]
+        total = getattr(quantity.outcome, "total", Total(RETURN))
+        if total.name == RETURN:
+            rewards = _numbers(RETURN, outcome)[: spec.horizon]
+            steps = rewards * spec.discounts[: len(rewards)]
+        else:
+            steps = _numbers(total.name, told(total.name))[: spec.horizon]
+        if total.unsigned:  # a +1 and a −1 are two events, and must not add up to none
+            steps = np.abs(steps)
+        with np.errstate(over="ignore"):
+            value = float(total.checked(steps.sum(keepdims=True))[0])
+        terms = quantity.group.terms if quantity.group else ()
+        flags = [any(matches(told(name), x) for x in among) for name, among in terms]
         found.append(value if all(flags) else None)
     return found
 
 
+def group_values(quantities: Sequence[Quantity], signals: Signals | None) -> GroupValues:
+    """Return the values, of those that subgroups list, which a reported episode has."""
+    groups = [quantity.group for quantity in quantities if quantity.group is not None]
+    return frozenset(
+        (name, value)
+        for group in groups
+        for name, listed in group.terms
+        for value in listed
+        if matches((signals or {})[name], value)
+    )
+
+
 def _numbers(name: str, value: Any) -> np.ndarray:
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         values = np.atleast_1d(np.asarray(value, dtype=float))
         if values.ndim == 1 and values.size and np.isfinite(values).all():
             return values

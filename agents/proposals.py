@@ -6,12 +6,13 @@ Each does its slow work at once, and returns the step that must keep other proce
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from safe_rl.agents.simulator import Simulator
+from safe_rl.agents.comparison import compare
+from safe_rl.agents.store import Store
 from safe_rl.data.log import as_log
 from safe_rl.data.pairs import Pairs
 from safe_rl.evidence import Evidence
-from safe_rl.gate import Decision, Rung, SafetyGate
-from safe_rl.gate.sequential import Runs, SequentialTest
+from safe_rl.gate import Decision, Rung
+from safe_rl.gate.sequential import OnPolicyTest, Runs
 from safe_rl.improvement import find
 from safe_rl.policies import Policy, point
 from safe_rl.returns import ReturnSpec
@@ -26,13 +27,10 @@ _PAIRED = "Each episode is a pair: both policies ran from one seed, until the te
 class Host(Protocol):
     """What a proposal needs of its deployment."""
 
-    gate: SafetyGate
+    store: Store
     spec: ReturnSpec | None
     seed: int
     n_jobs: int | None
-    _simulator: Simulator
-
-    def _seed(self) -> int: ...
 
 
 def off_policy(
@@ -44,20 +42,26 @@ def off_policy(
     blend: bool,
     reuse: bool,
 ) -> tuple[Policy, Test]:
-    """The candidate as it would be kept, and its test on `data` or on fresh episodes."""
-    simulator, gate = host._simulator, host.gate
+    """Return the candidate as it would be kept, and its test on `data` or on fresh episodes."""
+    simulator = host.store.simulator
+    gate = host.store.gate
     candidate = simulator.admit(offered, incumbent)
     if episodes is not None:
         if candidate._is_a_point or incumbent._is_a_point:
             raise ValueError(point.REFUSAL)
-        spec, seed = simulator.source(incumbent).spec(host.spec), host._seed()
+        spec = simulator.source(incumbent).spec(host.spec)
+        seed = host.store.next_seed()
         spec = simulator.measured(incumbent, episodes, seed, spec, host.n_jobs)
+        if spec.seen is not None:
+            gate.remember(*spec.seen)  # at once, in case the env fails later on
         data = simulator.play(incumbent, episodes, seed, spec, host.n_jobs)
     elif not _takes(host.spec, as_log(data).spec):
         raise ValueError("the data's ReturnSpec is not the deployment's; give both the same")
     if blend:
         found = find(Blend(candidate), incumbent, data, gate, host.seed)
-        return candidate, lambda: found.test(gate, reuse=reuse)
+        # Each blend is a new mixture, but all of them are tries of the policy on offer.
+        name = candidate.fingerprint
+        return candidate, lambda: found.test(gate, reuse=reuse, candidate_id=name)
     rungs = [Rung(candidate)]
     return candidate, lambda: gate.examine(rungs, data, incumbent=incumbent, reuse=reuse)
 
@@ -70,20 +74,31 @@ def _takes(own: ReturnSpec | None, spec: ReturnSpec) -> bool:
 def by_running(
     host: Host, offered: Policy, incumbent: Policy, episodes: int
 ) -> tuple[Policy, Test]:
-    """The candidate as it would be kept, and the verdict on at most so many of its episodes."""
-    simulator, gate = host._simulator, host.gate
+    """Return the candidate as it would be kept, and the verdict on at most so many episodes."""
+    simulator = host.store.simulator
+    gate = host.store.gate
     spec = simulator.source(incumbent).spec(host.spec)
-    candidate, notes = simulator.admit_apart(offered, incumbent)
-    policies = (candidate, incumbent) if gate._compares else (candidate,)
-    arms, seed = [(simulator.source(policy), policy) for policy in policies], host._seed()
+    candidate, wrapper_notes = simulator.admit_apart(offered, incumbent)
+    compares = any(constraint.relative for constraint in gate.constraints)
+    policies = (candidate, incumbent) if compares else (candidate,)
+    arms = [(simulator.source(policy), policy) for policy in policies]
+    seed = host.store.next_seed()
     try:
         with simulator.lock:
-            pairs = Pairs(arms, spec, episodes, seed, host.n_jobs)
-            pivots = simulator.pivots(candidate, episodes, seed, pairs.spec, host.n_jobs)
-            test = SequentialTest(gate, pairs.spec, episodes, pivots)
-            runs = test.run(pairs.batches(test.measure))
+            pairs = Pairs(arms, spec, episodes, seed, host.n_jobs, remember=gate.remember)
+            pivots = simulator.pivots(
+                candidate, episodes, seed, pairs.spec, host.n_jobs, remember=gate.remember
+            )
+            spec = gate.widened(pairs.spec)
+            gate.normalised_threshold(spec)  # a floor that is out of reach must cost no δ
+            # δ is spent first, since a test that is given up has still had its chance to pass.
+            delta = gate.spend(candidate=candidate)
+            test = OnPolicyTest.start(
+                gate, spec, delta=delta, max_episodes=episodes, paired=True, pivots=pivots
+            )
+            test, runs = compare(test, pairs)
     except Exception as error:
         error.add_note("The test was given up: nothing was deployed, and the incumbent runs on.")
         raise
-    notes = (_PAIRED if gate._compares else _ALONE, *notes, *pairs.assumptions)
-    return candidate, lambda: (test.conclude(candidate, runs, notes), runs)
+    notes = (_PAIRED if compares else _ALONE, *wrapper_notes, *pairs.assumptions)
+    return candidate, lambda: (test.conclude(gate, candidate, notes), runs)

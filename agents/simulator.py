@@ -10,6 +10,7 @@ import numpy as np
 from safe_rl import _random
 from safe_rl.constraints import Constraint, Demand, wanted
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.pairs import Remember, pass_on
 from safe_rl.data.rollout import draw, measured
 from safe_rl.data.source import Source
 from safe_rl.environment import limits, recipes
@@ -75,13 +76,26 @@ class Simulator:
             return measured(self.source(policy), policy, episodes, seed, spec, n_jobs)
 
     def pivots(
-        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        spec: ReturnSpec,
+        n_jobs: int | None,
+        *,
+        remember: Remember | None = None,
     ) -> list[float | None]:
-        """For each constraint, any pivot that a few episodes of their own choose."""
+        """Return, for each constraint, any pivot that a few episodes of their own choose.
+
+        Args:
+            remember: Hears of those episodes' returns, if the range is a measured one.
+        """
         quantities = [Demand(constraint).quantity(spec) for constraint in self._constraints]
         if self.env is not None and any(each.outcome.needs_tuning for each in quantities):
             size = int(np.clip(episodes // 5, *_FOR_PIVOTS))
             pilot = self.play(policy, size, _random.derive(seed, "pivots"), spec, n_jobs)
+            if remember is not None:
+                pass_on(remember, pilot.returns, spec)
             quantities = [each.tuned(Trace(pilot, 0 * pilot.log_probs)) for each in quantities]
         return [getattr(each.outcome, "pivot", None) for each in quantities]
 

@@ -2,26 +2,36 @@
 
 import uuid
 import warnings
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl import _checks, _random
-from safe_rl.agents.arms import ARMS, CANDIDATE, INCUMBENT, LOST, Arms
-from safe_rl.agents.outcomes import Signals, normalised, totals
-from safe_rl.agents.tracks import Track
-from safe_rl.data.episodes import Episodes
+from safe_rl.agents import outcomes
+from safe_rl.agents.outcomes import Signals
+from safe_rl.agents.simulator import Simulator
+from safe_rl.agents.trial_store import TrialStore
 from safe_rl.gate import Decision, SafetyGate
-from safe_rl.gate.check import LOOKS_WORSE, TOO_LITTLE_EVIDENCE, judge
 from safe_rl.gate.record import Entry, Record
+from safe_rl.gate.running_mean import LOST, SKIPPED
+from safe_rl.gate.sequential import GroupValues, OnPolicyTest, normalised, outcomes_of, values_in
+from safe_rl.gate.tracks import ARMS, CANDIDATE, INCUMBENT
 from safe_rl.policies import Policy
 from safe_rl.returns import ReturnSpec
 
-RUNNING, PROMOTED, WITHDRAWN = "running", "promoted", "withdrawn"
+RUNNING = "running"
+PROMOTED = "promoted"
+WITHDRAWN = "withdrawn"
 _AFTER = "-after"  # ends the id of an episode that began after the verdict, and is not kept
 _HELD_UP = 1000  # episodes behind an unfinished one that draw a warning
+# The bounds cost far more than a report does, so they are recomputed only when an arm's episodes
+# have grown by this share or this number. A stale bound is still valid.
+_GROWTH = 0.03
+_MOST_UNCOUNTED = 128
+_NOTE = "The candidate ran these episodes itself, in a staged rollout."
 
 
 @dataclass(frozen=True)
@@ -47,22 +57,40 @@ class Assignment:
     policy: Policy
 
 
+@dataclass(frozen=True)
+class _Report:
+    """How an episode ended.
+
+    Attributes:
+        value: Its return in the env's units, or None if the episode was lost.
+        outcomes: Its normalised outcome for each constraint.
+        group_values: What it has of the values that subgroups list.
+    """
+
+    value: float | None
+    outcomes: list[float]
+    group_values: GroupValues = frozenset()
+
+
 class Host(Protocol):
     """What a trial needs of its deployment."""
 
-    gate: SafetyGate
-    _record: Record
+    record: Record
+    simulator: Simulator
+
+    @property
+    def gate(self) -> SafetyGate: ...
 
     @property
     def policy(self) -> Policy: ...
 
-    def _verdict_of(self, trial: int) -> Decision | None: ...
+    def is_running(self, trial: Entry) -> bool: ...
 
-    def _settle(self, action: str, candidate: Policy, decision: Decision) -> None: ...
+    def has_trial(self, trial: Entry) -> bool: ...
 
-    def _check_env(self, policy: Policy) -> None: ...
+    def verdict_of(self, trial: Entry) -> Decision | None: ...
 
-    def _play(self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec) -> Episodes: ...
+    def settle(self, action: str, candidate: Policy, decision: Decision) -> None: ...
 
 
 class Trial:
@@ -72,6 +100,10 @@ class Trial:
     is above 0, and a promoted candidate's is too. Against "incumbent", both are at least the
     incumbent's less the margin. The same holds of every constraint. The candidate's own episodes
     carry no guarantee.
+
+    Under a measured range, nothing is promoted before 300 episodes of the candidate. A return below
+    that range widens it at once, and the share is worked out anew.
+
     Every assignment and return is committed to the deployment's record before the call returns.
 
     Args:
@@ -89,18 +121,25 @@ class Trial:
     """
 
     def __init__(self, owner: Host, entry: Entry) -> None:
-        self._owner, self._record, self._entry = owner, owner._record, entry
-        self._settings, self._spec = entry["settings"], ReturnSpec(**entry["settings"]["spec"])
-        pairs = zip(owner.gate._demands, self._settings.get("pivots", [None]), strict=True)
-        self._tracks = [
-            Track(
-                each,
-                each.quantity(self._spec, pivot),
-                Arms(self._record.database, entry["index"], at),
-            )
-            for at, (each, pivot) in enumerate(pairs)
-        ]
-        self._arms = self._tracks[0].arms
+        self._owner = owner
+        self._record = owner.record
+        self._entry = entry
+        self._settings = entry["settings"]
+        self._spec = ReturnSpec(**self._settings["spec"])
+        self._empty = OnPolicyTest.start(
+            owner.gate,
+            self._spec,
+            delta=self._settings["delta"],
+            max_episodes=self._settings["max_episodes"],
+            paired=False,
+            pivots=self._settings.get("pivots"),
+        )
+        # A trial that goes on from a portable file brings the values that it has seen.
+        seen = frozenset((name, value) for name, value in self._settings.get("group_values", ()))
+        self._empty = self._empty.having_seen(seen)
+        self._store = TrialStore(self._record.database, entry["index"], self._empty)
+        self._arms = self._store.arms
+        self._lost = _Report(value=None, outcomes=[LOST] * len(self._empty.tracks))
 
     @property
     def incumbent(self) -> Policy:
@@ -114,134 +153,190 @@ class Trial:
 
     def summary(self) -> dict[str, object]:
         """Its share, its bounds and its counts, as `safe-rl status` shows them."""
-        return {
-            "candidate": self._record.fingerprint(self._entry[CANDIDATE]),
-            "share": self.share,
-            "lower_bounds": self.lower_bounds,
-            "upper_bounds": self.upper_bounds,
-            "started": {name: self._arms[name].started for name in ARMS},
-            "unreported": len(self.unfinished),
-        }
+        with self._record.reading():
+            return {
+                "candidate": self._record.fingerprint(self._entry[CANDIDATE]),
+                "share": self.share,
+                "lower_bounds": self.lower_bounds,
+                "upper_bounds": self.upper_bounds,
+                "started": {arm: self._arms[arm].started if self._is_kept else 0 for arm in ARMS},
+                "unreported": len(self.unfinished),
+            }
 
     def to_state(self) -> dict[str, object]:
         """What a portable file holds of a running trial."""
         with self._record.reading():
-            others = [track.arms.to_state() for track in self._tracks[1:]]
-            return self._settings | self._arms.to_state() | {"others": others}
+            return self._settings | self._store.to_state()
 
     @property
     def decision(self) -> Decision | None:
         """The verdict, once there is one."""
-        return self._owner._verdict_of(self._entry["index"])
+        return self._owner.verdict_of(self._entry)
 
     @property
     def status(self) -> str:
         """One of "running", "promoted" and "withdrawn"."""
-        decision = self.decision
-        return RUNNING if decision is None else PROMOTED if decision else WITHDRAWN
+        if self._is_running:
+            return RUNNING
+        return PROMOTED if self.decision else WITHDRAWN
+
+    @property
+    def _is_running(self) -> bool:
+        return self._owner.is_running(self._entry)
+
+    @property
+    def _is_kept(self) -> bool:
+        """Whether the record holds this trial. A copy that was restored may be older than it."""
+        return self._owner.has_trial(self._entry)
 
     @property
     def lower_bounds(self) -> dict[str, float]:
         """Each arm's lower bound, in the env's units."""
-        return {name: self._in_units(self._arms[name].lower) for name in ARMS}
+        with self._record.reading():
+            test = self._test()
+        return {arm: test.limits_of_arm(arm)[0] for arm in ARMS}
 
     @property
     def upper_bounds(self) -> dict[str, float]:
         """Each arm's upper bound, in the env's units."""
-        return {name: self._in_units(self._arms[name].upper) for name in ARMS}
+        with self._record.reading():
+            test = self._test()
+        return {arm: test.limits_of_arm(arm)[1] for arm in ARMS}
 
     @property
     def returns(self) -> dict[str, list[float | None]]:
         """Each arm's returns in the order in which they were assigned; None if not yet reported."""
-        return {
-            name: [
-                x if x is None else self._in_units(0 if x == LOST else x)
-                for x in self._arms.returns(name)
-            ]
-            for name in ARMS
-        }
+
+        def in_units(outcome: float | None) -> float | None:
+            if outcome is None:
+                return None
+            return self._spec.low if outcome == LOST else self._empty.tracks[0].in_units(outcome)
+
+        with self._record.reading():
+            stored = {arm: self._arms.returns(arm) if self._is_kept else [] for arm in ARMS}
+        return {arm: [in_units(outcome) for outcome in stored[arm]] for arm in ARMS}
 
     @property
     def unfinished(self) -> list[str]:
         """The ids of the episodes that have not been reported, each arm's oldest first."""
-        return list(self._arms.open())
+        return list(self._arms.open()) if self._is_kept else []
 
     @property
     def share(self) -> float:
         """The chance that the next episode goes to the candidate."""
-        if (status := self.status) != RUNNING:
-            return float(status == PROMOTED)
-        return self._share()
+        with self._record.reading():
+            if not self._is_running:
+                return float(self.status == PROMOTED)
+            return self._share(self._test())
 
-    def _share(self) -> float:
-        if self._arms[CANDIDATE].started >= self._settings["max_episodes"]:
+    def _share(self, test: OnPolicyTest) -> float:
+        if self._arms[CANDIDATE].started >= test.max_episodes:
             return 0.0
-        return min(self._settings["max_share"], *(track.share for track in self._tracks))
+        return min(self._settings["max_share"], test.share)
 
-    def _in_units(self, value: float) -> float:
-        return self._tracks[0].in_units(value)
+    def _test(self) -> OnPolicyTest:
+        """Return the stored test. While it runs, losses that others have seen widen it too."""
+        if not self._is_kept:
+            return self._empty
+        test = self._store.load()
+        if not (self._spec.automatic and self._is_running):
+            return test
+        low, high = self._owner.gate.widened(self._spec).seen or (0.0, 0.0)
+        return test.covering(low, high, self._store.history)
 
     def assign(self) -> Assignment:
         """Toss the coin for an episode that is about to start. Run its policy to the end."""
         return self._assign()[0]
 
     def _assign(self) -> tuple[Assignment, int]:
-        """The assignment, and how many came before it."""
+        """Return the assignment, and how many came before it."""
         ticket = uuid.uuid4().hex
         with self._record.transaction():
-            arms = {name: self._arms[name] for name in ARMS}
-            number = sum(arm.started for arm in arms.values())
-            if self.status != RUNNING:
+            if not self._is_running:
                 policy = self._owner.policy
-                name = CANDIDATE if policy is self.candidate else INCUMBENT
-                return Assignment(ticket + _AFTER, name, policy), number
+                promoted = policy.fingerprint == self._fingerprint and self.status == PROMOTED
+                return Assignment(ticket + _AFTER, CANDIDATE if promoted else INCUMBENT, policy), 0
+            test = self._test()
+            if not self._store.holds_range_of(test):
+                self._store.save(test)
+            progress = [self._arms[arm] for arm in ARMS]
+            number = sum(each.started for each in progress)
             coin = _random.derive(self._settings["seed"], "coin", number) / 2**62
-            name = CANDIDATE if coin < self._share() else INCUMBENT
-            for track in self._tracks:
-                track.arms.start(name, ticket)
-        waiting = sum(arm.started - arm.finished for arm in arms.values())
+            arm = CANDIDATE if coin < self._share(test) else INCUMBENT
+            self._store.start(arm, ticket)
+        waiting = sum(each.started - each.finished for each in progress)
         if waiting >= _HELD_UP and number % _HELD_UP == 0:
             _warn_of_unfinished(f"{waiting:,} episodes are")
-        policy = self.candidate if name == CANDIDATE else self.incumbent
-        return Assignment(ticket, name, policy), number
+        policy = self.candidate if arm == CANDIDATE else self.incumbent
+        return Assignment(ticket, arm, policy), number
+
+    @property
+    def _fingerprint(self) -> str | None:
+        """The candidate's fingerprint, if the record holds this trial."""
+        return self._record.fingerprint(self._entry[CANDIDATE]) if self._is_kept else None
+
+    def takes(self, ticket: str) -> bool:
+        """Return whether `record` would accept an id.
+
+        Args:
+            ticket: The id of an assignment of this or another trial.
+        """
+        if str(ticket).endswith(_AFTER):
+            return not self._is_running
+        return self._is_kept and self._arms.is_open(str(ticket))
+
+    _takes = takes
 
     def record(
         self, assignment: Assignment | str, outcome: ArrayLike, *, signals: Signals | None = None
     ) -> str:
         """Report an episode, exactly once, and return the status.
 
+        A return below a declared `worst_return` is an error. It voids the bounds, so the candidate
+        is withdrawn before the error is raised.
+
         Args:
             assignment: What `assign` gave, or its id.
             outcome: The episode's return, or the list of its rewards.
             signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
-        value, others = normalised(outcome, self._spec), self._tracks[1:]
-        found = totals([track.quantity for track in others], outcome, signals, self._spec)
-        return self._finish(assignment, [value, *map(Track.value, others, found)])
+        value = outcomes.episode_return(outcome, self._spec)
+        quantities = self._empty.quantities
+        totals = [value, *outcomes.totals(quantities[1:], outcome, signals, self._spec)]
+        found = [
+            SKIPPED
+            if total is None
+            else float(normalised(quantity, quantity.outcome.of_total(np.array([total])))[0])
+            for quantity, total in zip(quantities, totals, strict=True)
+        ]
+        values = outcomes.group_values(quantities, signals)
+        return self._finish(assignment, _Report(value=value, outcomes=found, group_values=values))
 
-    def _close(self, ticket: str, values: list[float] | None) -> str | None:
-        """The episode's arm, if it was open. Without values it is lost."""
-        pairs = zip(self._tracks, values or [LOST] * len(self._tracks), strict=True)
-        return {track.arms.finish(ticket, value) for track, value in pairs}.pop()
-
-    def _takes(self, ticket: object) -> bool:
-        if str(ticket).endswith(_AFTER):
-            return self.status != RUNNING
-        return self._arms.is_open(str(ticket))
-
-    def _finish(self, assignment: Assignment | str, values: list[float] | None) -> str:
+    def _finish(self, assignment: Assignment | str, report: _Report) -> str:
         if not isinstance(assignment, Assignment | str):
             raise ValueError("pass an assignment, then its return or at least one reward")
         ticket = assignment.id if isinstance(assignment, Assignment) else assignment
+        objection = "" if report.value is None else outcomes.objection(report.value, self._spec)
         with self._record.transaction():
-            name, running = self._close(ticket, values), self.status == RUNNING
-            if name is None and (running or not ticket.endswith(_AFTER)):
+            arm = self._store.finish(ticket, report.outcomes) if self._is_kept else None
+            running = self._is_running
+            if arm is None and (running or not ticket.endswith(_AFTER)):
                 raise ValueError(
                     "that episode is unknown or has been reported; record each assignment "
                     "exactly once"
                 )
-            if name and running:
-                self._update({name})
+            if report.value is not None:
+                outcomes.remember_if_outside(self._owner.gate, report.value, self._spec)
+            if arm is not None and report.group_values:
+                self._store.add_group_values(report.group_values)
+            if running and objection:
+                test = self._counted(self._test(), ARMS)
+                self._end(test, void=f"The trial was given up: {objection}.")
+            elif running and arm is not None:
+                self._update([arm], report.value)
+        if objection:
+            consequence = "; the candidate was withdrawn" if running else ""
+            raise ValueError(f"{objection}. The episode has been recorded{consequence}")
         return self.status
 
     def abandon(self, assignment: Assignment | str | None = None) -> str:
@@ -256,18 +351,18 @@ class Trial:
             The status.
         """
         if assignment is not None:
-            return self._finish(assignment, None)
+            return self._finish(assignment, self._lost)
         with self._record.transaction():
-            names = {self._close(ticket, None) for ticket in self.unfinished}
-            if self.status == RUNNING:
-                self._update(names)
+            closed = {self._store.finish(ticket, self._lost.outcomes) for ticket in self.unfinished}
+            if self._is_running:
+                self._update([arm for arm in ARMS if arm in closed])
         return self.status
 
     def cancel(self) -> None:
         """Withdraw the candidate now."""
         with self._record.transaction():
-            if self.status == RUNNING:
-                self._end()
+            if self._is_running:
+                self._end(self._test())
 
     def run(self, episodes: int) -> str:
         """Play episodes in the deployment's env, one by one, and return the status.
@@ -278,51 +373,71 @@ class Trial:
             episodes: The most to play.
         """
         episodes = _checks.count("episodes", episodes)
-        self._owner._check_env(self.candidate)
-        if self.status == RUNNING and self.unfinished:
+        simulator = self._owner.simulator
+        simulator.source(self.candidate)  # raises if there is no env, before any episode is lost
+        if self._is_running and self.unfinished:
             _warn_of_unfinished("These episodes will be")
+        # A return below the worst must reach `_finish`, and not be lost in an error of the env's.
+        spec = replace(self._spec, worst_return=None)
         for _ in range(episodes):
-            if self.status != RUNNING:
+            if not self._is_running:
                 break
             assignment, number = self._assign()
-            seed, values = _random.derive(self._settings["seed"], "run", number), None
+            seed = _random.derive(self._settings["seed"], "run", number)
+            report = self._lost
             try:
-                played = self._owner._play(assignment.policy, 1, seed, self._spec)
-                others = [track.of(played) for track in self._tracks[1:]]
-                values = [normalised(played.returns[0], self._spec), *others]
+                played = simulator.play(assignment.policy, 1, seed, spec, n_jobs=None)
+                report = _Report(
+                    value=outcomes.episode_return(played.returns[0], self._spec),
+                    outcomes=outcomes_of(self._empty.quantities, played)[0].tolist(),
+                    group_values=values_in(self._empty.quantities, played),
+                )
             finally:
-                self._finish(assignment, values)
+                self._finish(assignment, report)
         return self.status
 
-    @property
-    def _delta(self) -> float:
-        """Of each bound. The share rests on two of them for each constraint."""
-        return self._settings["delta"] / (2 * len(self._tracks))
+    def _update(self, arms: Collection[str], value: float | None = None) -> None:
+        """Bring the test up to date after episodes of these arms have ended, and act on it.
 
-    def _update(self, names: set[str | None]) -> None:
-        budget = self._settings["max_episodes"]
-        for name in (name for name in ARMS if name in names):
-            all_in = name == CANDIDATE and self._arms[name].started >= budget
-            for track in self._tracks:
-                track.arms.recount(name, self._delta, force=all_in)
-        if not (counted := self._arms[CANDIDATE].counted):
+        Args:
+            value: The return that was just reported. It widens a measured range at once, even if
+                its episode must wait for an earlier one before it is counted.
+        """
+        due = [arm for arm in arms if self._is_due(arm)]
+        if not (due or self._spec.automatic):
             return
-        lower, upper = np.array([np.subtract(t.limits, t.demand.floor) for t in self._tracks]).T
-        if (upper < 0).any() or (lower >= 0).all() or counted >= budget:
-            self._end()
+        test = self._test()
+        if value is not None:
+            test = test.covering(value, value, self._store.history)
+        if not self._store.holds_range_of(test):
+            due = list(ARMS)
+        if not due:
+            return
+        test = self._counted(test, due)
+        if test.is_settled:
+            self._end(test)
+        else:
+            self._store.save(test)
 
-    def _end(self) -> None:
-        checks = (
-            judge(
-                track.demand,
-                track.bound(self._delta),
-                self._spec if at else None,
-                LOOKS_WORSE if track.limits[1] < track.demand.floor else TOO_LITTLE_EVIDENCE,
-            )
-            for at, track in enumerate(self._tracks)
-        )
-        decision = self._owner.gate._conclude(self.candidate, tuple(checks))
-        self._owner._settle("stage", self.candidate, decision)
+    def _is_due(self, arm: str) -> bool:
+        """Return whether enough episodes of an arm have finished to recompute its bounds."""
+        progress = self._arms[arm]
+        all_started = arm == CANDIDATE and progress.started >= self._empty.max_episodes
+        spare = 0 if all_started else min(_GROWTH * progress.counted, _MOST_UNCOUNTED)
+        return progress.finished > progress.counted + spare
+
+    def _counted(self, test: OnPolicyTest, arms: Collection[str]) -> OnPolicyTest:
+        """Return the test after the finished episodes of these arms that it has not had yet."""
+        new = {}
+        for arm in arms:
+            progress = self._arms[arm]
+            new[arm] = self._store.outcomes(arm, progress.counted, progress.finished)
+        return test.update(new)
+
+    def _end(self, test: OnPolicyTest, void: str = "") -> None:
+        self._store.save(test)
+        decision = test.conclude(self._owner.gate, self.candidate, notes=[_NOTE], void=void)
+        self._owner.settle("stage", self.candidate, decision)
 
 
 def _warn_of_unfinished(subject: str) -> None:

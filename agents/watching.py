@@ -1,31 +1,46 @@
 """An alarm for a deployed policy that falls below its floor."""
 
 import dataclasses
+import math
+import re
 import uuid
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl.agents.alarms import ELSEWHERE, Alarm
-from safe_rl.agents.outcomes import Signals, normalised, totals
-from safe_rl.constraints import Constraint, Demand, checked
+from safe_rl.agents import outcomes, watch_format_2
+from safe_rl.agents.alarms import Alarm
+from safe_rl.agents.backlog import BLOCK, PREFIX, Backlog, Block, stretches
+from safe_rl.agents.outcomes import Signals
+from safe_rl.agents.timeline import Timeline
+from safe_rl.constraints import Constraint, Demand, from_state
+from safe_rl.gate import SafetyGate, detector
 from safe_rl.gate.record import Record
 from safe_rl.returns import ReturnSpec
 
-OK, ALARM = "ok", "alarm"
-PREFIX = "watch/"
+OK = "ok"
+ALARM = "alarm"
 _CURRENT = f"{PREFIX}current"
+_TIMELINE = f"{PREFIX}timeline"
+_DURING_ALARM = "-alarm"  # ends the ticket of an episode that cannot count, and so is not kept
+_NUMBERED_TICKET = re.compile(r"[0-9a-f]{32}-(?P<number>[0-9]{1,18})")
 
 
 class Host(Protocol):
     """What a watch needs of its deployment."""
 
-    _record: Record
+    record: Record
 
-    def _note(self, action: str, note: str) -> None: ...
+    @property
+    def gate(self) -> SafetyGate: ...
 
-    def _retreat(self, note: str) -> None: ...
+    def note(self, action: str, note: str) -> None: ...
+
+    def retreat(self, note: str, leave: str | None = None) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +55,44 @@ class Terms:
     constraints: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
-def _states(period: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each alarm's. The return's lies in the period itself."""
-    return [period, *period.get("others", ())]
+@dataclasses.dataclass
+class _Current:
+    """The watch that is in force. The field names are keys of the stored form.
+
+    Attributes:
+        terms: The stored `Terms`; None if there is no watch.
+        spec: The stored `ReturnSpec`.
+        period: The number of the period that is running.
+        first: The number of the running policy's first period.
+        rolled_back: Whether a rollback has answered the alarm.
+    """
+
+    terms: dict[str, Any] | None = None
+    spec: dict[str, Any] = dataclasses.field(default_factory=dict)
+    period: int = 0
+    first: int = 0
+    alarm: bool = False
+    rolled_back: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    """What a watch's stored terms and spec stand for."""
+
+    terms: Terms
+    spec: ReturnSpec
+    demands: list[Demand]
+    alarms: list[Alarm]
 
 
 class Watch:
     """Sounds an alarm when the running policy's expected return is below a floor.
 
     It also does when a constraint is broken. While all of them hold, the chance of an alarm is at
-    most δ in each period. Every call is committed to the deployment's record before it returns.
-    Get one from `live.watch`.
+    most δ in each period. An episode that does not report counts as the worst once the patience
+    has run out, and a loss below a measured range counts in full.
+
+    Every call is committed to the deployment's record before it returns. Get one from `live.watch`.
 
     Args:
         owner: The deployment.
@@ -64,169 +106,360 @@ class Watch:
     """
 
     def __init__(self, owner: Host) -> None:
-        self._owner, self._record, self._database = owner, owner._record, owner._record.database
-        self._built: tuple[Any, list[Alarm]] = None, []
+        self._owner = owner
+        self._record = owner.record
+        self._database = owner.record.database
+        self._backlog = Backlog(self._database)
+        self._built: tuple[object, _Rules] | None = None  # the last rules, by what they came from
 
     @property
-    def _now(self) -> dict[str, Any]:
-        """The terms, the spec, the period, the policy's first period, and any alarm."""
-        return self._database.get(_CURRENT) if self._database.has(_CURRENT) else {"period": 0}
+    def _current(self) -> _Current:
+        with self._record.reading():
+            stored = self._database.get(_CURRENT) if self._database.has(_CURRENT) else {}
+        return _Current(**stored)
 
     @property
-    def _terms(self) -> Terms | None:
-        terms = self._now.get("terms")
+    def terms(self) -> Terms | None:
+        """The arguments that it was started with; None if it has not begun or was cancelled."""
+        terms = self._current.terms
         return Terms(**terms) if terms else None
 
     @property
     def status(self) -> str:
         """Either "ok" or "alarm". An alarm stays until a promotion, or until a new watch."""
-        return ALARM if self._now.get("alarm") else OK
+        return ALARM if self._current.alarm else OK
 
     def summary(self) -> dict[str, object]:
         """Its terms and its counts, as `safe-rl status` shows them."""
         with self._record.reading():
-            now = self._now
-            period = self._database.get(f"{PREFIX}{now['period']}")
-        counts = {key: period[key] for key in ("started", "unreported")}
-        facts = {"status": ALARM if now["alarm"] else OK, "period": now["period"]}
-        return facts | (now["terms"] or {}) | counts | {"rolled_back": now["rolled_back"]}
-
-    def _goes_on_with(self, terms: Terms) -> bool:
-        return self._terms == terms and not self._now["rolled_back"]
-
-    def _begin(self, terms: Terms, spec: ReturnSpec) -> None:
-        if not spec.low < terms.rho_minus < spec.high:
-            raise ValueError(
-                f"the floor is {terms.rho_minus:g}, and returns lie in [{spec.low:g}, "
-                f"{spec.high:g}]; pass one inside that range, in the env's own units"
-            )
-        for constraint in checked(terms.constraints):
-            Demand(constraint).check_reachable(spec)
-        now = self._now | {"terms": dataclasses.asdict(terms), "spec": dataclasses.asdict(spec)}
-        self._open_period(now, afresh=True)
-
-    def _follow_the_policy(self) -> None:
-        """Another policy runs from now on, and the episodes so far say nothing of it."""
-        if self._terms:
-            self._open_period(self._now, afresh=True)
-
-    def _open_period(self, now: dict[str, Any], *, afresh: bool) -> dict[str, Any]:
-        number, terms = now["period"] + 1, Terms(**now["terms"])
-        now = now | {"period": number}
-        now |= {"first": number, "alarm": False, "rolled_back": False} if afresh else {}
-        first, *others = (alarm.at_rest() for alarm in self._alarms(now))
-        empty = {"started": 0, "unreported": 0, "others": others} | first
-        self._database.put(_CURRENT, now)
-        self._database.put(f"{PREFIX}{number}", empty)
-        self._owner._note(
-            "watch",
-            f"Period {number} began: {terms.episodes:,} episodes against a floor of "
-            f"{terms.rho_minus:g}, with a new δ of {terms.delta:g} for a false alarm.",
-        )
-        return now
+            current = self._current
+            counts = self._counts(current.period)
+        return {
+            "status": ALARM if current.alarm else OK,
+            "period": current.period,
+            **(current.terms or {}),
+            **counts,
+            "rolled_back": current.rolled_back,
+        }
 
     def start(self) -> str:
         """Call this as each episode of the running policy begins. It gives the episode's ticket."""
-        ticket = uuid.uuid4().hex
-        with self._record.transaction():
-            now = self._now
-            if not now["terms"]:
+        with self._changing() as (current, timeline):
+            if not current.terms:
                 raise ValueError("this watch was cancelled; start another with live.watch(...)")
-            period = self._database.get(f"{PREFIX}{now['period']}")
-            if period["started"] >= now["terms"]["episodes"] and not now["alarm"]:
-                now = self._open_period(now, afresh=False)
-                period = self._database.get(f"{PREFIX}{now['period']}")
-            self._database.put(f"{PREFIX}open/{ticket}", [now["period"], period["started"]])
-            if not now["alarm"]:
-                period["started"] += 1
-                period["unreported"] += 1
-                for state in _states(period):
-                    state["waiting"].append(None)
-                if len(period["waiting"]) > now["terms"]["patience"]:
-                    self._advance(now, period)
-                self._database.put(f"{PREFIX}{now['period']}", period)
+            if current.alarm:
+                return uuid.uuid4().hex + _DURING_ALARM
+            rules = self._rules(current, timeline)
+            if self._counts(current.period)["started"] >= rules.terms.episodes:
+                self._open_period(current)
+            number = timeline.next
+            ticket = f"{uuid.uuid4().hex}-{number}"
+            self._backlog.open(ticket, period=current.period, number=number)
+            self._add_to_counts(current.period, started=1, unreported=1)
+            block = self._backlog.block(number // BLOCK)
+            block.slots.append(ticket)
+            self._backlog.put_block(number // BLOCK, block)
+            timeline.next += 1
+            block_is_full = len(block.slots) == BLOCK
+            if block_is_full:
+                self._backlog.put_block(number // BLOCK + 1, Block(block.log_r, slots=[]))
+            self._advance(current, timeline, changed=number if block_is_full else None)
+            if block_is_full:
+                self._drop_old_blocks(timeline, rules.terms)
         return ticket
+
+    def takes(self, ticket: str) -> bool:
+        """Return whether a ticket is this watch's, and is still to be reported.
+
+        Args:
+            ticket: What `start` gave, or the id of a trial's assignment.
+        """
+        return str(ticket).endswith(_DURING_ALARM) or self._backlog.is_open(str(ticket))
 
     def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode, exactly once and from any process, and return the status.
 
+        A return below a declared `worst_return` is an error, which is raised once the episode has
+        been counted in full.
+
         Args:
             ticket: What `start` gave.
-            outcome: The episode's return, or the list of its rewards. For one that crashed, report
-                the worst return: while an episode is unreported, it counts as the best.
+            outcome: The episode's return, or the list of its rewards.
             signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
-        key, too_late = f"{PREFIX}open/{ticket}", False
-        with self._record.transaction():
-            if not self._database.has(key):
+        ticket = str(ticket)
+        with self._changing() as (current, timeline):
+            too_late = not self.takes(ticket)
+            if not current.spec or (too_late and not _was_given_up(ticket, timeline)):
                 raise ValueError(
                     f"the ticket {ticket!r:.80} is unknown or has been used; report each episode "
                     "exactly once"
                 )
-            now, (number, position) = self._now, self._database.get(key)
-            spec = ReturnSpec(**now["spec"])
-            value = spec.low + spec.span * normalised(outcome, spec)
-            self._database.delete(key)
-            if now["terms"] and not now["alarm"] and number >= now["first"]:
-                period = self._database.get(f"{PREFIX}{number}")
-                period["unreported"] -= 1
-                too_late = period["started"] - position > len(period["waiting"])
-                if not too_late:
-                    others = [demand.quantity(spec) for demand in self._demands(now)[1:]]
-                    found = [value, *totals(others, outcome, signals, spec)]
-                    for state, total in zip(_states(period), found, strict=True):
-                        state["waiting"][position - period["started"]] = (
-                            ELSEWHERE if total is None else total
-                        )
-                    for at in self._advance(now, period)[:1]:
-                        self._sound(now, at)
-                self._database.put(f"{PREFIX}{number}", period)
-            status = self.status
+            spec = ReturnSpec(**current.spec)
+            value = outcomes.episode_return(outcome, spec)
+            objection = outcomes.objection(value, spec)
+            if spec.automatic and not objection:
+                outcomes.remember_if_outside(self._owner.gate, value, spec)
+                timeline.lowest_return = min(timeline.lowest_return, value)
+            if self._backlog.is_open(ticket):
+                self._take_in(current, timeline, ticket, value, outcome, signals)
+        if objection:
+            raise ValueError(f"{objection}. The episode has been recorded")
         if too_late:
             warnings.warn(
-                "this episode was reported too late, and counted as the best return; give the "
+                "this episode was reported too late, and stays counted as the worst; give the "
                 "watch a patience above the number of episodes that begin while one runs",
                 stacklevel=2,
             )
-        return status
-
-    def _demands(self, now: dict[str, Any]) -> list[Demand]:
-        terms = Terms(**now["terms"])
-        return list(map(Demand, (Constraint._floor(terms.rho_minus), *checked(terms.constraints))))
-
-    def _alarms(self, now: dict[str, Any]) -> list[Alarm]:
-        if self._built[0] != (key := [now["terms"], now["spec"]]):
-            spec = ReturnSpec(**now["spec"])
-            self._built = key, [Alarm.of(demand, spec) for demand in self._demands(now)]
-        return self._built[1]
-
-    def _advance(self, now: dict[str, Any], period: dict[str, Any]) -> list[int]:
-        """The places of the alarms that sound. They share the period's δ."""
-        terms, alarms = Terms(**now["terms"]), self._alarms(now)
-        how = (terms.patience, terms.episodes, terms.delta / len(alarms))
-        pairs = enumerate(zip(alarms, _states(period), strict=True))
-        return [at for at, (alarm, state) in pairs if alarm.advance(state, *how)]
-
-    def _sound(self, now: dict[str, Any], at: int) -> None:
-        terms = Terms(**now["terms"])
-        cause = f"The running policy's returns are below the floor of {terms.rho_minus:g}."
-        if at:
-            cause = f"The running policy breaks the limit: {self._demands(now)[at].constraint}."
-        self._database.put(_CURRENT, now | {"alarm": True})
-        self._owner._note(ALARM, cause)
-        if terms.rollback:
-            self._owner._retreat(f"The watch sounded its alarm in period {now['period']}.")
-
-    def _mark_rollback(self) -> None:
-        """An alarm outlasts the rollback that answers it; without one, the watch just goes on."""
-        if self.status == ALARM:
-            self._database.put(_CURRENT, self._now | {"rolled_back": True})
-        else:
-            self._follow_the_policy()
+        return ALARM if current.alarm else OK
 
     def cancel(self) -> None:
         """End the watch, and clear any alarm."""
+        with self._changing() as (current, _):
+            if current.terms:
+                current.terms = None
+                current.alarm = False
+                self._database.put(_CURRENT, vars(current))
+                self._owner.note("watch", "The watch was cancelled.")
+
+    # The deployment calls the next four, inside a transaction where they write.
+
+    def goes_on_with(self, terms: Terms) -> bool:
+        """Return whether a call of `live.watch` leaves it as it is.
+
+        Args:
+            terms: The arguments of that call.
+        """
+        with self._record.reading():
+            return self.terms == terms and not self._current.rolled_back
+
+    def begin(self, terms: Terms, spec: ReturnSpec) -> None:
+        """Begin anew. `live.watch` calls this.
+
+        Args:
+            terms: The arguments of that call.
+            spec: The range of the returns, with any automatic one measured.
+        """
+        # Below a measured range, a floor can still be broken by losses that count in full.
+        too_low = terms.rho_minus <= spec.low and not spec.conditional
+        if too_low or terms.rho_minus >= spec.high:
+            raise ValueError(
+                f"the floor is {terms.rho_minus:g}, and returns lie in [{spec.low:g}, "
+                f"{spec.high:g}]; pass one inside that range, in the env's own units"
+            )
+        for constraint in map(from_state, terms.constraints):
+            Demand(constraint).check_reachable(spec)
+        # The range itself is not widened: that would raise its top too, and dull the detector.
+        seen = self._owner.gate.widened(spec).seen if spec.conditional else None
+        with self._changing() as (current, timeline):
+            current.terms = dataclasses.asdict(terms)
+            current.spec = dataclasses.asdict(spec)
+            timeline.longest_delay = None
+            timeline.lowest_return = spec.low if seen is None else min(spec.low, seen[0])
+            self._start_afresh(current, timeline)
+
+    def follow_the_policy(self) -> None:
+        """Go on to the policy that runs from now on. The episodes so far say nothing of it."""
+        if self.terms:
+            with self._changing() as (current, timeline):
+                self._start_afresh(current, timeline)
+
+    def mark_rollback(self) -> None:
+        """Note a rollback. An alarm outlasts the one that answers it; otherwise it goes on."""
+        current = self._current
+        if current.alarm:
+            current.rolled_back = True
+            self._database.put(_CURRENT, vars(current))
+        else:
+            self.follow_the_policy()
+
+    _terms = terms
+    _goes_on_with = goes_on_with
+    _begin = begin
+    _follow_the_policy = follow_the_policy
+    _mark_rollback = mark_rollback
+
+    @contextmanager
+    def _changing(self) -> Iterator[tuple[_Current, Timeline]]:
+        """Open a transaction, and store the timeline as the block leaves it."""
         with self._record.transaction():
-            if self._terms:
-                self._database.put(_CURRENT, self._now | {"terms": None, "alarm": False})
-                self._owner._note("watch", "The watch was cancelled.")
+            current = self._current
+            if self._database.has(_TIMELINE):
+                timeline = Timeline(**self._database.get(_TIMELINE))
+            elif current.period:
+                timeline = watch_format_2.upgrade(self._database, vars(current))
+                if current.terms and not current.alarm:
+                    self._replay(current, timeline, timeline.counted_from)
+            else:
+                timeline = Timeline()
+            yield current, timeline
+            if current.period:
+                self._database.put(_TIMELINE, vars(timeline))
+
+    def _rules(self, current: _Current, timeline: Timeline) -> _Rules:
+        source = (current.terms, current.spec, timeline.lowest_return)
+        built = self._built
+        if built is None or built[0] != source:
+            terms = Terms(**(current.terms or {}))
+            spec = ReturnSpec(**current.spec)
+            floor = Constraint("return", at_least=terms.rho_minus)
+            demands = [Demand(each) for each in (floor, *map(from_state, terms.constraints))]
+            alarms = [Alarm.of(demand, spec, timeline.lowest_return) for demand in demands]
+            built = self._built = (source, _Rules(terms, spec, demands, alarms))
+        return built[1]
+
+    def _counts(self, period: int) -> dict[str, int]:
+        stored = self._database.get(f"{PREFIX}{period}") if period else {}
+        return {key: stored.get(key, 0) for key in ("started", "unreported")}
+
+    def _add_to_counts(self, period: int, *, started: int = 0, unreported: int) -> None:
+        counts = self._counts(period)
+        counts["started"] += started
+        counts["unreported"] += unreported
+        self._database.put(f"{PREFIX}{period}", counts)
+
+    def _start_afresh(self, current: _Current, timeline: Timeline) -> None:
+        """Stop counting the episodes so far, and begin a period in a block of its own."""
+        index = math.ceil(timeline.next / BLOCK)
+        timeline.next = index * BLOCK
+        timeline.counted_from = timeline.next
+        timeline.origin = timeline.next
+        timeline.overdue = timeline.next
+        timeline.policy = self._record.fingerprint(self._record.running_key)
+        at_rest = [alarm.at_rest.tolist() for alarm in self._rules(current, timeline).alarms]
+        self._backlog.put_block(index, Block(at_rest, slots=[]))
+        current.first = current.period + 1
+        current.alarm = False
+        current.rolled_back = False
+        self._open_period(current)
+
+    def _open_period(self, current: _Current) -> None:
+        terms = Terms(**(current.terms or {}))
+        current.period += 1
+        self._database.put(_CURRENT, vars(current))
+        self._database.put(f"{PREFIX}{current.period}", {"started": 0, "unreported": 0})
+        self._owner.note(
+            "watch",
+            f"Period {current.period} began: {terms.episodes:,} episodes against a floor of "
+            f"{terms.rho_minus:g}, with a new δ of {terms.delta:g} for a false alarm.",
+        )
+
+    def _take_in(
+        self,
+        current: _Current,
+        timeline: Timeline,
+        ticket: str,
+        value: float,
+        outcome: ArrayLike,
+        signals: Signals | None,
+    ) -> None:
+        """Close an open ticket, and count its episode if it ran under the watch in force."""
+        period, number = self._backlog.place_of(ticket)
+        counts = bool(current.terms) and not current.alarm and number >= timeline.counted_from
+        totals: list[float | None] = [value]
+        if counts:
+            rules = self._rules(current, timeline)
+            quantities = [demand.quantity(rules.spec) for demand in rules.demands[1:]]
+            totals += outcomes.totals(quantities, outcome, signals, rules.spec)
+        self._backlog.close(ticket)
+        self._add_to_counts(period, unreported=-1)
+        block = self._backlog.block(number // BLOCK)
+        block.slots[number % BLOCK] = totals
+        self._backlog.put_block(number // BLOCK, block)
+        if counts:
+            timeline.note_report(number)
+            self._advance(current, timeline, changed=number)
+
+    def _advance(self, current: _Current, timeline: Timeline, changed: int | None) -> None:
+        """Work out the statistic anew wherever it has changed, and sound the alarm if it is due.
+
+        Args:
+            changed: The number of an episode from which the statistic is out of date, if any.
+        """
+        passed = timeline.move_overdue(self._rules(current, timeline).terms.patience)
+        changes = [changed, self._first_unreported(timeline, passed)]
+        first = min((number for number in changes if number is not None), default=None)
+        if first is not None and (place := self._replay(current, timeline, first)) is not None:
+            self._sound(current, timeline, place)
+
+    def _first_unreported(self, timeline: Timeline, episodes: range) -> int | None:
+        if not episodes:
+            return None
+        first_block = max(episodes.start // BLOCK, timeline.oldest_block)
+        for index in range(first_block, episodes[-1] // BLOCK + 1):
+            for number, slot in enumerate(self._backlog.block(index).slots, index * BLOCK):
+                if isinstance(slot, str) and number in episodes:
+                    return number
+        return None
+
+    def _replay(self, current: _Current, timeline: Timeline, first: int) -> int | None:
+        """Run the detectors from the block of episode `first` to the latest episode.
+
+        Returns:
+            The place of the first constraint whose alarm sounds. They share the period's δ.
+        """
+        rules = self._rules(current, timeline)
+        indices = range(first // BLOCK, timeline.next // BLOCK + 1)
+        blocks = [self._backlog.block(index) for index in indices]
+        episodes = range(indices.start * BLOCK, timeline.next)
+        if not episodes:
+            return None
+        seen = stretches(
+            [slot for block in blocks for slot in block.slots],
+            constraints=len(rules.alarms),
+            overdue=timeline.overdue - episodes.start,
+        )
+        period_starts = timeline.period_starts(episodes, rules.terms.episodes)
+        statistics = [
+            alarm.run(np.array(log_r), stretch, period_starts)
+            for alarm, log_r, stretch in zip(rules.alarms, blocks[0].log_r, seen, strict=True)
+        ]
+        for index, block in zip(indices[1:], blocks[1:], strict=True):
+            last_before = index * BLOCK - 1 - episodes.start
+            block.log_r = [log_r[:, last_before].tolist() for log_r in statistics]
+            self._backlog.put_block(index, block)
+        delta = rules.terms.delta / len(rules.alarms)
+        for place, log_r in enumerate(statistics):
+            if detector.progress(log_r, rules.terms.episodes, delta) >= 1:
+                return place
+        return None
+
+    def _drop_old_blocks(self, timeline: Timeline, terms: Terms) -> None:
+        """Remove the oldest blocks, up to the first with a ticket that may yet be reported."""
+        while timeline.oldest_block < timeline.next // BLOCK:
+            block = self._backlog.block(timeline.oldest_block)
+            end = (timeline.oldest_block + 1) * BLOCK
+            if block.tickets:
+                if not timeline.is_past_hope(end - 1, terms.patience):
+                    return
+                timeline.given_up = end
+            self._backlog.drop_block(timeline.oldest_block, block)
+            timeline.oldest_block += 1
+
+    def _sound(self, current: _Current, timeline: Timeline, place: int) -> None:
+        rules = self._rules(current, timeline)
+        if place:
+            cause = f"The running policy breaks the limit: {rules.demands[place].constraint}."
+        else:
+            cause = (
+                f"The running policy's returns are below the floor of {rules.terms.rho_minus:g}."
+            )
+        overdue = range(timeline.counted_from, timeline.overdue)
+        if self._first_unreported(timeline, overdue) is not None:
+            cause += (
+                " Episodes that were still unreported when "
+                f"{timeline.patience(rules.terms.patience):,} later ones had begun counted as "
+                "the worst."
+            )
+        current.alarm = True
+        self._database.put(_CURRENT, vars(current))
+        self._owner.note(ALARM, cause)
+        if rules.terms.rollback:
+            note = f"The watch sounded its alarm in period {current.period}."
+            self._owner.retreat(note, leave=timeline.policy)
+
+
+def _was_given_up(ticket: str, timeline: Timeline) -> bool:
+    """Return whether a ticket that is not open may have been removed for being so old."""
+    match = _NUMBERED_TICKET.fullmatch(ticket)
+    return match is not None and int(match["number"]) < timeline.given_up

@@ -21,7 +21,7 @@ from safe_rl.bounds import lower_bound
 from safe_rl.data.pairs import Pairs
 from safe_rl.data.source import Source
 from safe_rl.envs.gridworld import towards_goal
-from safe_rl.gate.sequential import SequentialTest
+from safe_rl.gate.sequential import OnPolicyTest
 
 LEFT, RIGHT = (srl.TabularPolicy.from_probs([row]) for row in ([1, 0], [0, 1]))
 EVEN, WIDE = srl.TabularPolicy.from_probs([[0.5, 0.5]]), srl.ReturnSpec(9, (0, 2))
@@ -65,10 +65,18 @@ class Global(Draws):
 
 
 def pairs_of(env, policies=(RIGHT, LEFT), episodes=60):
-    pairs = Pairs([(Source(env, p), p) for p in policies], WIDE, episodes, 0, None)
-    return np.concatenate(list(pairs.batches(lambda data: data.returns))), " ".join(
-        pairs.assumptions
-    )
+    arms = [(Source(env, policy), policy) for policy in policies]
+    pairs = Pairs(arms, WIDE, episodes, seed=0, n_jobs=None, remember=srl.SafetyGate(0).remember)
+    blocks = [np.column_stack(block) for block in pairs.blocks(lambda data: data.returns)]
+    return np.concatenate(blocks), " ".join(pairs.assumptions)
+
+
+def paired_test(gate, spec, episodes):
+    return OnPolicyTest.start(gate, spec, delta=gate.spend(), max_episodes=episodes, paired=True)
+
+
+def by_arm(outcomes):
+    return {"candidate": outcomes[:, :1], "incumbent": outcomes[:, 1:]}
 
 
 @pytest.mark.parametrize(
@@ -106,10 +114,9 @@ def test_the_bounds_are_betting_and_gaffke_at_half_of_delta_each(relative):
     x = np.random.default_rng(0).random((200, 2))
     values, low = (x[:, 0] - x[:, 1], -1) if relative else (x[:, 0], 0)
     gate = srl.SafetyGate("incumbent" if relative else 0.52)
-    test = SequentialTest(gate, srl.ReturnSpec(1, (0, 1)), 200)
-    runs = test.run(np.split(x[:, : 1 + relative], 4))
-    assert runs.looks[2, 1] == pytest.approx(lower_bound(values[:150], 0.025, "betting", low=low))
-    bound = test.conclude(LEFT, runs, ()).bound
+    test = paired_test(gate, srl.ReturnSpec(1, (0, 1)), 200).update(by_arm(x[:150]))
+    assert test.limits()[0] == pytest.approx(lower_bound(values[:150], 0.025, "betting", low=low))
+    bound = test.update(by_arm(x[150:])).conclude(gate, LEFT).bound
     assert bound.lower == pytest.approx(lower_bound(values, 0.025, low=low))
     assert (bound.delta, bound.exact, gate.delta_spent) == (0.05, True, 0.05)
 
@@ -147,9 +154,12 @@ def test_an_automatic_range_covers_both_and_hides_no_loss():
     with pytest.raises(ValueError, match=rf"\[{clipping.low:g}, {clipping.high:g}\]"):
         srl.SafeDeployment.load("live.db").watch(rho_minus=99)
     for odd in ([-1e4, 0], [1, 1e4]):  # the candidate's loss, or the incumbent's win
-        test = SequentialTest(srl.SafetyGate("incumbent"), srl.ReturnSpec(1, seen=(0, 1)), 100)
-        runs = test.run([np.array([odd, *[[1.0, 0.0]] * 99])])
-        assert test.conclude(LEFT, runs, ()).reason == "hidden_loss"
+        gate = srl.SafetyGate("incumbent")
+        spec = srl.ReturnSpec(1, seen=(0, 1))
+        history = by_arm(spec.normalise(np.array([odd, *[[1.0, 0.0]] * 99]))).copy
+        test = paired_test(gate, spec, 100).update(history())
+        test = test.covering(min(odd), max(odd), history)
+        assert test.conclude(gate, LEFT).reason == "hidden_loss"
 
 
 def test_an_env_that_fails_in_mid_test_changes_nothing_but_delta(monkeypatch):
@@ -160,7 +170,7 @@ def test_an_env_that_fails_in_mid_test_changes_nothing_but_delta(monkeypatch):
     monkeypatch.setattr(Draws, "fails_at", np.inf)
     live = srl.SafeDeployment.load("live.db", Draws)
     assert (live.policy.fingerprint, live.gate.delta_spent) == (LEFT.fingerprint, 0.05)
-    assert live.propose(RIGHT, 500, run_candidate=True).delta_spent == 0.1
+    assert live.propose(RIGHT, 500, run_candidate=True).delta_spent == 0.05 + 0.05 / 6
 
 
 def test_bad_input_costs_no_delta():

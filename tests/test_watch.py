@@ -65,8 +65,7 @@ def test_neither_a_good_past_nor_a_lost_ticket_delays_it():
     lost = seasoned.start()
     for _ in range(1000):
         seasoned.record(seasoned.start(), 1)
-    with pytest.warns(UserWarning, match="too late"):
-        seasoned.record(lost, 0)
+    seasoned.record(lost, 0)
     seasoned.start()
     assert until_alarm(seasoned, 0) <= until_alarm(fresh, 0)
 

@@ -7,6 +7,8 @@ would meet noise that the other's last one had used, and the rows would depend o
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,12 +20,50 @@ from safe_rl.data.source import Source
 from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec
 
-_PILOT, _FEWEST, _PILOT_COPIES = 40, 10, 8  # enough turns a copy to show noise that they share
+# A pilot gives each copy of the env enough turns to show any noise that the copies share.
+_LARGEST_PILOT = 40
+_SMALLEST_PILOT = 10
+_PILOT_COPIES = 8
 _UNPAIRED = "The copies of this env share a generator, so each policy got seeds of its own."
+
+Summary = TypeVar("Summary")
+Remember: TypeAlias = Callable[[float, float], None]
+"""Is told the lowest and the highest return of episodes that ran under a measured range."""
+
+
+def pass_on(remember: Remember, returns: np.ndarray, spec: ReturnSpec) -> None:
+    """Tell `remember` of returns under a measured range. Raise if no such range could hold them."""
+    if spec.automatic:
+        low = float(returns.min())
+        high = float(returns.max())
+        ranges.covering(spec, low, high)
+        remember(low, high)
+
+
+@dataclass(frozen=True)
+class _Player:
+    """A policy, the env as it needs it, and the seed of the env's noise."""
+
+    source: Source
+    policy: Policy
+    seed: int
+
+
+@dataclass(frozen=True)
+class _Played:
+    """What a worker sends back of one policy's block of episodes."""
+
+    returns: np.ndarray
+    summary: Any
+    assumptions: tuple[str, ...]
 
 
 class Pairs:
     """Each policy in its own source. A few episodes run at once, to check the env and set a range.
+
+    Args:
+        remember: Hears of every return as soon as it is known, so that an error later on cannot
+            make a loss be forgotten.
 
     Attributes:
         spec: With any automatic range measured, on the episodes of all the policies.
@@ -37,46 +77,89 @@ class Pairs:
         episodes: int,
         seed: int,
         n_jobs: int | None,
+        remember: Remember,
     ) -> None:
-        self._episodes, self._n_jobs, self.assumptions = episodes, n_jobs, dict[str, None]()
-        size, unmeasured = min(_PILOT, max(episodes // 2, _FEWEST)), spec.seen == (0, 0)
-        for number, (source, policy) in enumerate(arms):
-            if unmeasured or not source.known:
-                own_seed, few = _random.derive(seed, "pilot", number), source.plain(_PILOT_COPIES)
-                pilot = draw(few, policy, size, own_seed, spec, n_jobs)
-                self.assumptions |= dict.fromkeys(pilot.assumptions)
-                spec = ranges.widened(spec, ranges.span(pilot)) if unmeasured else spec
-        if spec.seen == (0, 0):
-            spec = measured(*arms[0], episodes, seed, spec, n_jobs)
+        self._episodes = episodes
+        self._n_jobs = n_jobs
+        self._remember = remember
+        self.spec = spec
+        self.assumptions: dict[str, None] = {}
+        self._run_pilots(arms, seed)
+
         sources = [source.plain() for source, _ in arms]
         paired = len(arms) == 1 or all(source.seeds_each_copy() for source in sources)
-        self.assumptions |= {} if paired else {_UNPAIRED: None}
-        seeds = [_random.derive(seed, "pairs", 0 if paired else n) for n in range(len(arms))]
-        self._arms = list(zip(sources, (policy for _, policy in arms), seeds, strict=True))
-        self.spec = spec
+        if not paired:
+            self.assumptions[_UNPAIRED] = None
+        self._players = [
+            _Player(sources[number], policy, _random.derive(seed, "pairs", 0 if paired else number))
+            for number, (_, policy) in enumerate(arms)
+        ]
 
-    def batches(self, measure: Callable[[Episodes], np.ndarray]) -> Iterator[np.ndarray]:
-        """What `measure` gives for each episode, a column a policy. Workers do not change them."""
-        size, n = min(source.width for source, *_ in self._arms), self._episodes
-        blocks = (range(start, min(start + size, n)) for start in range(0, n, size))
-        n_jobs = self._n_jobs if all(source.block for source, *_ in self._arms) else 1
-        play = functools.partial(_play, self._arms, self.spec, measure)
+    def _run_pilots(self, arms: Sequence[tuple[Source, Policy]], seed: int) -> None:
+        size = min(_LARGEST_PILOT, max(self._episodes // 2, _SMALLEST_PILOT))
+        unmeasured = self.spec.seen == (0, 0)
+        for number, (source, policy) in enumerate(arms):
+            if source.known and not unmeasured:
+                continue
+            own_seed = _random.derive(seed, "pilot", number)
+            few_copies = source.plain(_PILOT_COPIES)
+            pilot = draw(few_copies, policy, size, own_seed, self.spec, self._n_jobs)
+            self.assumptions |= dict.fromkeys(pilot.assumptions)
+            pass_on(self._remember, pilot.returns, self.spec)
+            self.spec = ranges.widened(self.spec, ranges.span(pilot))
+        if self.spec.seen == (0, 0):
+            source, policy = arms[0]
+            self.spec = measured(source, policy, self._episodes, seed, self.spec, self._n_jobs)
+        if self.spec.seen is not None:
+            self._remember(*self.spec.seen)
+
+    def blocks(self, summarise: Callable[[Episodes], Summary]) -> Iterator[list[Summary]]:
+        """Run the episodes a block at a time, and yield a summary of each policy's.
+
+        Workers make the summaries. Their number does not change the episodes.
+        """
+        size = min(player.source.width for player in self._players)
+        starts = range(0, self._episodes, size)
+        blocks = (range(start, min(start + size, self._episodes)) for start in starts)
+        n_jobs = self._n_jobs if all(player.source.block for player in self._players) else 1
+        count = len(self._players)
         while some := list(itertools.islice(blocks, _parallel.workers(n_jobs))):
-            for returns, assumptions in list(_parallel.imap(play, some, n_jobs)):
-                self.assumptions |= dict.fromkeys(assumptions)
-                yield returns
+            played = self._play(some, summarise, n_jobs)
+            for first in range(0, len(played), count):
+                block = played[first : first + count]
+                self._note(block)
+                yield [each.summary for each in block]
+
+    def _play(
+        self, blocks: list[range], summarise: Callable[[Episodes], Any], n_jobs: int | None
+    ) -> list[_Played]:
+        """Play each block with each policy."""
+        jobs = list(itertools.product(blocks, range(len(self._players))))
+        play = functools.partial(_play_block, self._players, self.spec, summarise)
+        played: list[_Played] = []
+        try:
+            for each in _parallel.imap(play, jobs, n_jobs):
+                played.append(each)
+        except BaseException:
+            self._note(played)
+            raise
+        return played
+
+    def _note(self, played: list[_Played]) -> None:
+        for each in played:
+            self.assumptions |= dict.fromkeys(each.assumptions)
+            pass_on(self._remember, each.returns, self.spec)
 
 
-def _play(
-    arms: list[tuple[Source, Policy, int]],
+def _play_block(
+    players: list[_Player],
     spec: ReturnSpec,
-    measure: Callable[[Episodes], np.ndarray],
-    block: range,
-) -> tuple[np.ndarray, list[str]]:
+    summarise: Callable[[Episodes], Any],
+    job: tuple[range, int],
+) -> _Played:
+    block, number = job
+    player = players[number]
     # Each draws its actions from a stream of its own, since that one is shared among the copies.
-    played = [
-        run_block(source, policy, seed, spec, block, f"actions {number}")[0]
-        for number, (source, policy, seed) in enumerate(arms)
-    ]
-    returns = np.stack([measure(data) for data in played], axis=1)
-    return returns, [text for data in played for text in data.assumptions]
+    stream = f"actions {number}"
+    data, _ = run_block(player.source, player.policy, player.seed, spec, block, stream)
+    return _Played(returns=data.returns, summary=summarise(data), assumptions=data.assumptions)
