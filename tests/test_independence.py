@@ -146,8 +146,9 @@ def test_a_seeded_env_draws_what_its_seed_says_and_other_generators_stay_put():
     env.reset = reset = lambda seed=None: seeds.append(seed) or Lottery.reset(env, seed=seed)
     before = random.getstate(), torch.get_rng_state().tolist()
     data = srl.collect(env, ANY, 20, seed=0)
+    seeds = seeds[-21:]  # the probe's resets come first
     np.testing.assert_array_equal(data.returns, np.random.default_rng(seeds[0]).random(20))
-    assert (len(seeds), env.reset, data.assumptions) == (21, reset, ())
+    assert (seeds[1:], env.reset, data.assumptions) == ([None] * 20, reset, ())
     assert env.spare.random() == np.random.default_rng(5).random()
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
@@ -156,10 +157,10 @@ def test_a_seeded_env_draws_what_its_seed_says_and_other_generators_stay_put():
 def test_shared_noise_that_is_out_of_reach_is_refused(kind, build):
     make = functools.partial(Lottery, drawn_beforehand)
     if kind == "env":
-        assert len(set(srl.collect(make(), ANY, 200).returns)) == 200
+        assert len(set(srl.collect(make(), ANY, 200, probe=False).returns)) == 200
     else:
         with pytest.raises(ValueError, match="in step"):
-            srl.collect(build(kind, make, make), ANY, 200, seed=0)
+            srl.collect(build(kind, make, make), ANY, 200, seed=0, probe=False)
 
 
 @pytest.mark.parametrize("copies", [2, 16])

@@ -11,9 +11,11 @@ from gymnasium.vector import AutoresetMode
 from safe_rl import _trees
 from safe_rl._trees import Tree
 from safe_rl.environment.costs import with_cost
+from safe_rl.environment.infos import of_copy
 
 # Observations, rewards, terminated, truncated, and which observations begin a new episode.
 Outcome = tuple[Tree, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+LAST_OBSERVATION = "terminal_observation"  # SB3's key for it, in the info of an episode's last step
 
 
 class Driver(Protocol):
@@ -33,6 +35,9 @@ class Driver(Protocol):
     def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
         """What the last step of those envs said under that key; or the reset just before now."""
 
+    def whole_info(self, row: int) -> dict[str, Any]:
+        """A copy of the info of that env's last step. An ending adds `LAST_OBSERVATION` to it."""
+
 
 class Untold(KeyError):
     """An `info` lacks a key. It holds the keys that are there."""
@@ -41,21 +46,36 @@ class Untold(KeyError):
 def _told(infos: Sequence[Mapping[str, Any]], key: str, rows: np.ndarray) -> list[Any]:
     for info in (infos[i] for i in rows.tolist()):
         if key not in info:
-            raise Untold(*info)
+            raise Untold(*(name for name in info if name != LAST_OBSERVATION))
     return [infos[i][key] for i in rows.tolist()]
 
 
-def _told_together(infos: Mapping[str, Any], key: str, rows: np.ndarray) -> np.ndarray:
+def _told_together(infos: Any, key: str, rows: np.ndarray) -> Any:
     """From a vector env's infos, in which `_key` flags the envs that gave `key`."""
+    if isinstance(infos, list):  # as under Gymnasium's DictInfoToList
+        return _told(infos, key, rows)
     if key not in infos or (f"_{key}" in infos and not infos[f"_{key}"][rows].all()):
         raise Untold(*(name for name in infos if name[:1] != "_" and name != key))
     return np.asarray(infos[key])[rows]
 
 
-class Pool:
-    """Plain envs. Only the live ones are stepped."""
+def _copied(observation: Any) -> Any:
+    return observation.copy() if isinstance(observation, np.ndarray) else copy.deepcopy(observation)
 
-    def __init__(self, envs: Sequence[gym.Env]) -> None:
+
+class Pool:
+    """Plain envs. Only the live ones are stepped.
+
+    Args:
+        envs: The envs.
+        restarts: Whether an env is reset as soon as its episode ends.
+
+    Attributes:
+        so_far: The rewards and the two flags of the latest step, as far as it got.
+    """
+
+    def __init__(self, envs: Sequence[gym.Env], *, restarts: bool = True) -> None:
+        self._restarts = restarts
         self.envs, self.size, self._space = envs, len(envs), envs[0].observation_space
         self._masked = envs[0].has_wrapper_attr("action_masks")
         self._observations = _trees.map(
@@ -82,6 +102,7 @@ class Pool:
     def step(self, actions: np.ndarray, live: np.ndarray) -> Outcome:
         rewards = np.zeros(self.size)
         terminated, truncated = np.zeros((2, self.size), dtype=bool)
+        self.so_far = (rewards, terminated, truncated)
         chosen = actions.tolist() if actions.ndim == 1 else actions.copy()
         for i in live.tolist():
             result: Any = self.envs[i].step(chosen[i])
@@ -90,8 +111,10 @@ class Pool:
             )
             if ends or stops:
                 terminated[i], truncated[i] = ends, stops
-                self._infos[i] = copy.copy(self._infos[i])  # an env may reuse its dict
-                observation, self._starts[i] = self.envs[i].reset()
+                # The reset may write into the same dict and the same arrays.
+                self._infos[i] = {**self._infos[i], LAST_OBSERVATION: _copied(observation)}
+                if self._restarts:
+                    observation, self._starts[i] = self.envs[i].reset()
             self._store(i, observation)
         return self._observations, rewards, terminated, truncated, terminated | truncated
 
@@ -102,6 +125,9 @@ class Pool:
 
     def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
         return _told(self._starts if at_reset else self._infos, key, rows)
+
+    def whole_info(self, row: int) -> dict[str, Any]:
+        return copy.deepcopy(self._infos[row]) if self._infos[row] else {}
 
 
 class Vector:
@@ -131,11 +157,14 @@ class Vector:
             result if len(result) != 6 else with_cost(result)
         )
         fresh, self._infos, self._starts = terminated | truncated, infos, infos
+        self._endings = fresh
+        self._last_observations = observations
         if self._mode is AutoresetMode.NEXT_STEP:
             fresh, self._ended = self._ended, fresh
         elif self._mode is AutoresetMode.DISABLED and fresh.any():
             rewards, terminated, truncated = rewards.copy(), terminated.copy(), truncated.copy()
             self._infos = copy.deepcopy(infos)
+            self._last_observations = copy.deepcopy(observations)
             observations, self._starts = self.env.reset(options={"reset_mask": fresh.copy()})
         self._fresh = fresh
         return observations, rewards, terminated, truncated, fresh
@@ -148,11 +177,28 @@ class Vector:
             return _told_together(self._starts, key, rows)
         if self._mode is not AutoresetMode.SAME_STEP or (key == "cost" and self._cost is not None):
             return _told_together(self._infos, key, rows)
+        if isinstance(self._infos, list):
+            return _told([self._step_info(row) for row in range(self.size)], key, rows)
         values, ended = np.empty(len(rows), dtype=object), self._fresh[rows]
         for infos, some in ((self._infos, ~ended), (self._infos.get("final_info", {}), ended)):
             if some.any():
-                values[some] = list(_told_together(infos, key, rows[some]))
+                told = _told_together(infos, key, rows[some])
+                for at, value in zip(np.flatnonzero(some), told, strict=True):
+                    values[at] = value
         return values.tolist()
+
+    def whole_info(self, row: int) -> dict[str, Any]:
+        info = self._step_info(row)
+        if self._endings[row] and LAST_OBSERVATION not in info:
+            info = {**info, LAST_OBSERVATION: _trees.take(self._last_observations, row)}
+        return copy.deepcopy(info) if info else {}
+
+    def _step_info(self, row: int) -> dict[str, Any]:
+        """In same-step mode, the info of an ending lies inside that of the reset."""
+        info = self._infos[row] if isinstance(self._infos, list) else of_copy(self._infos, row)
+        if self._mode is AutoresetMode.SAME_STEP and self._endings[row]:
+            return {**info.get("final_info", {}), LAST_OBSERVATION: info.get("final_obs")}
+        return info
 
 
 class Baselines:
@@ -177,3 +223,6 @@ class Baselines:
 
     def info(self, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Sequence[Any]:
         return _told(self.env.unwrapped.reset_infos if at_reset else self._infos, key, rows)
+
+    def whole_info(self, row: int) -> dict[str, Any]:
+        return copy.deepcopy(self._infos[row])

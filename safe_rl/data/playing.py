@@ -1,11 +1,14 @@
 """The loop that steps a driver's envs with a policy. It is written for few calls a step."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from safe_rl import _trees
-from safe_rl.data.drivers import Driver, Untold
+from safe_rl.data.drivers import LAST_OBSERVATION, Driver, Pool, Untold
 from safe_rl.data.signals import Wanted
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, listed
@@ -59,13 +62,37 @@ class _Schedule:
             )
         over, begun = (ended & self.live).nonzero()[0], fresh.nonzero()[0]
         if len(over):
-            episodes, flags = self._episode[over], (terminated[over], truncated[over])
-            self.endings.append((episodes, self.began[over], self.tick, *flags))
-            self._episode[over], self.live[over] = episodes + self._size, False
+            self.end(over, self.tick, terminated, truncated)
         if len(begun):
             self.began[begun], self.live[begun] = self.tick, self._episode[begun] < self._n
         if len(over) or len(begun):
             self._look()
+
+    def end(
+        self, rows: np.ndarray, tick: int, terminated: np.ndarray, truncated: np.ndarray
+    ) -> None:
+        """The episodes of those envs have ended with that tick."""
+        episodes = self._episode[rows]
+        self.endings.append((episodes, self.began[rows], tick, terminated[rows], truncated[rows]))
+        self._episode[rows] = episodes + self._size
+        self.live[rows] = False
+
+
+@dataclass(frozen=True)
+class Played:
+    """Whole episodes, as the envs gave them.
+
+    Attributes:
+        numbers: Each episode's place among those that were asked for.
+        offsets: Episode i has the rows `offsets[i]:offsets[i + 1]`.
+        columns: Arguments of `Episodes`.
+        infos: Each step's whole info, if that was asked for.
+    """
+
+    numbers: np.ndarray
+    offsets: np.ndarray
+    columns: dict[str, Any]
+    infos: np.ndarray | None
 
 
 def play(
@@ -73,25 +100,45 @@ def play(
     policy: Policy,
     n: int,
     horizon: int,
-    seed: int,
+    seed: int | None,
     rng: np.random.Generator,
     wanted: Wanted,
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The offsets and the columns of `n` episodes."""
+    *,
+    with_infos: bool = False,
+    on_failure: Callable[[Played | None], None] | None = None,
+) -> Played:
+    """Play `n` episodes.
+
+    If an env raises, `on_failure` is given the episodes that had finished, if any, and the error
+    goes on.
+    """
     schedule, view, has_state = _Schedule(driver.size, n, horizon), None, policy._has_state
     log: list[_Entry] = []
-    observations, actions = driver.reset(seed), None
     groups = {name: np.empty(n, dtype=object) for name in wanted.groups}
+
+    def reset(seed: int | None) -> Any:
+        try:
+            return driver.reset(seed)
+        except Exception:
+            if on_failure is not None:
+                on_failure(_finished(log, schedule, groups) if schedule.endings else None)
+            raise
+
+    def outcomes(rewards: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
+        return {
+            "rewards": rewards[rows],
+            "columns": {name: _signal(driver, name, rows) for name in wanted.signals} or None,
+            "infos": _whole_infos(driver, rows) if with_infos else None,
+        }
+
+    observations = reset(seed)
+    actions = None
     while True:
         rows = schedule.rows
         if not len(rows):
             if schedule.finished:
-                offsets, found = _by_episode(log, schedule.endings)
-                kept = {
-                    name: _plain(name, x).repeat(np.diff(offsets)) for name, x in groups.items()
-                }
-                return offsets, found | {"columns": (found["columns"] or {}) | kept}
-            observations = driver.reset(None)
+                return _finished(log, schedule, groups)
+            observations = reset(None)
             schedule.restart()
             continue
         if groups and (begun := schedule.began[rows] == schedule.tick).any():
@@ -114,21 +161,67 @@ def play(
         actions[rows] = chosen
         if policy.needs_masks and view and (idle := ~schedule.live & np.any(masks, axis=1)).any():
             actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
-        observations, rewards, *flags = driver.step(actions, rows)
         table = listed(distribution)
         in_table = table is not None and type(distribution) is Categorical and chosen.ndim == 1
-        columns = {
+        choices = {
             "observations": seen.observations,
             "masks": seen.masks,
             "actions": chosen,
             # Where the table holds it, one look-up at the end is far cheaper than one a step.
             "log_probs": None if in_table else distribution.log_prob(chosen),
             "all_log_probs": table,
-            "rewards": rewards[rows],
-            "columns": {name: _signal(driver, name, rows) for name in wanted.signals} or None,
         }
+        try:
+            observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
+        except Exception:
+            if on_failure is None:
+                raise
+            if isinstance(driver, Pool):  # the envs before the one that raised took their step
+                rewards, terminated, truncated = driver.so_far
+                if len(ended := np.flatnonzero((terminated | truncated)[rows])):
+                    columns = _trees.take(choices, ended) | outcomes(rewards, rows[ended])
+                    log.append((schedule.playing[ended], schedule.tick, columns))
+                    schedule.end(rows[ended], schedule.tick + 1, terminated, truncated)
+            on_failure(_finished(log, schedule, groups) if schedule.endings else None)
+            raise
+        columns = choices | outcomes(rewards, rows)
+        if with_infos:
+            for at in np.flatnonzero(schedule.began[rows] + horizon == schedule.tick + 1):
+                last = copy.deepcopy(_trees.take(observations, int(rows[at])))
+                columns["infos"][at].setdefault(LAST_OBSERVATION, last)
         log.append((schedule.playing, schedule.tick, columns))
-        schedule.advance(*flags)
+        schedule.advance(terminated, truncated, fresh)
+
+
+def _whole_infos(driver: Driver, rows: np.ndarray) -> np.ndarray:
+    infos = np.empty(len(rows), dtype=object)
+    infos[:] = [driver.whole_info(row) for row in rows.tolist()]
+    return infos
+
+
+def _finished(log: list[_Entry], schedule: _Schedule, groups: dict[str, np.ndarray]) -> Played:
+    """The episodes that have ended. It empties `log`."""
+    numbers = np.sort(np.concatenate([episodes for episodes, *_ in schedule.endings]))
+    endings = schedule.endings
+    if not schedule.finished:
+        log, endings = _renumbered(log, endings, numbers)
+    offsets, columns = _by_episode(log, endings)
+    lengths = np.diff(offsets)
+    kept = {name: _plain(name, values[numbers]).repeat(lengths) for name, values in groups.items()}
+    columns["columns"] = (columns["columns"] or {}) | kept
+    infos = columns.pop("infos")
+    return Played(numbers=numbers, offsets=offsets, columns=columns, infos=infos)
+
+
+def _renumbered(
+    log: list[_Entry], endings: list[tuple[Any, ...]], numbers: np.ndarray
+) -> tuple[list[_Entry], list[tuple[Any, ...]]]:
+    """The log and the endings of those episodes alone, which are numbered from 0."""
+    entries = []
+    for playing, tick, columns in log:
+        if len(kept := np.flatnonzero(np.isin(playing, numbers))):
+            entries.append((numbers.searchsorted(playing[kept]), tick, _trees.take(columns, kept)))
+    return entries, [(numbers.searchsorted(episodes), *rest) for episodes, *rest in endings]
 
 
 def _info(driver: Driver, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Any:

@@ -10,8 +10,9 @@ import gymnasium as gym
 
 from safe_rl import _checks
 from safe_rl.data import drivers
+from safe_rl.data.probing import Prober
 from safe_rl.data.signals import Wanted
-from safe_rl.environment import conditions, costs, independence, recipes, wrappers
+from safe_rl.environment import conditions, costs, independence, infos, recipes, wrappers
 from safe_rl.environment.wrappers import is_vec_env as is_vec_env
 from safe_rl.policies.base import Policy
 from safe_rl.returns import ReturnSpec, SpecLike, of_env
@@ -33,12 +34,16 @@ class Source:
         known: Whether it is such an env or a vector of them, whose noise follows the seed.
         conditions: Its wrappers and arguments, which its episodes keep.
         wanted: What they keep of its `info`.
+        probe: Whether to check that the env keeps no state from one episode to the next.
+        prober: What that check has found so far.
+        kept: The copies that play every block, once `keep_copies` has been called.
     """
 
     def __init__(
         self, env: Any, policy: Policy | None = None, n_envs: int | None = None, probe: bool = True
     ) -> None:
         self.probe = _checks.flag("probe", probe)
+        self.prober = Prober()
         recipe = policy.env_recipe if policy else None
         self._factory: Callable[[], Any] | None = None
         if isinstance(env, str) and recipe and recipe["id"] == env:
@@ -68,6 +73,8 @@ class Source:
             self._factory = functools.partial(copy.deepcopy, self.env)
         elif not plain:
             self._factory = None
+        self._copies_own_env = light
+        self.kept: list[gym.Env] = []
         self._asked, self.wanted = n_envs, Wanted()
         usual = 8192 if self._native else 64 if light else 16
         self._n_envs = usual if n_envs is None else _checks.count("n_envs", n_envs)
@@ -81,8 +88,6 @@ class Source:
 
     def spec(self, spec: SpecLike | None, worst_return: float | None = None) -> ReturnSpec:
         """The declared spec, or else the env's own, or else an automatic one if that is asked."""
-        if worst_return is None:
-            return of_env(self.env, spec)
         return of_env(self.env, spec, worst_return=worst_return)
 
     def lacks(self, recipe: recipes.Recipe | None) -> list[str]:
@@ -104,6 +109,42 @@ class Source:
     def width(self) -> int:
         """How many episodes run side by side."""
         return self._n_envs if self._factory else getattr(self.env, "num_envs", 1)
+
+    @property
+    def factory(self) -> Callable[[], gym.Env] | None:
+        """What makes a new copy for each block, if the copies do not follow from `env` itself."""
+        return None if self._copies_own_env or self.kept else self._factory
+
+    @property
+    def runs_in_workers(self) -> bool:
+        """Whether other processes can make copies of their own."""
+        return self._factory is not None and not self.kept
+
+    def new_copy(self) -> gym.Env:
+        """A new copy under the policy's wrappers, for the caller to close."""
+        if self._factory is None:
+            raise ValueError("this env cannot be copied; pass an id or a factory")
+        if self._registered:  # a worker has not run the code that registered it
+            gym.registry.setdefault(self._registered.id, self._registered)
+        return recipes.wrap(self._factory(), self._recipe)
+
+    def keep_copies(self) -> list[gym.Env]:
+        """Play every block from now on in the same copies, so that changes made to them last.
+
+        Returns:
+            The copies that a change to `env` alone would not reach.
+        """
+        if self.factory is not None:
+            self.kept = [self.new_copy() for _ in range(self._n_envs)]
+        return self.kept
+
+    def drop_copies(self) -> None:
+        """Play every episode from now on in `env` itself."""
+        for env in self.kept:
+            env.close()
+        self.kept = []
+        self._factory = None
+        self.block = None
 
     def seeds_each_copy(self) -> bool:
         """Whether a seed gives each copy noise that does not depend on what the others do."""
@@ -130,9 +171,11 @@ class Source:
                 limit = wrappers.time_limit(wrappers.shell(env))
                 driver = drivers.Vector(env.unwrapped.vectorised(size, limit))
             else:
-                env = [env] if self._factory is None else self._copies(self._factory, size, stack)
+                env = self._copies(size, stack)
                 driver = drivers.Pool(env)
                 stack.enter_context(costs.five_values(env))
+            if not isinstance(driver, drivers.Pool):
+                stack.enter_context(infos.uncast(env))
             if self.known:
                 yield driver, []
             else:
@@ -140,10 +183,10 @@ class Source:
                 with independence.own_noise(env, seed, watch=block.start == 0) as assumptions:
                     yield driver, assumptions
 
-    def _copies(self, factory: Callable[[], Any], size: int, stack: ExitStack) -> list[gym.Env]:
-        if self._registered:  # a worker has not run the code that registered it
-            gym.registry.setdefault(self._registered.id, self._registered)
-        return [stack.enter_context(recipes.wrap(factory(), self._recipe)) for _ in range(size)]
+    def _copies(self, size: int, stack: ExitStack) -> list[gym.Env]:
+        if self._factory is None:
+            return [self.env]
+        return self.kept[:size] or [stack.enter_context(self.new_copy()) for _ in range(size)]
 
 
 def _is_light(env: Any) -> bool:

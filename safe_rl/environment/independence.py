@@ -5,12 +5,6 @@ then every copy of the env replays the same noise. So each generator that can be
 stream of its own, and what cannot be found is looked for in the episodes.
 """
 
-import functools
-import gc
-import pickle
-import random
-import sys
-import types
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +14,10 @@ import numpy as np
 from scipy import special
 
 from safe_rl import _random
-from safe_rl.environment import wrappers
+from safe_rl.environment import generators, reach, wrappers
 
-_DEPTH, _BREADTH = 6, 200  # how far generators are looked for: references, and items of a container
 _STREAK = 5  # resets in a row: a seed drawn from a short list of levels may repeat by chance
 _FALSE_ALARM = 1e-6
-_ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType)
-_LIBRARIES = ("gymnasium.", "stable_baselines3.", "numpy", "torch", "builtins", "typing", "abc")
 _REMEDY = "draw all noise from self.np_random, after super().reset(seed=seed)"
 _FIXED_START = (
     "The env seeds itself alike at every reset, so whatever it draws then is the same in all "
@@ -94,11 +85,11 @@ def _begin(copies: list[Any], process: int, seed: int, watch: bool) -> None:
         _end(copies, process)
     reseeded = []
     for number, generator in enumerate(_generators(copies)):
-        before = _state(generator)
+        before = generators.state(generator)
         # With its old state mixed in, a generator that was independent already stays so.
         stream = _random.derive(seed, f"noise {process} {zlib.crc32(before)}", number)
-        _reseed(generator, stream)
-        reseeded.append((generator, before, _state(generator)))
+        generators.reseed(generator, stream)
+        reseeded.append((generator, before, generators.state(generator)))
     vars(copies[0])["reset"] = _Watch(copies[0], reseeded, watch)
 
 
@@ -106,23 +97,23 @@ def _end(copies: list[Any], _: int) -> tuple[bool, bool]:
     watch = vars(copies[0]).pop("reset")
     vars(copies[0]).update(watch.replaced)
     for generator, before, given in watch.reseeded:
-        if _state(generator) == given:  # not drawn from, so it is somebody else's
-            _restore(generator, before)
+        if generators.state(generator) == given:  # not drawn from, so it is somebody else's
+            generators.restore(generator, before)
     return watch.streak >= _STREAK, watch.replays
 
 
 def reset_together(copies: list[Any], _: int) -> bool:
     """Whether seeding one copy moves a generator that another reaches, as a global one."""
     others = _generators(copies[1:]) if copies[1:] else []
-    before = [_state(generator) for generator in others]
+    before = [generators.state(generator) for generator in others]
     copies[0].reset(seed=0)
-    after = [_state(generator) for generator in others]
+    after = [generators.state(generator) for generator in others]
     for generator, state in zip(others, before, strict=True):
-        _restore(generator, state)
+        generators.restore(generator, state)
     return before != after
 
 
-class _Watch:
+class _Watch(reach.Hidden):
     """Stands in for an env's `reset`, and sees whether it puts a generator back where it was.
 
     Attributes:
@@ -139,9 +130,9 @@ class _Watch:
     def __call__(self, **options: Any) -> Any:
         if not self.on:
             return self.reset(**options)
-        left = {_state(generator) for generator in self.last.values()}
+        left = {generators.state(generator) for generator in self.last.values()}
         result = self.reset(**options)
-        now = {_state(generator): generator for generator in _generators([self.env])}
+        now = {generators.state(generator): generator for generator in _generators([self.env])}
         again = now.keys() & self.last.keys()
         self.replays = not again <= left
         if self.replays or any(now[state] is not self.last[state] for state in again):
@@ -155,81 +146,7 @@ class _Watch:
 
 
 def _generators(copies: list[Any]) -> list[Any]:
-    """The global generators, and those that the envs' attributes and code refer to."""
-    torch = sys.modules.get("torch")
-    kinds = (np.random.BitGenerator, random.Random)
-    kinds += (torch.Generator,) if torch else ()  # type: ignore[assignment]
-    level = [np.random.random_sample, random.random]  # methods of the global generators
-    level += [layer for copy in copies for layer in wrappers.shell(copy)]
-    found: list[Any] = []
-    seen = {id(torch.default_generator)} if torch else set()
-    for _ in range(_DEPTH):
-        things, level = level, []
-        for thing in things:
-            if isinstance(thing, np.random.Generator | np.random.RandomState):
-                thing = thing._bit_generator
-            if isinstance(thing, _ATOMS) or id(thing) in seen:
-                continue
-            seen.add(id(thing))
-            if not isinstance(thing, kinds):
-                level += _parts(thing)
-            elif not isinstance(thing, random.SystemRandom):
-                found.append(thing)
-    # Last, so that whether torch is loaded does not change the others' streams.
-    return [*found, torch.default_generator] if torch else found
-
-
-def _parts(thing: Any) -> list[Any]:
-    match thing:
-        case dict() | list() | tuple():
-            if len(thing) > _BREADTH:
-                return []
-            return list(thing.values() if isinstance(thing, dict) else thing)
-        case functools.partial():
-            return [thing.func, *thing.args, *thing.keywords.values()]
-        case types.FunctionType():
-            named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
-            return [
-                *named,
-                *(thing.__defaults__ or ()),
-                *gc.get_referents(*thing.__closure__ or ()),
-            ]
-        case types.MethodType() | types.BuiltinMethodType():
-            return [thing.__self__]
-        case type():
-            # A class of an extension, such as Box2D's, may have no module.
-            homes = [(kind, str(getattr(kind, "__module__", ""))) for kind in thing.__mro__]
-            own = (kind for kind, home in homes if not home.startswith(_LIBRARIES))
-            return [value for kind in own for value in vars(kind).values()]
-        case _Watch():
-            return []
-    return [type(thing), *getattr(thing, "__dict__", {}).values()]
-
-
-def _state(generator: Any) -> bytes:
-    if isinstance(generator, np.random.BitGenerator):
-        return pickle.dumps(generator.state)
-    if isinstance(generator, random.Random):
-        return pickle.dumps(generator.getstate())
-    return generator.get_state().numpy().tobytes()
-
-
-def _restore(generator: Any, state: bytes) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = pickle.loads(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate(pickle.loads(state))
-    else:
-        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(state, np.uint8).copy()))
-
-
-def _reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.BitGenerator):
-        generator.state = type(generator)(seed).state
-    elif isinstance(generator, random.Random):
-        generator.seed(seed)
-    else:
-        generator.manual_seed(seed)
+    return generators.within_reach([layer for copy in copies for layer in wrappers.shell(copy)])
 
 
 def check_unrelated(values: np.ndarray, turns: np.ndarray) -> None:

@@ -1,0 +1,96 @@
+"""Walking through the objects that an env's attributes and code refer to."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Path = tuple[Hashable, ...]
+
+# How far a walk goes: references from the env, and items of one container. Settings and
+# generators lie near the top. What is deeper or longer is data, and would only cost time.
+DEPTH = 6
+BREADTH = 200
+ATOMS = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType)
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "numpy", "torch", "builtins", "typing", "abc")
+
+
+class Hidden:
+    """A base class for objects that we put on an env, and that walks must not enter."""
+
+
+def walk(
+    roots: Sequence[Any], parts_of: Callable[[Any], dict[Hashable, Any]] | None = None
+) -> Iterator[tuple[Path, Any]]:
+    """Yield everything within reach of the roots, nearest first, with the path that leads to it.
+
+    Args:
+        roots: Where to start.
+        parts_of: Gives the references to follow; by default `parts`.
+    """
+    parts_of = parts_of or parts
+    level: list[tuple[Path, Any]] = [((number,), root) for number, root in enumerate(roots)]
+    seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
+    for _ in range(DEPTH):
+        next_level: list[tuple[Path, Any]] = []
+        for path, thing in level:
+            if isinstance(thing, ATOMS):
+                yield path, thing
+            elif id(thing) not in seen:
+                seen[id(thing)] = thing
+                yield path, thing
+                next_level += [((*path, name), part) for name, part in parts_of(thing).items()]
+        level = next_level
+
+
+def parts(thing: Any) -> dict[Hashable, Any]:
+    """What an object refers to directly, each under a name or a number."""
+    match thing:
+        case dict() | list() | tuple():
+            if len(thing) > BREADTH:
+                return {}
+            return dict(enumerate(thing.values() if isinstance(thing, dict) else thing))
+        case functools.partial():
+            return dict(enumerate([thing.func, *thing.args, *thing.keywords.values()]))
+        case types.FunctionType():
+            return _parts_of_function(thing)
+        case types.GeneratorType() if thing.gi_frame is not None:
+            frame = thing.gi_frame
+            named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
+            return {**named, **frame.f_locals}
+        case types.MethodType() | types.BuiltinMethodType() | types.MethodWrapperType():
+            return {"__self__": thing.__self__}
+        case type():
+            return {
+                (kind.__name__, name): value
+                for kind in own_classes(thing)
+                for name, value in vars(kind).items()
+            }
+        case Hidden():
+            return {}
+    return {"__class__": type(thing), **getattr(thing, "__dict__", {})}
+
+
+def own_classes(kind: type) -> list[type]:
+    """A class and its ancestors, less those of Gymnasium, SB3 and Python itself."""
+    # A class of an extension, such as Box2D's, may have no module.
+    return [
+        ancestor
+        for ancestor in kind.__mro__
+        if not str(getattr(ancestor, "__module__", "")).startswith(_LIBRARIES)
+    ]
+
+
+def _parts_of_function(function: types.FunctionType) -> dict[Hashable, Any]:
+    found: dict[Hashable, Any] = {
+        name: function.__globals__.get(name) for name in function.__code__.co_names
+    }
+    for number, default in enumerate(function.__defaults__ or ()):
+        found["default", number] = default
+    for number, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            found["closure", number] = cell.cell_contents
+    return found
