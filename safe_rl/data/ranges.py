@@ -14,17 +14,24 @@ Data = TypeVar("Data", bound=Ragged)
 _SHARE, _FEWEST, _MOST = 0.1, 5, 2000  # of the episodes of a log that are set aside
 
 
-def span(data: Ragged, episodes: np.ndarray | slice = slice(None)) -> Span:
-    """From the lowest to the highest running total of rewards in some episodes, 0 included."""
-    totals, starts = np.cumsum(data.discounted_rewards), data.offsets[:-1]
-    before = totals[starts] - data.discounted_rewards[starts]
-    lows, highs = (
-        (extreme.reduceat(totals, starts) - before)[episodes]
-        for extreme in (np.minimum, np.maximum)
-    )
+def span(data: Ragged, episodes: np.ndarray | None = None) -> Span:
+    """Return the lowest and the highest running total of rewards, 0 included.
+
+    Args:
+        episodes: Flags for those to look at. No other episode plays a part, even in the rounding.
+    """
+    rewards = data.discounted_rewards
+    lengths = data.lengths
+    if episodes is not None:
+        rewards = rewards[np.repeat(episodes, lengths)]
+        lengths = lengths[episodes]
+    totals = np.cumsum(rewards)
+    starts = np.cumsum(lengths) - lengths
+    before = totals[starts] - rewards[starts]
+    low = float((np.minimum.reduceat(totals, starts) - before).min(initial=0))
+    high = float((np.maximum.reduceat(totals, starts) - before).max(initial=0))
     # What is far below the rewards' own size is only the rounding of that subtraction.
-    dust = 1e-9 * np.abs(data.rewards).max(initial=0)
-    low, high = float(lows.min(initial=0)), float(highs.max(initial=0))
+    dust = 1e-9 * np.abs(rewards).max(initial=0)
     return low if low < -dust else 0.0, high if high > dust else 0.0
 
 
