@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+NEWEST := .venv/newest
 
 # Modules are compiled on first import, since few of those installed are ever used. The result
 # must be kept: many tests start a new interpreter.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format docs wheel peers
+.PHONY: demo test test-newest lint format docs wheel peers
 
 demo: $(READY)
 	$(BIN)/safe-rl train --algo daedalus --env SafeRL/SimpleGridworld-v0 --seed 0 -f logs -P
@@ -14,6 +15,14 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# Files and records on the newest Python, with the newest libraries. No network is built, so the
+# gigabytes of PyTorch are left out.
+test-newest: $(NEWEST)/.ready
+	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider tests/test_format_2.py \
+		tests/test_release.py::test_a_deployment_with_a_running_trial \
+		tests/test_release.py::test_a_record_of_the_commands \
+		-k "not SafePPO and not run_folder and not to_sb3"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,4 +48,13 @@ peers: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(NEWEST)/.ready: pyproject.toml | $(READY)
+	rm -rf $(NEWEST)
+	micromamba create -q -y -p "$(CURDIR)/$(NEWEST)" -c conda-forge python=3.15 pip
+	$(BIN)/python -c "import tomllib; \
+		needed = tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies']; \
+		print(*(x for x in needed if 'baselines' not in x), sep='\n')" > $(NEWEST)/needed.txt
+	$(NEWEST)/bin/python -m pip install -q --no-compile -r $(NEWEST)/needed.txt pytest
 	touch $@
