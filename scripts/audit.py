@@ -2,7 +2,16 @@
 
 import sys
 
-from experiments import audit, audit_floors, audit_limits, audit_live, audit_tables, faults, trials
+from experiments import (
+    audit,
+    audit_floors,
+    audit_limits,
+    audit_live,
+    audit_tables,
+    faults,
+    faults_samples,
+    trials,
+)
 
 PARTS = {
     "gates": audit.gates,
@@ -12,6 +21,8 @@ PARTS = {
     "tables": audit_tables.tables,
     "live": audit_live.live,
     "faults": faults.faults,
+    "clean": faults_samples.clean,
+    "tries": faults_samples.tries,
 }
 
 if __name__ == "__main__":

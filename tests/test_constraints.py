@@ -168,7 +168,10 @@ def test_constraints_that_make_no_sense(options, message):
         (srl.Constraint("cots", at_most=1, limits=(0, 10)), "no signal 'cots'"),
         (srl.Constraint("cost", at_most=1, limits=(0, 2)), "outside its declared limits"),
         (srl.Constraint("cost", at_most=0, limits=(0, 10)), "unreachable"),
-        (srl.Constraint("return", at_least=11, where={"lane": 7}), "lists 7 for .lane., and that subgroup is empty"),
+        (
+            srl.Constraint("return", at_least=11, where={"lane": 7}),
+            "lists 7 for .lane., and that subgroup is empty",
+        ),
         (srl.Constraint("return", at_least=11, where={"road": 7}), "no column 'road'"),
         (srl.Constraint("return", at_least=11, where={"cost": 0}), "a signal"),
         (srl.Constraint("return", at_least=11, where={"action_prob": 1}), "what the policy did"),
@@ -203,3 +206,33 @@ def test_on_its_own_episodes_the_band_is_clopper_pearson_with_delta_shared_out()
     assert band.at(13.5) == pytest.approx(
         (stats.beta.ppf(0.05 / 4, k, 201 - k), stats.beta.ppf(1 - 0.05 / 4, k + 1, 200 - k))
     )
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        {"statistic": "cvar", "alpha": 0.95, "at_most": 10},
+        {"statistic": "cvar", "alpha": 0.9, "at_least": 1},
+        {"statistic": "quantile", "alpha": 0.9, "at_least": 1},
+        {"statistic": "quantile", "alpha": 0.1, "at_most": 10},
+    ],
+)
+def test_a_tail_on_the_harmless_side_is_refused_but_a_stored_one_opens(slip):
+    with pytest.raises(ValueError, match=f"pass alpha={1 - slip['alpha']:g}"):
+        srl.Constraint("return", **slip)
+    state = srl.SafetyGate(0).to_state()
+    state["settings"]["constraints"] = [{"outcome": "return", **slip}]
+    assert srl.SafetyGate.from_state(state).constraints[1].alpha == slip["alpha"]
+
+
+def test_cvar_refuses_a_total_outside_its_limits_even_if_the_return_is_clipped():
+    data = srl.Episodes.from_steps(
+        reward=np.ones(200),
+        action_prob=np.ones(200),
+        columns={"new": np.ones(200)},
+        signals={"cost": np.append(np.zeros(199), 1000)},
+        spec=srl.ReturnSpec(1, return_range=(0, 2), clip=True),
+    )
+    limit = srl.Constraint("cost", statistic="cvar", alpha=0.5, at_most=5, limits=(0, 10))
+    with pytest.raises(ValueError, match="1000, outside its declared limits"):
+        srl.SafetyGate(0.5, constraints=[limit]).test("new", data)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -138,3 +139,18 @@ def test_files_go_where_they_were_named_when_an_env_changes_folder(cli, folder):
 def test_warnings_are_plain_lines(cli):
     err = cli(*DEPLOY.split(), 2, "--env-kwargs", "step:gym.logger.warn('careful')")[2]
     assert "safe-rl: warning: careful\n" in err
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+def test_a_failure_to_import_the_package_is_no_refusal(as_module, tmp_path):
+    (tmp_path / "gymnasium.py").write_text("raise MemoryError")
+    search_path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    script = Path(sys.executable).with_name("safe-rl")
+    command = [sys.executable, "-m", "safe_rl"] if as_module else [script]
+    done = subprocess.run(
+        [*command, "--version"],
+        env=os.environ | {"PYTHONPATH": search_path},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr.split()[-1]) == (2, "MemoryError")

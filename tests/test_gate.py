@@ -130,3 +130,17 @@ def test_a_verdict_needs_delta_that_was_spent_for_it():
         gate.conclude(BETTER, bound, "looks_worse")
     with pytest.raises(AttributeError):
         gate.delta_spent = 0
+
+
+def test_a_policy_that_did_not_write_the_log_is_not_taken_for_its_logger():
+    """Its draws would centre the weights wrongly, and so bias the bound of a constraint."""
+    logger = srl.baseline_policy("Pendulum-v1")
+    candidate, stranger = (logger.moved(np.full(logger.n_parameters, by)) for by in (0.01, 0.3))
+    data = srl.collect("Pendulum-v1", logger, 120, seed=0, spec=srl.ReturnSpec(3, (-17, 0)))
+    limit = srl.Constraint("return", statistic="quantile", alpha=0.4, at_least=-40)
+
+    def bound(incumbent):
+        gate = srl.SafetyGate(-45, constraints=[limit])
+        return gate.test(candidate, data, incumbent=incumbent).checks[1].bound
+
+    assert bound(stranger) == bound(None) != bound(logger)

@@ -38,9 +38,9 @@ _METHODS = EXACT | APPROXIMATE
 _RULED_OUT = ("single behaviour policy", "that one policy", "lack support")
 
 
-def within_delta(false_passes: int, trials: int) -> bool:
+def within_delta(false_passes: int, trials: int, delta: float = DELTA) -> bool:
     """Whether a rate of δ could give this count: a one-sided binomial test at the 0.1% level."""
-    return false_passes <= stats.binom.ppf(0.999, trials, DELTA)
+    return false_passes <= stats.binom.ppf(0.999, trials, delta)
 
 
 def gate_trials(name: str, methods: list[str], seeds: range) -> np.ndarray:

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from experiments import faults_envs, faults_gate, faults_logs, faults_policies
+from experiments import faults_envs, faults_gate, faults_logs, faults_policies, faults_samples
 from experiments.audit import within_delta
 from experiments.trials import Study
 
@@ -14,6 +14,7 @@ SCENARIOS = (
     | faults_logs.SCENARIOS
     | faults_envs.SCENARIOS
     | faults_gate.SCENARIOS
+    | faults_samples.SCENARIOS
 )
 _OUTCOMES = ("error", "refused", "approximate", "exact")
 _BATCH = 20
