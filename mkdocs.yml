@@ -29,7 +29,8 @@ nav:
       - Commands: commands.md
       - How tables are read: tables.md
       - Methods: methods.md
-      - Files and upgrading: files.md
+      - Files: files.md
+      - Changelog: changelog.md
   - API:
       - The gate: api/gate.md
       - Evaluation and bounds: api/evaluation.md
@@ -51,6 +52,8 @@ validation:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true
