@@ -54,6 +54,7 @@ def console() -> NoReturn:
     process.pin_exit_code(code)
     with contextlib.suppress(OSError):
         process.divert_stdout()
+    process.drop_unwritable_output()
     sys.exit(code)
 
 
@@ -94,10 +95,18 @@ def _run(argv: Sequence[str]) -> int:
     typed = commands.choices[args.command].parse_args(argv[1:], blank)
     args.typed = [name for name, value in vars(typed).items() if value is not None]
     output = process.only_our_output if getattr(args, "json", False) else contextlib.nullcontext
-    with warnings.catch_warnings(), output():
-        warnings.showwarning = lambda message, *_: _say("warning", message)
-        code = module.run(args)
-    process.flush()
+    args.committed_code = None  # a command sets its exit code here once it has changed a record
+    try:
+        with warnings.catch_warnings(), output():
+            warnings.showwarning = lambda message, *_: _say("warning", message)
+            code = module.run(args)
+        process.flush()
+    except Exception as error:
+        if args.committed_code is None:
+            raise
+        # An error's exit code would say that nothing happened, and invite doing it again.
+        _say("warning", f"this is in the record, but an output could not be written: {error}")
+        return args.committed_code
     return code
 
 

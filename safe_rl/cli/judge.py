@@ -48,4 +48,6 @@ def decide(
             decision, evidence = test()
             drafts.add_policy(decision, policy)
             drafts.add_report(decision, evidence, inputs, report)
+        if record is not None:
+            args.committed_code = 0 if decision else 1
     return verdict.announce(decision, args, output)

@@ -47,6 +47,16 @@ def divert_stdout() -> None:
     os.dup2(_STDERR, _STDOUT)
 
 
+def drop_unwritable_output() -> None:
+    """Discard what is pending for a stream that fails. Python would else exit with 120."""
+    for stream, descriptor in ((sys.stdout, _STDOUT), (sys.stderr, _STDERR)):
+        try:
+            if stream is not None and not stream.closed:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 @contextlib.contextmanager
 def only_our_output() -> Iterator[None]:
     """Let nothing but the command's own printing reach stdout."""
