@@ -184,7 +184,7 @@ def _reduce(candidate: Candidate, questions: list[Question], data: Episodes) -> 
         in_start_order=data.in_start_order,
         assumptions=assumed,
         overlap=guards.overlap(scored) if data.estimated else None,
-        balances=(sample_ratio.balance(data),),
+        balances=(sample_ratio.balance(scored.data),),
     )
     return log, answers
 

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import safe_rl as srl
@@ -120,3 +121,17 @@ def test_advice_is_never_what_was_just_done():
     assert {d.reason for d in (plain, blended, searched)} == {"not_covered"}
     assert ["blend" in d.advice for d in (plain, blended, searched)] == [True, False, False]
     assert f"weight is {blended.weight:g}" in str(blended)
+
+
+def test_a_refusal_names_the_declaration_that_would_tighten_the_bound():
+    action = np.arange(1000) % 2
+    reward = np.random.default_rng(0).random(1000) < 0.9 + 0.01 * action
+    log = pd.DataFrame({"action": action, "action_prob": 0.5, "new": action, "reward": reward})
+
+    def advice(**declared):
+        data = srl.read_episodes(log, spec=srl.ReturnSpec(1, (0, 1)), behavior="coin", **declared)
+        return srl.SafetyGate("incumbent").test("new", data).advice
+
+    assert "action_labels=[0, 1]" in advice()
+    assert "too little evidence" in advice(action_labels=[0, 1])
+    assert "action_labels" not in advice(action_labels=[0, 1])

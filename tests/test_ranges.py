@@ -222,7 +222,8 @@ def test_the_commands_take_auto_and_clip(cli, tmp_path, monkeypatch):
     assert "clipped to [-0.2, 2.2]" in (tmp_path / "page.html").read_text("utf-8")
     code, out, _ = cli(*judge, "--horizon", 1, "--return-range", 0, 1.5, "--clip")
     assert (code, json.loads(out)["bound"]["clipping"]["above"] > 400) == (0, True)
-    assert cli(*judge, "--spec", "auto", "--horizon", 1)[0] == 2
+    assert cli(*judge, "--spec", "auto", "--horizon", 1)[0] == 0
+    assert cli(*judge, "--spec", "auto", "--return-range", 0, 2)[0] == 2
     deploy = ["deploy", *env, "--spec", "auto", "--record", "record", "--candidate", "new.zip"]
     assert [cli(*deploy, "--incumbent", name)[0] for name in ("old.zip", "record")] == [0, 1]
     assert cli("train", *env, "--spec", "auto", "--n-episodes", 300)[0] == 0

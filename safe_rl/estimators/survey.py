@@ -38,6 +38,7 @@ class Survey:
     """A candidate on a log's pilot, which is found and scored once, and only if it is asked for."""
 
     def __init__(self, candidate: Candidate, data: Log, n_jobs: int | None) -> None:
+        data.prepare_for(candidate)
         self._candidate, self._data, self._n_jobs = candidate, data, n_jobs
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from safe_rl import identity
+from safe_rl.data import implied
 from safe_rl.data.behavior import is_own_point, readable, replay, view
 from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
@@ -206,6 +207,7 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
     """Score a candidate on logged episodes; without `tables`, in bounded memory."""
     if is_own_point(candidate, data):
         return Trace(data, np.zeros(len(data.rewards)))
+    data = implied.with_logger_table(candidate, data)
     if isinstance(candidate, str):
         result = _from_columns(candidate, data)
     elif (by_state := _from_tables(candidate, data)) is not None:

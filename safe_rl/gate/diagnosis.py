@@ -7,6 +7,7 @@ import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.classical import STUDENT
+from safe_rl.data import implied
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import capped
 from safe_rl.evidence import Evidence
@@ -50,10 +51,12 @@ def diagnose(
         return Diagnosis(NOT_COVERED, remedy=if_uncovered)
     if samples.rough_upper(min(delta, 0.05), evidence.log.uncovered) < threshold:
         return Diagnosis(LOOKS_WORSE)
+    declaration = implied.advice(evidence.candidate, evidence.data.first()) or ""
     if samples.steady - threshold <= samples.noise / 4:
-        return Diagnosis(TOO_LITTLE_EVIDENCE)
+        return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=declaration)
     needed = _episodes_needed(evidence, threshold, next_delta)
-    return Diagnosis(TOO_LITTLE_EVIDENCE, needed, _loose_range(evidence, threshold, delta, needed))
+    remedy = f"{_loose_range(evidence, threshold, delta, needed)} {declaration}".strip()
+    return Diagnosis(TOO_LITTLE_EVIDENCE, needed, remedy)
 
 
 def _episodes_needed(evidence: Evidence, threshold: float, delta: float) -> int | None:
