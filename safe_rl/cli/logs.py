@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--columns",
         nargs="+",
+        action="extend",
         default=[],
         metavar="ROLE:NAME",
         help="such as reward:click obs:age,visits unit:user_id weight:sample_weight count:n; "
@@ -66,11 +67,11 @@ def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool)
     worst_return = args.worst_return
     here = Path.cwd()
     arguments.import_packages(args.gym_packages)
-    if spec in (None, AUTO) and args.env and not _archive.kind(path):
+    if spec in (None, AUTO) and args.env and horizon is None and not _archive.kind(path):
         own = of_env(make_env(args.env, **args.env_kwargs or {}), spec, worst_return)
         if own.automatic:
-            horizon = horizon or own.horizon
-        elif horizon in (None, own.horizon):
+            horizon = own.horizon
+        else:
             spec = own
             worst_return = None  # the env's spec now allows for it
     path = path if Path.cwd() == here else here / path  # an env may change the current folder

@@ -11,7 +11,7 @@ from safe_rl.data.steps import times
 from safe_rl.data.steps.cells import Steps
 
 _MOSTLY, _MANY = 0.9, 20  # of the cells, and distinct values, that make a column one of numbers
-_NUMBER = r"[-+]?[\d.,'’ \xa0\u202f]*\d[\d.,]*([eE][-+]?\d+)?\s*%?|[-+]?(?i:inf|infinity)"
+_NUMBER = r"[-+]?[\d.,'’ \xa0\u202f]*\d[.,]*([eE][-+]?\d+)?\s*%?|[-+]?(?i:inf|infinity)"
 
 
 def read(series: pd.Series, place: Callable[[int], str], decimal: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """When each episode began, as a number that can be compared across the files of a log."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ _LEAST_FILLED = 0.99
 _YEARS_IN_SECONDS = (6.3e8, 4.1e9)  # the years 1990 to 2100, as seconds since 1970
 _EPOCH_UNITS = (1, 1e3, 1e6, 1e9)  # seconds, milliseconds, microseconds and nanoseconds
 _YEARS_AS_DIGITS = (1990_01_01, 2100_01_01)  # the same years, written as yyyymmdd
+_YEARS_AS_DAYS = (32_874, 73_051)  # and as a spreadsheet's days since 1900
+_MOMENT = re.compile(r"stamp|date|(^|_)ts($|_)|_at$")  # names that a duration would not have
 _COUNTERS = ("day", "week", "period")  # numbers that are times if they never fall
 
 
@@ -44,12 +47,13 @@ def _is_numeric_time(name: str, cells: np.ndarray) -> bool:
     """Whether numbers are moments. A column called `time` could also hold durations."""
     if cells.dtype.kind not in "iuf" or not np.isfinite(cells).any():
         return False
-    if "stamp" in fold(name) or _never_falls(cells):
+    if _MOMENT.search(fold(name)) or _never_falls(cells):
         return True
     spans = [np.multiply(_YEARS_IN_SECONDS, unit) for unit in _EPOCH_UNITS]
     least = np.nanmin(cells)
     greatest = np.nanmax(cells)
-    return any(low <= least and greatest <= high for low, high in [*spans, _YEARS_AS_DIGITS])
+    spans += [np.array(_YEARS_AS_DIGITS), np.array(_YEARS_AS_DAYS)]
+    return any(low <= least and greatest <= high for low, high in spans)
 
 
 def _never_falls(cells: np.ndarray) -> bool:

@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import warnings
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from safe_rl.data.tables.dialect import TITLE_ROWS, Dialect
 _SEPARATORS = (",", ";", "\t", "|")
 _ANY_SPACE = r"\s+"  # pandas's own name for columns that are aligned by spaces
 _STAND_IN = "\x1f"  # ASCII's unit separator, in place of a separator of several characters
+_UNPARSED = (pd.errors.ParserError, pd.errors.ParserWarning)
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
 
 
@@ -71,27 +73,27 @@ def _parse_with_stray_quotes(
     A quote that opens a cell and is never meant to close it would swallow the rows that follow.
     """
     parse = functools.partial(_parse, text, dialect, sep, title_lines, rows)
+    problem: Exception
     try:
         frame = parse(quoting=csv.QUOTE_MINIMAL)
-    except pd.errors.ParserError as error:
-        if "EOF inside string" not in str(error):
-            raise
-        where = "a cell"
+    except _UNPARSED as error:
+        problem = _unclosed_quote("a cell") if "EOF inside string" in str(error) else error
     else:
         if (row := _row_that_swallows_others(frame, sep)) is None:
             return frame
-        where = f"a cell in row {title_lines + row + 2}"
-    problem = ValueError(
-        f'{where} begins with a quote (") that does not close in its row, and so takes in the '
+        problem = _unclosed_quote(f"a cell in row {title_lines + row + 2}")
+    with suppress(*_UNPARSED):
+        frame = parse(quoting=csv.QUOTE_NONE)
+        if not _has_quoted_cells(frame):
+            return frame
+    raise problem
+
+
+def _unclosed_quote(cell: str) -> ValueError:
+    return ValueError(
+        f'{cell} begins with a quote (") that does not close in its row, and so takes in the '
         'rows after it; put that cell in quotes, and write the quotes inside it twice ("")'
     )
-    try:
-        frame = parse(quoting=csv.QUOTE_NONE)
-    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-        raise problem from error
-    if _has_quoted_cells(frame):
-        raise problem
-    return frame
 
 
 def _parse(

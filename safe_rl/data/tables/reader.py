@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
@@ -113,15 +114,7 @@ def read_episodes(
         <Episodes: 2 episodes, 3 steps>
     """
     if isinstance(source, str | os.PathLike) and _archive.kind(path := _archive.existing(source)):
-        saved = Episodes.load(path)
-        usual = Reader(spec=saved.spec)
-        if options.get("worst_return") == saved.spec.worst_return:
-            options["worst_return"] = None
-        if spec not in (None, AUTO, saved.spec) or Reader(spec=saved.spec, **options) != usual:
-            raise ValueError(
-                f"{source} holds its own spec and columns; leave a table's options out"
-            )
-        return saved
+        return _as_saved(path, spec, options)
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")
     found = [] if isinstance(source, pd.DataFrame) else folders.find(source)
@@ -138,6 +131,19 @@ def read_episodes(
     if (data := reader.read(reader.arrange(found))) is None:
         raise ValueError(f"{source} has no rows; check the export")
     return data
+
+
+def _as_saved(path: Path, spec: SpecLike | None, options: ReadOptions) -> Episodes:
+    """Saved episodes. Only the worst return of a measured range can be added to them."""
+    saved = Episodes.load(path)
+    worst_return = options.pop("worst_return", None)
+    has_other_options = Reader(spec=saved.spec, **options) != Reader(spec=saved.spec)
+    if spec not in (None, AUTO, saved.spec) or has_other_options:
+        raise ValueError(f"{path} holds its own spec and columns; leave a table's options out")
+    if worst_return is None:
+        return saved
+    declared = dataclasses.replace(saved.spec, worst_return=worst_return)
+    return dataclasses.replace(saved, spec=declared).check()
 
 
 @dataclass(frozen=True, kw_only=True)
