@@ -8,7 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from safe_rl import _archive, _checks, _console
 from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment import GateOptions, resume_or_start
-from safe_rl.agents.monitoring import of_checks
+from safe_rl.agents.monitoring import is_certified, of_checks
 from safe_rl.constraints import Constraint
 from safe_rl.environment.wrappers import layers
 from safe_rl.policies import Policy, point
@@ -146,7 +146,7 @@ class SafetyCallback(BaseCallback):
         )
         if decision:
             self._write_certified()
-        self.logger.record("gate/passed", int(decision.passed))
+        self.logger.record("gate/passed", int(is_certified(decision)))
         self.logger.record("gate/lower_bound", decision.bound.lower)
         self.logger.record("gate/delta_spent", decision.delta_spent)
         for key, value in of_checks(decision).items():

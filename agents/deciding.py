@@ -1,13 +1,19 @@
-"""A candidate whose episodes are in, and the short step that decides on it."""
+"""A proposal in two steps: the slow work on episodes, and the short one that decides."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from safe_rl import _checks
+from safe_rl.agents import proposals
 from safe_rl.agents.proposals import Grounds, Test
 from safe_rl.agents.store import Store
+from safe_rl.data.log import Log, as_log
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
+from safe_rl.policies.base import PolicyLike
+from safe_rl.policies.sb3 import as_policy
 
 
 class _Rehearsed(Exception):
@@ -55,3 +61,52 @@ class Proposal:
                 "propose again, against the one that runs now"
             )
         return self.test()
+
+
+def prepare_proposal(
+    live: proposals.Host,
+    candidate: PolicyLike,
+    *,
+    episodes: int | None,
+    data: Log | None,
+    blend: bool,
+    run_candidate: bool,
+    reuse: bool = False,
+    incumbent: Policy | None = None,
+) -> Proposal:
+    """Do the slow part of `propose`, against `incumbent` or else the policy that runs now."""
+    _checks.flag("blend", blend)
+    _checks.flag("run_candidate", run_candidate)
+    if (episodes is None) == (data is None):
+        raise ValueError("pass either episodes=, to run the incumbent, or data=")
+    if run_candidate and (blend or data is not None):
+        raise ValueError("run_candidate goes with episodes=, and not with data= or blend")
+    live.store.require_no_trial()
+    incumbent = incumbent or live.store.policy
+    offered = as_policy(candidate).frozen()
+    worst_return = live.spec.worst_return if live.spec else live.store.settings.worst_return
+    if data is not None and worst_return is not None:
+        data = _with_worst_return(as_log(data), worst_return)
+    if run_candidate:
+        most = _checks.count("episodes", episodes, least=2)
+        admitted, test = proposals.by_running(live, offered, incumbent, most)
+    else:
+        admitted, test = proposals.off_policy(
+            live, offered, incumbent, episodes=episodes, data=data, blend=blend, reuse=reuse
+        )
+    return Proposal(live.store, incumbent=incumbent.fingerprint, candidate=admitted, test=test)
+
+
+def _with_worst_return(data: Log, worst_return: float) -> Log:
+    """Return a log whose measured range starts at the deployment's worst return."""
+    if not data.spec.automatic or data.spec.worst_return == worst_return:
+        return data
+    episodes = data.in_memory()
+    if episodes is None or data.spec.worst_return is not None:
+        raise ValueError(
+            f"the deployment has worst_return={worst_return:g}, and the data was not read with "
+            "it; give both the same"
+        )
+    spec = dataclasses.replace(data.spec, worst_return=worst_return)
+    spec.check_worst(episodes.returns)
+    return dataclasses.replace(episodes, spec=spec)

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from safe_rl import _archive, _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
-from safe_rl.agents import proposals, snapshot, status
-from safe_rl.agents.deciding import Proposal
+from safe_rl.agents import snapshot, status
+from safe_rl.agents.deciding import prepare_proposal
 from safe_rl.agents.history import Event
 from safe_rl.agents.outcomes import Signals
 from safe_rl.agents.serving import Server
@@ -21,7 +21,7 @@ from safe_rl.agents.staging import Trial
 from safe_rl.agents.store import Store
 from safe_rl.agents.watching import Terms, Watch
 from safe_rl.constraints import ConstraintsLike, checked, to_state
-from safe_rl.data.log import Log, as_log
+from safe_rl.data.log import Log
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate import record as records
@@ -153,7 +153,7 @@ class SafeDeployment:
     @property
     def watching(self) -> Watch | None:
         """The watch that `watch` began, if any, in whichever process."""
-        return self.store.watch if self.store.watch._terms else None
+        return self.store.watch if self.store.watch.terms else None
 
     def policy_with(self, fingerprint: str) -> Policy:
         """A policy of this deployment, so that any process can go on with an episode of it.
@@ -174,10 +174,7 @@ class SafeDeployment:
         Returns:
             The status of that trial or watch.
         """
-        with self.store.record.reading():
-            trials = map(self.store.trial_of, reversed(self.store.past.trials.values()))
-            taker = next((trial for trial in trials if trial._takes(ticket)), self.store.watch)
-        return taker.record(ticket, outcome, signals=signals)
+        return self.store.taker_of(ticket).record(ticket, outcome, signals=signals)
 
     def status(self) -> dict[str, object]:
         """What runs, since when and on what evidence; the δ spent; any trial and watch. As JSON."""
@@ -299,7 +296,7 @@ class SafeDeployment:
         spec = self._live_spec(max_episodes)
         seed = _random.derive(self.seed, "stage", self.gate.tests)
         settings["pivots"] = store.simulator.pivots(
-            self.policy, _PILOT_FOR, seed, spec, self.n_jobs
+            self.policy, _PILOT_FOR, seed, spec, self.n_jobs, remember=self.gate.remember
         )
         with store.record.transaction():
             store.require_no_trial()
@@ -356,11 +353,11 @@ class SafeDeployment:
             list(map(to_state, limits)),
         )
         watch = self.store.watch
-        if not watch._goes_on_with(terms):
+        if not watch.goes_on_with(terms):
             spec = self._live_spec(_PILOT_FOR)
             with self.store.record.transaction():
-                if not watch._goes_on_with(terms):  # else another process was quicker
-                    watch._begin(terms, spec)
+                if not watch.goes_on_with(terms):  # else another process was quicker
+                    watch.begin(terms, spec)
         return watch
 
     def rollback(self, *, leave: str | None = None) -> Policy:
@@ -394,16 +391,8 @@ class SafeDeployment:
         seed = self.store.next_seed()
         measured = simulator.measured(self.policy, episodes, seed, spec, self.n_jobs)
         if measured.seen is not None:
-            lowest, highest = measured.seen  # running totals, which may dip below a worst return
-            self.gate.remember(max(lowest, measured.low), highest)
+            self.gate.remember(low=measured.seen[0], high=measured.seen[1])
         return measured
-
-    @property
-    def _simulator(self) -> Simulator:
-        return self.store.simulator
-
-    def _seed(self) -> int:
-        return self.store.next_seed()
 
     def save(self, path: PathLike) -> None:
         """Write one portable zip: the policies, the history, the gate's memory and any trial.
@@ -478,54 +467,6 @@ def _spec_in(
     if simulator.env is None:
         return declared(spec)
     return simulator.source(policy).spec(spec, worst_return)
-
-
-def prepare_proposal(
-    live: SafeDeployment,
-    candidate: PolicyLike,
-    *,
-    episodes: int | None,
-    data: Log | None,
-    blend: bool,
-    run_candidate: bool,
-    reuse: bool = False,
-    incumbent: Policy | None = None,
-) -> Proposal:
-    """Do the slow part of `propose`, against `incumbent` or else the policy that runs now."""
-    _checks.flag("blend", blend)
-    _checks.flag("run_candidate", run_candidate)
-    if (episodes is None) == (data is None):
-        raise ValueError("pass either episodes=, to run the incumbent, or data=")
-    if run_candidate and (blend or data is not None):
-        raise ValueError("run_candidate goes with episodes=, and not with data= or blend")
-    live.store.require_no_trial()
-    incumbent = incumbent or live.policy
-    offered = as_policy(candidate).frozen()
-    if data is not None and live.store.settings.worst_return is not None:
-        data = _with_worst_return(as_log(data), live.store.settings.worst_return)
-    if run_candidate:
-        most = _checks.count("episodes", episodes, least=2)
-        admitted, test = proposals.by_running(live, offered, incumbent, most)
-    else:
-        admitted, test = proposals.off_policy(
-            live, offered, incumbent, episodes=episodes, data=data, blend=blend, reuse=reuse
-        )
-    return Proposal(live.store, incumbent=incumbent.fingerprint, candidate=admitted, test=test)
-
-
-def _with_worst_return(data: Log, worst_return: float) -> Log:
-    """Return a log whose measured range starts at the deployment's worst return."""
-    if not data.spec.automatic or data.spec.worst_return == worst_return:
-        return data
-    episodes = data.in_memory()
-    if episodes is None or data.spec.worst_return is not None:
-        raise ValueError(
-            f"the deployment has worst_return={worst_return:g}, and the data was not read with "
-            "it; give both the same"
-        )
-    spec = dataclasses.replace(data.spec, worst_return=worst_return)
-    spec.check_worst(episodes.returns)
-    return dataclasses.replace(episodes, spec=spec)
 
 
 def resume_or_start(

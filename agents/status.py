@@ -21,7 +21,7 @@ def of(store: Store) -> dict[str, Any]:
             "tests": store.gate.tests,
             "delta_spent": store.gate.delta_spent,
             "trial": trial and trial.summary(),
-            "watch": store.watch.summary() if store.watch._terms else None,
+            "watch": store.watch.summary() if store.watch.terms else None,
             "last_event": past.last_event,
         }
 

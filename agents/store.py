@@ -191,10 +191,27 @@ class Store:
 
     def verdict_of(self, trial: Entry) -> Decision | None:
         """Return a rollout's verdict. It is None while it runs, and if the record has lost it."""
+        ending = self._ending_of(trial)
+        return None if ending is None else self.event(ending).decision
+
+    def was_promoted(self, trial: Entry) -> bool:
+        """Return whether a rollout ended in a promotion, without building its candidate."""
+        ending = self._ending_of(trial)
+        return ending is not None and ending["policy"] is not None
+
+    def _ending_of(self, trial: Entry) -> dict[str, Any] | None:
         if self.is_running(trial) or not self.has_trial(trial):
             return None
-        stored = self.past.verdicts.get(trial["index"])
-        return stored and self.event(stored).decision  # type: ignore[return-value]
+        return self.past.verdicts.get(trial["index"])
+
+    def taker_of(self, ticket: str) -> Trial | Watch:
+        """Return the trial or the watch that gave out a ticket. The watch answers for any other."""
+        with self.record.reading():
+            for likely in (self.trial, self.watch):
+                if likely is not None and likely.takes(ticket):
+                    return likely
+            earlier = map(self.trial_of, reversed(self.past.trials.values()))
+            return next((trial for trial in earlier if trial.takes(ticket)), self.watch)
 
     def require_no_trial(self) -> None:
         """Raise if a staged rollout is in progress."""
@@ -214,7 +231,7 @@ class Store:
             stack = (*stack, self.record.keep(passed))
         self._enter(action, stack=stack, candidate=candidate.fingerprint, decision=decision)
         if isinstance(passed, Policy):
-            self.watch._follow_the_policy()
+            self.watch.follow_the_policy()
 
     def note(self, action: str, note: str) -> None:
         """Enter an event that changes no policy."""
@@ -260,7 +277,7 @@ class Store:
 
     def _step_back(self, note: str) -> None:
         self._enter("rollback", stack=self._stack_without(self.fingerprint), note=note)
-        self.watch._mark_rollback()
+        self.watch.mark_rollback()
 
     def _stack_without(self, fingerprint: str) -> tuple[str, ...]:
         """Return the stack less every promotion of a policy. The first incumbent always stays."""
@@ -291,22 +308,3 @@ class Store:
         event["policy"] = new if decision else None
         self.record.append({"type": "event", "event": event, "stack": stack})
         self.record.mark_running(new)
-
-    # The names by which trials and the watch know their host.
-
-    _settle = settle
-    _note = note
-    _retreat = retreat
-
-    @property
-    def _record(self) -> Record:
-        return self.record
-
-    def _verdict_of(self, index: int) -> Decision | None:
-        return self.verdict_of(self._trials[index][0])
-
-    def _check_env(self, policy: Policy) -> None:
-        self.simulator.source(policy)
-
-    def _play(self, policy: Policy, episodes: int, seed: int, spec: Any) -> Any:
-        return self.simulator.play(policy, episodes, seed, spec, None)

@@ -66,6 +66,11 @@ class Database:
         database.check()
         return database
 
+    def close(self) -> None:
+        """Let go of the file until it is next used."""
+        if isinstance(self._place, InFile):
+            self._place.close()
+
     def check(self) -> None:
         """Raise if SQLite finds the structure of the file damaged."""
         if self.execute("PRAGMA quick_check(1)") != [("ok",)]:

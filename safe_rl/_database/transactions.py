@@ -1,7 +1,7 @@
 """Transactions on an SQLite database, in a file or in memory.
 
-Each transaction on a file opens it anew by its name. So no page is ever remembered from a file
-that has since been restored from a copy, and nothing is held open between transactions.
+Each transaction on a file begins with the file that then has its name, and with no page cached.
+So nothing is remembered from a file that has since been restored from a copy.
 """
 
 import os
@@ -116,6 +116,35 @@ class InMemory:
                 transaction.end()
 
 
+class _ReadOnlyConnection:
+    """A connection that is kept between transactions, since opening one costs more than a read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._open: dict[tuple[int, ...], sqlite3.Connection] = {}  # one, by process and inode
+        weakref.finalize(self, _close_all, self._open)
+
+    def get(self) -> sqlite3.Connection:
+        """Return the connection, to the file that now has the name and with an empty cache."""
+        key = (os.getpid(), *_file_state(self._path)[:1])
+        if key not in self._open:
+            self.close()
+            self._open[key] = header.connect(f"{header.uri(self._path)}?mode=ro")
+        # SQLite trusts its cache if the count of commits is the same, as a copy's may well be.
+        self._open[key].execute("PRAGMA shrink_memory")
+        return self._open[key]
+
+    def close(self) -> None:
+        """Close the connection, so that the next transaction opens another."""
+        with forks.postponed:
+            _close_all(self._open)
+
+
+def _close_all(connections: dict[Any, sqlite3.Connection]) -> None:
+    while connections:
+        connections.popitem()[1].close()
+
+
 class InFile:
     """A database in a file.
 
@@ -134,12 +163,18 @@ class InFile:
         self._uri = header.uri(path)
         self._patience = patience
         self._shared = shared
+        self._reader = _ReadOnlyConnection(path)
         self._reader_lock = forks.ProcessLock()
         self._writer_lock = forks.ProcessLock()
 
     def transaction(self, *, writing: bool) -> AbstractContextManager[Transaction]:
         """Return a context that yields a transaction, and commits it if the block ends well."""
         return self._writing() if writing else self._reading()
+
+    def close(self) -> None:
+        """Let go of the file until the next transaction. Windows cannot rename an open file."""
+        with self._reader_lock.own():
+            self._reader.close()
 
     @contextmanager
     def _reading(self) -> Iterator[Transaction]:
@@ -148,24 +183,32 @@ class InFile:
             transaction = _when_free(self._begin_reading, deadline)
             try:
                 yield transaction
-            finally:
+            except BaseException:
                 transaction.end()
+                self._reader.close()  # it may have read the schema of a file that was half copied
+                raise
+            transaction.end()
 
     def _begin_reading(self) -> Transaction:
-        try:
-            return self._begin(writing=False)[0]
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_READONLY_ROLLBACK:
+        with forks.postponed:
+            try:
+                connection = self._reader.get()
+                connection.execute("BEGIN")
+                self._checked_version(connection)  # the first read takes the lock
+            except BaseException as error:
+                self._reader.close()
+                if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY_ROLLBACK:
+                    self._recover()
+                    raise BlockingIOError("a commit was left unfinished") from error
                 raise
-        self._recover()
-        return self._begin(writing=False)[0]
+            return Transaction(connection, writing=False, undo=connection.rollback)
 
     def _recover(self) -> None:
         """Let SQLite undo the commit of a process that died, which a read-only connection can't."""
         turn = Turn(self._path)
         turn.take()
         try:
-            with forks.postponed, closing(header.connect(f"{self._uri}?mode=rw")) as connection:
+            with closing(header.connect(f"{self._uri}?mode=rw")) as connection:
                 connection.execute("PRAGMA user_version")
         finally:
             turn.release()
@@ -196,32 +239,29 @@ class InFile:
 
     def _begin_writing(self) -> tuple[Transaction, int, tuple[int, ...]]:
         """Return a transaction, the format version, and the state of the file that it began on."""
-        before = _file_state(self._path)
-        transaction, version = self._begin(writing=True)
-        if _file_state(self._path) != before:  # it may have opened a file that is now gone
-            transaction.end()
-            raise BlockingIOError("the file keeps changing")
-        return transaction, version, before
-
-    def _begin(self, *, writing: bool) -> tuple[Transaction, int]:
-        """Return a transaction that holds its lock, and the file's format version."""
+        began_on = _file_state(self._path)
         with forks.postponed:
-            connection = header.connect(f"{self._uri}?mode={'rw' if writing else 'ro'}")
+            connection = header.connect(f"{self._uri}?mode=rw")
             try:
-                if writing:
-                    connection.execute("PRAGMA synchronous = EXTRA")
-                    # Until the commit, the file then stays as it is, and others can read it.
-                    connection.execute("PRAGMA cache_spill = OFF")
-                connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                (version,) = connection.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT_VERSION:
-                    raise ValueError(
-                        f"{self._path} has format version {version}; upgrade daedalus-rl to read it"
-                    )
+                connection.execute("PRAGMA synchronous = EXTRA")
+                # Until the commit, the file then stays as it is, and others can read it.
+                connection.execute("PRAGMA cache_spill = OFF")
+                connection.execute("BEGIN IMMEDIATE")
+                version = self._checked_version(connection)
+                if _file_state(self._path) != began_on:  # it may have opened one that is now gone
+                    raise BlockingIOError("the file keeps changing")
             except BaseException:
                 connection.close()
                 raise
-            return Transaction(connection, writing=writing, undo=connection.close), version
+            return Transaction(connection, writing=True, undo=connection.close), version, began_on
+
+    def _checked_version(self, connection: sqlite3.Connection) -> int:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{self._path} has format version {version}; upgrade daedalus-rl to read it"
+            )
+        return version
 
     def _require_unchanged(self, began_on: tuple[int, ...]) -> None:
         if _file_state(self._path) != began_on:

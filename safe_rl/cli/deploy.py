@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from safe_rl import _parallel
-from safe_rl.agents.deciding import Proposal
-from safe_rl.agents.deployment import SafeDeployment, prepare_proposal, resume_or_start
+from safe_rl.agents.deciding import Proposal, prepare_proposal
+from safe_rl.agents.deployment import SafeDeployment, resume_or_start
 from safe_rl.agents.proposals import Grounds
 from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes

@@ -63,5 +63,6 @@ def _withdraw(store: Store, trial: Entry) -> bool:
     if store.is_running(trial):
         store.trial_of(trial).cancel()
         return True
-    was_promoted = bool(store.verdict_of(trial))
-    return was_promoted and store.roll_back(store.record.fingerprint(trial["candidate"]))
+    if not store.was_promoted(trial):
+        return False
+    return store.roll_back(store.record.fingerprint(trial["candidate"]))

@@ -6,6 +6,7 @@ entries are followed again from the first.
 """
 
 import os
+import re
 import shutil
 import threading
 import time
@@ -33,6 +34,7 @@ _FINE_TICK = 50_000_000
 _COARSE_TICK = 3_000_000_000
 # Enough for the running policy, a candidate on trial, and two whose last episodes are still ending.
 _MOST_RECENT = 4
+_FORMAT_1_KEY = re.compile("[0-9a-f]{16}")  # format 1 stores a policy under its fingerprint
 
 
 class Taken(ValueError):
@@ -105,7 +107,7 @@ class Shelf:
         """Return the keys of the stored policies that have a fingerprint."""
         documents = self.database.keys_of("fingerprint/", fingerprint)
         keys = {document.removeprefix("fingerprint/") for document in documents}
-        if self.database.has(fingerprint):  # format 1's keys are the fingerprints
+        if _FORMAT_1_KEY.fullmatch(fingerprint) and self.database.has(fingerprint):
             keys.add(fingerprint)
         return keys
 
@@ -119,8 +121,7 @@ class Shelf:
         with self.database.transaction(writing=False):
             if self.database.has(f"fingerprint/{key}"):
                 return self.database.get(f"fingerprint/{key}")
-        is_of_format_1 = "/" not in key  # its keys are the fingerprints
-        return key if is_of_format_1 else self._build(key).fingerprint
+        return key if _FORMAT_1_KEY.fullmatch(key) else self._build(key).fingerprint
 
     def _build(self, key: str) -> Policy:
         return storage.from_state(self.database.get(key), self._custom_objects)
@@ -213,6 +214,7 @@ class Record:
     def _install(cls, path: Path, kind: str, fill: Fill, state: Any) -> "Record":
         with _archive.atomic(path.resolve()) as scratch:
             draft = cls._filled(scratch, kind, fill, state)
+            draft.database.close()
             if path.exists():
                 shutil.copymode(path, scratch)
         record = cls(Database(path), fill)
