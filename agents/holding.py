@@ -63,6 +63,11 @@ def latest(parts: Sequence[Episodes], count: int) -> Episodes:
     return concatenate([stretch(kept[0], excess), *kept[1:]])
 
 
+def usual_window(size: int) -> int:
+    """Return how many episodes a search is given, at that many an iteration, if nothing is rare."""
+    return max(_RECENT_ITERATIONS * size, _MIN_RECENT_EPISODES)
+
+
 def training_window(
     parts: Sequence[Episodes], settings: Settings, search: Search, size: int, waited: int
 ) -> Episodes:
@@ -77,8 +82,7 @@ def training_window(
     window_steps = search.window(outline)
     if window_steps is None:
         waiting = settings.train_fraction * min(waited, MAX_WAITING_ITERATIONS)
-        recent = max(int(max(_RECENT_ITERATIONS, waiting) * size), _MIN_RECENT_EPISODES)
-        count = max(recent, _reach_for_rare(outline))
+        count = max(usual_window(size), int(waiting * size), _reach_for_rare(outline))
     else:
         count = _episodes_within(outline, window_steps)
     count = max(min(count, _episodes_within(outline, settings.max_train_steps)), _MIN_EPISODES)

@@ -24,6 +24,8 @@ from safe_rl.search.standing import standings
 
 _KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
 _FEWEST = 2  # episodes that have a spread, on either side of the split
+_PATIENCE = 20  # iterations without a test, after which one more changes a search's result little
+_MAX_SPACING = 5  # iterations between searches, by which a test may come late
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ class Loop:
         test = _under_current_range(progress.test, progress)
         if min(len(train), len(test)) < _FEWEST:
             return self._decline(progress, "there are too few episodes")
-        if not (always_tests or progress.search_is_due):
+        if not (always_tests or self._search_is_due(progress.waited, train, progress.size)):
             return self._wait(progress, test)
         found = standings(gate, progress.policy, train)
         with gate.easing(limits.outside(found, progress.running)):
@@ -177,6 +179,17 @@ class Loop:
             else:
                 result = self._wait(progress, test)
         return dataclasses.replace(result, figures=proposal.figures)
+
+    def _search_is_due(self, waited: int, train: Episodes, size: int) -> bool:
+        """Whether to search, when the test episodes have waited for that many iterations.
+
+        One more iteration changes little after a long wait, or beside a window that has reached
+        far back. Searches are then spaced out, which keeps the cost of an iteration level.
+        """
+        spacing = math.ceil(waited / _PATIENCE)
+        if not self.search.learns_after_testing:
+            spacing = max(spacing, len(train) // holding.usual_window(size))
+        return waited % min(spacing, _MAX_SPACING) == 0
 
     def _improves(
         self, proposal: Proposal, progress: Progress, train: Episodes, test: Episodes

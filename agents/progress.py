@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +23,6 @@ from safe_rl.returns import ReturnSpec
 from safe_rl.search.base import Search
 
 Block = TypeVar("Block", bound=Sized)
-_PATIENCE = 20  # iterations without a test, after which one more changes a search's result little
 _HISTORY_BYTES = 64e6  # of networks in memory: about ten for images, or 1,500 small ones
 
 
@@ -142,12 +140,6 @@ class Progress:
     def missing(self) -> int:
         """How many more episodes the iteration under way needs."""
         return self.size - sum(len(part) for part in self.pending)
-
-    @property
-    def search_is_due(self) -> bool:
-        """Whether to search in this iteration. After a long wait, searches are spaced out."""
-        spacing = math.ceil(min(self.waited, holding.MAX_WAITING_ITERATIONS) / _PATIENCE)
-        return self.waited % spacing == 0
 
     def with_running(self, tenure: Tenure) -> "Progress":
         """Return the progress with a newer account of the running policy."""
