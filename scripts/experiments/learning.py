@@ -1,8 +1,11 @@
 """What Daedalus reaches with its default settings, and how the searches compare."""
 
 import time
+import warnings
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
 import safe_rl as srl
 from experiments.trials import Study
@@ -11,11 +14,36 @@ from safe_rl.envs.marketing import expected_clicks
 
 SIMPLE, GRID = "SafeRL/SimpleGridworld-v0", "SafeRL/Gridworld-v0"
 CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"
+LAKE, LARGER_LAKE = "FrozenLake-v1", "FrozenLake-v1, a random 6×6 map"
 BASELINE_VALUES = {SIMPLE: -9.12, CAR: -28.5, MARKETING: 0.0432}
 
 
+def _made(env: str) -> gym.Env | str:
+    if env == LARGER_LAKE:
+        return gym.make(LAKE, desc=generate_random_map(size=6, p=0.85, seed=0))
+    return gym.make(LAKE) if env == LAKE else env
+
+
+def success_rate(lake: gym.Env, policy: srl.Policy) -> float:
+    """Return the chance of reaching the goal within the time limit, by dynamic programming."""
+    states = lake.observation_space.n
+    chances = np.exp(policy.distribution(np.arange(states)).table())
+    moves = np.zeros((states, states))
+    rewards = np.zeros(states)
+    for state, action in np.ndindex(chances.shape):
+        for chance, following, reward, ended in lake.unwrapped.P[state][action]:
+            rewards[state] += chances[state, action] * chance * reward
+            moves[state, following] += 0 if ended else chances[state, action] * chance
+    values = np.zeros(states)
+    for _ in range(lake.spec.max_episode_steps):
+        values = rewards + moves @ values
+    return float(values[0])
+
+
 def true_value(env: str, policy: srl.Policy) -> float:
-    """Exact on the gridworlds, and from fresh episodes elsewhere."""
+    """Exact on the gridworlds and the lakes, and from fresh episodes elsewhere."""
+    if env in (LAKE, LARGER_LAKE):
+        return success_rate(_made(env), policy)
     if env in (SIMPLE, GRID):
         return exact_value(env, policy)
     if env == MARKETING:
@@ -26,9 +54,10 @@ def true_value(env: str, policy: srl.Policy) -> float:
 def _train(env: str, episodes: int, per_iteration: int, seed: int) -> dict[str, float]:
     rho_minus = BASELINE_VALUES.get(env, "incumbent")
     agent = srl.Daedalus(
-        "baseline", env, rho_minus, episodes_per_iteration=per_iteration, seed=seed
+        "baseline", _made(env), rho_minus, episodes_per_iteration=per_iteration, seed=seed
     )
-    agent.learn(total_episodes=episodes)
+    with warnings.catch_warnings(action="ignore"):
+        agent.learn(total_episodes=episodes)
     passes = sum(record.decision.passed for record in agent.history)
     return {"value": true_value(env, agent.policy), "passes": passes}
 
@@ -41,6 +70,8 @@ def learning(study: Study) -> bool:
         (CAR, 1000, 100, np.median, -8),
         (MARKETING, 500_000, 25_000, np.median, BASELINE_VALUES[MARKETING]),
         ("CartPole-v1", 4000, 100, np.median, 450),
+        (LAKE, 20_000, 100, np.median, 0.5),
+        (LARGER_LAKE, 20_000, 100, np.median, 0.5),
     ):
         runs = study.map(_train, [(env, episodes, per_iteration, seed) for seed in seeds], env)
         values = np.array([run["value"] for run in runs])
