@@ -1,11 +1,11 @@
 """Repeated safe policy improvement (thesis §5.5)."""
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -13,7 +13,7 @@ import safe_rl
 from safe_rl import _archive, _checks, _console, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
-from safe_rl.agents import certificate, holding, normalisation, pacing, summary
+from safe_rl.agents import certificate, holding, normalisation, pacing, setbacks, summary
 from safe_rl.agents.lineage import Tenure
 from safe_rl.agents.loop import Holdout, Loop
 from safe_rl.agents.monitoring import Monitor
@@ -21,8 +21,7 @@ from safe_rl.agents.progress import Iteration, Progress
 from safe_rl.agents.settings import MAX_TEST_BYTES, Settings
 from safe_rl.agents.start import check_masks, starting_policy
 from safe_rl.constraints import ConstraintsLike, wanted
-from safe_rl.data.episodes import concatenate
-from safe_rl.data.rollout import draw
+from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.data.source import Source
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import SafetyGate
@@ -187,7 +186,6 @@ class Daedalus:
         self._source, self._stalled = source, False
         self._loop = Loop(self.settings, self._gate, self._search, self._holdout())
         self._gate.aim(self._progress.floor, self.spec)
-        self._vec_env: Any = None
         self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
         self.monitor = Monitor(self)
         self.observation_space = self.policy.observation_space
@@ -255,7 +253,8 @@ class Daedalus:
 
         Args:
             total_timesteps: How many more steps to collect.
-            callback: SB3 callbacks. They are called once a step, after each iteration.
+            callback: SB3 callbacks. After each iteration they are called once for each step of
+                all the envs, as in SB3.
             log_interval: Iterations between records in the logger.
             tb_log_name: The TensorBoard run's name.
             reset_num_timesteps: Whether to start a new TensorBoard run.
@@ -279,6 +278,8 @@ class Daedalus:
         name = tb_log_name or type(self).__name__
         with self.monitor.watch(callback, totals, name, reset_num_timesteps, progress_bar):
             while self.num_timesteps < steps and self.num_episodes < episodes:
+                if self.monitor.start_iteration(self._source):
+                    self._progress = setbacks.after_known_change(self._progress, self._gate)
                 done = max(self.num_timesteps / steps, self.num_episodes / episodes)
                 self._collect(self._source, most=episodes - self.num_episodes)
                 if self._progress.missing == 0 and not self._iterate(1 - done, log_interval):
@@ -328,8 +329,24 @@ class Daedalus:
         before = progress.history[-1].episodes if progress.history else 0
         if progress.episodes > before:
             seed = _random.derive(seed, "rest", progress.episodes - before)
-        fresh = draw(source, self.policy, size, seed, self.spec, self.n_jobs)
+        keep = functools.partial(self._keep_finished, one_at_a_time=source.width == 1)
+        fresh = self.monitor.draw(
+            source, self.policy, size, seed, self.spec, self.n_jobs, on_failure=keep
+        )
         self._progress = progress.with_pending(fresh)
+
+    def _keep_finished(self, episodes: Episodes, one_at_a_time: bool) -> None:
+        """Keep the episodes that had finished when the env raised an error.
+
+        Of episodes that ran side by side, the first to finish are the short ones. Those may train,
+        but must neither test a policy nor measure a floor.
+        """
+        progress = self._progress
+        if one_at_a_time:
+            self._progress = progress.with_pending(episodes)
+        else:
+            progress = progress.counting(episodes).seeing(episodes)
+            self._progress = progress.with_training(episodes, self.settings, self._search)
 
     def _iterate(self, remaining: float, log_interval: int) -> bool:
         """Decide on a full iteration's episodes, and return False if a callback wants to stop."""
@@ -392,14 +409,10 @@ class Daedalus:
 
     def get_env(self) -> VecEnv | None:
         """The env as an SB3 VecEnv, for callbacks."""
-        if self._normalisation.env is not None:
-            return self._normalisation.env
-        if self._vec_env is None and self._source is not None:
-            from stable_baselines3.common.vec_env import DummyVecEnv
-
-            env: Any = self._source.env
-            self._vec_env = DummyVecEnv([lambda: env]) if isinstance(env, gym.Env) else env
-        return self._vec_env
+        if self._source is None:
+            return None
+        own = self.monitor.training_env(self._source)  # which also starts to watch for changes
+        return own if self._normalisation.env is None else self._normalisation.env
 
     def set_env(self, env: EnvLike) -> None:
         """Give a loaded agent its env, or replace the env and drop any episodes awaiting a test.
@@ -416,7 +429,7 @@ class Daedalus:
         if self._source is not None:  # episodes of the old env cannot test a policy for this one
             self._progress = self._progress.in_another_env()
         source.wanted = wanted(self._gate.constraints, source.observation_space)
-        self._source, self._vec_env = source, None
+        self._source = source
         self._normalisation = normalisation.Normalisation.of(env, self._progress.start)
 
     def to_sb3(self) -> "BaseAlgorithm":
@@ -450,6 +463,7 @@ class Daedalus:
         custom_objects: CustomObjects | None = None,
         device: str = "auto",
         n_jobs: int | None = None,
+        probe: bool | None = None,
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
     ) -> "Daedalus":
@@ -461,6 +475,7 @@ class Daedalus:
             custom_objects: As in `load_policy`.
             device: Where a learner trains.
             n_jobs: As in `collect`.
+            probe: As in `collect`; by default, as it was saved.
             verbose: 1 prints a line for each decision.
             tensorboard_log: A folder for TensorBoard.
         """
@@ -478,6 +493,8 @@ class Daedalus:
             return agent
 
         agent = _archive.load(path, {"agent": read})
+        if probe is not None:
+            agent.settings = dataclasses.replace(agent.settings, probe=_checks.flag("probe", probe))
         source = None
         if env is not None:
             env = normalisation.adapted(env, agent._progress.start)

@@ -9,7 +9,8 @@ import pytest
 
 import safe_rl as srl
 from helpers import SIMPLE
-from safe_rl.agents import daedalus, pacing
+from safe_rl.agents import pacing
+from safe_rl.data import rollout
 from safe_rl.gate.floors import Tally
 
 pytestmark = pytest.mark.filterwarnings("ignore:The agent has stalled")
@@ -22,8 +23,8 @@ def unknown(env="CartPole-v1", scale=2.0):
 @pytest.fixture
 def batches(monkeypatch):
     """The episodes of each iteration."""
-    seen, draw = [], daedalus.draw
-    monkeypatch.setattr(daedalus, "draw", lambda *a: seen.append(draw(*a)) or seen[-1])
+    seen, draw = [], rollout.draw
+    monkeypatch.setattr(rollout, "draw", lambda *a, **k: seen.append(draw(*a, **k)) or seen[-1])
     return seen
 
 
@@ -65,17 +66,17 @@ def test_floor_and_range_follow_from_earlier_episodes_alone(batches):
 
 
 def test_a_waiting_test_episode_moves_neither_floor_nor_range(monkeypatch):
-    draw = daedalus.draw
+    draw = rollout.draw
 
     def first_decision(bonus):
-        def tampered(*arguments):
-            data = draw(*arguments)
+        def tampered(*arguments, **options):
+            data = draw(*arguments, **options)
             return dataclasses.replace(
                 data,
                 rewards=data.rewards + bonus * (np.arange(len(data.rewards)) >= data.offsets[35]),
             )
 
-        monkeypatch.setattr(daedalus, "draw", tampered)
+        monkeypatch.setattr(rollout, "draw", tampered)
         agent = srl.Daedalus("LinearPolicy", unknown(), "best", margin="5%", spec="auto", seed=0)
         decision = agent.learn(total_episodes=100).history[0].decision
         return decision.threshold, decision.bound.clipping.high

@@ -207,3 +207,23 @@ def test_a_look_that_finds_nothing_changes_nothing(monkeypatch):
 def test_a_start_below_a_given_floor_keeps_its_waiting_episodes():
     agent = srl.Daedalus(coin(0.5), World(fast=1.0), 1.5, spec="auto", seed=0)
     assert len(agent.learn(total_episodes=300)._progress.test) == 3 * 65
+
+
+@pytest.mark.parametrize("floor", MEASURED, ids=str)
+def test_a_curriculum_sends_no_agent_back(floor):
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Harder(BaseCallback):
+        def _on_training_start(self):
+            self.training_env.set_attr("world", World(slow=-2, fast=-1.5))
+
+        def _on_step(self):
+            return True
+
+    spec = srl.ReturnSpec(1, (-5, 5))
+    agent = srl.Daedalus(coin(0.5), lambda: Press(World()), spec=spec, seed=1, **floor)
+    assert fast_share(agent.learn(total_episodes=600).policy) > 0.9
+    *_, record, last = agent.learn(callback=Harder(), total_episodes=200).history
+    assert (record.floor_reset, last.floor_reset) == (True, False)
+    assert not any(each.went_back for each in agent.history)
+    assert -2.5 < last.decision.threshold < -1.5

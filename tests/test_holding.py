@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 import sys
 
 import gymnasium as gym
@@ -135,3 +136,24 @@ def test_a_lineage_of_networks_grows_with_the_logarithm_of_its_length():
 def test_marks_take_a_few_bytes_an_iteration():
     agent = srl.Daedalus("baseline", SIMPLE, -9.12, seed=0).learn(total_episodes=500)
     assert 0 < sum(block.nbytes for block in agent.policy.fitted_on) <= 5 * 2 * 16
+
+
+@pytest.mark.parametrize("n_envs", [1, 10])
+def test_an_env_that_raises_loses_no_finished_episode(n_envs):
+    steps = itertools.count(1)
+
+    def unplugged(reward):
+        if next(steps) == 71:
+            raise OSError("the press is unplugged")
+        return reward
+
+    def env():
+        return gym.wrappers.TransformReward(World()(), unplugged)
+
+    agent = srl.Daedalus(coin(0.5), env, 0.9, spec="auto", n_envs=n_envs, probe=False, seed=0)
+    with pytest.raises(OSError, match="unplugged"):
+        agent.learn(1)
+    assert (agent.num_episodes, agent.history) == (70, [])
+    # Only episodes that ran one at a time are a fair sample, and so count towards the iteration.
+    assert agent.learn(1).history[0].episodes == (100 if n_envs == 1 else 170)
+    assert agent.history[0].decision.bound.episodes == 65

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from safe_rl import _checks
+from safe_rl import _checks, identity
 from safe_rl.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
@@ -186,6 +186,17 @@ class MovingGate(SafetyGate):
     def forget_episodes(self) -> None:
         """Allow tested episodes to be tested again, as the thesis does. The δ spent stays."""
         self._budget.forget_episodes()
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the stored form, with the episodes of all its tests as one array if it can.
+
+        An agent tests in most iterations, and each array costs time in every checkpoint.
+        """
+        memory = self._budget.memory
+        is_collected = not any(block[:, identity.SOURCE].any() for block in memory.tested)
+        if memory.tested and is_collected and not memory.looks:  # a look names its block
+            memory = dataclasses.replace(memory, tested=(identity.join(memory.tested),))
+        return super().to_state() | memory.to_state()
 
     @property
     def _demands(self) -> list[Demand]:
