@@ -18,6 +18,8 @@ GAPS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-", "\\n")
 # which holds a date-time with its zone, that costs about as much as a Python string does.
 _WIDEST_PADDED = 32
 LONGEST_CATEGORY = 64  # characters, past which a category is known by its start and a hash
+_GLIMPSE = 1000  # cells at the top of a column, which usually show all its levels
+_FEW_LEVELS = 8  # up to here, a pass over the column for each level is quicker than a sort
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -118,6 +120,8 @@ def places(labels: Sequence[Cell], among: Sequence[Cell]) -> list[int]:
 def distinct(cells: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct cells of a column, and each cell's place among them."""
     if not cells.dtype.hasobject:
+        if len(cells) > _GLIMPSE and (few := _few_levels(cells)) is not None:
+            return few
         seen, codes = np.unique(cells, return_inverse=True)
         return seen.tolist(), codes
     listed = cells.tolist()
@@ -125,6 +129,17 @@ def distinct(cells: np.ndarray) -> tuple[list[Any], np.ndarray]:
         return listed, np.arange(len(cells))
     place_of = {cell: place for place, cell in enumerate(sorted(set(listed)))}
     return list(place_of), np.array([place_of[cell] for cell in listed], dtype=np.intp)
+
+
+def _few_levels(cells: np.ndarray) -> tuple[list[Any], np.ndarray] | None:
+    """The result of `distinct` without a sort, if the column's top shows all of its few levels."""
+    levels = np.unique(cells[:_GLIMPSE])
+    if len(levels) > _FEW_LEVELS:
+        return None
+    codes = np.full(cells.shape, -1)
+    for code, level in enumerate(levels):
+        np.putmask(codes, cells == level, code)
+    return (levels.tolist(), codes) if codes.min() >= 0 else None
 
 
 def is_text(cells: np.ndarray) -> bool:

@@ -67,7 +67,8 @@ def _hashed(texts: np.ndarray) -> np.ndarray:
         places = np.searchsorted(levels, texts).clip(max=len(levels) - 1)
         if (levels[places] == texts).all():
             return pd.util.hash_array(levels.astype(object))[places]
-    return pd.util.hash_array(texts.astype(object))
+    repeats = 2 * len(levels) < min(len(texts), _SAMPLE)
+    return pd.util.hash_array(texts.astype(object), categorize=repeats)
 
 
 def _single(column: np.ndarray) -> np.ndarray:

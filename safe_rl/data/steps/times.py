@@ -3,10 +3,12 @@
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from safe_rl._cells import is_text, text_array
@@ -158,6 +160,12 @@ def _date_times(values: np.ndarray, time_format: str | None) -> list[np.ndarray]
         dates = sample if fits.any() else dates
     if 2 * len(dates) <= len(sample):
         return []
+    if time_format is None and re.match(r"\d{4}-", dates[0]):
+        # Arrow reads ISO 8601 ten times as fast as pandas, and refuses anything else.
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                times = pa.array(values).cast(pa.timestamp("us", zone))
+                return [np.asarray(times.cast(pa.timestamp("us")))]
     codes, cells = pd.factorize(values.astype(object))
     text = pd.Series(cells, dtype=object).str.strip()
     if time_format is not None and fits.any():

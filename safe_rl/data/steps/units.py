@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from safe_rl._cells import is_text, text_array
 from safe_rl._random import mix
 from safe_rl.data.steps.cells import Steps, as_arrays
 from safe_rl.data.steps.order import Grouping, per_episode
@@ -20,14 +21,17 @@ def hashes(cells: np.ndarray) -> np.ndarray:
     """
     if cells.dtype.kind in "iu" and np.abs(cells.astype(float)).max() < _LARGEST_WHOLE_NUMBER / 2:
         return _nonzero(mix(cells.astype(np.int64).view(np.uint64)))
-    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    ids = pd.Series([str(cell).strip() for cell in distinct.tolist()], dtype="string[pyarrow]")
-    keys = pd.util.hash_array(ids.to_numpy(object), categorize=False)
+    if not is_text(cells):
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        return hashes(text_array(distinct.tolist()))[codes]
+    ids = pd.Series(cells.astype(object), dtype="string[pyarrow]").str.strip()
     whole = ids.str.match(_WHOLE_NUMBER).to_numpy(bool)
     digits = ids[whole].str.replace(r"^\+|\.0*$", "", regex=True)
+    keys = np.empty(len(ids), dtype=np.uint64)
     keys[whole] = digits.astype("int64[pyarrow]").to_numpy(np.int64).view(np.uint64)
+    keys[~whole] = pd.util.hash_array(ids[~whole].to_numpy(object), categorize=False)
     missing = ids.str.lower().isin(_MISSING).to_numpy(bool)
-    return np.where(missing, np.uint64(0), _nonzero(mix(keys)))[codes]
+    return np.where(missing, np.uint64(0), _nonzero(mix(keys)))
 
 
 def _nonzero(values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from safe_rl import _cells, identity
 from safe_rl.data.ragged import Ragged
@@ -17,6 +18,7 @@ _KINDS = frozenset(
     | {"public", "private", "urban", "rural", "single", "couple", "family", "small", "large"}
     | {"mobile", "desktop", "web", "app", "ios", "android", "checking", "savings"}
 )
+_GLIMPSE = 1000  # distinct cells, which show what a column holds
 _MOST_KINDS = 20  # a column with more distinct words than this holds ids
 _MOST_CODED_KINDS = 4  # as for a device that is 0 for a phone, 1 for a tablet and 2 for a desktop
 _PROBLEMS = {
@@ -86,7 +88,7 @@ def _holds_unit_ids(name: str, cells: np.ndarray) -> bool:
         return True
     if not column_names.is_unit_noun(name):
         return False
-    levels = {_cells.text(cell).lower() for cell in set(cells.tolist())} - {""}
+    levels = {_cells.text(cell).lower() for cell in pd.unique(cells)[:_GLIMPSE]} - {""}
     if cells.dtype.kind == "f" and any("." in level for level in levels):
         return False  # an amount, such as the balance in a column called `account`
     if len(levels) > _MOST_KINDS:

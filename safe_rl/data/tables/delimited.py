@@ -53,7 +53,8 @@ def _find_header(text: IO[str], dialect: Dialect, usual_sep: str) -> tuple[str, 
     given = "\t" if dialect.sep == r"\t" else dialect.sep
     separators = [given] if given else list(dict.fromkeys([usual_sep, *_SEPARATORS]))
     lines = list(itertools.islice(text, dialect.skip_rows, dialect.skip_rows + TITLE_ROWS))
-    readings = [(sep, place) for place in range(len(lines)) for sep in separators]
+    places = [place for place, line in enumerate(lines) if dialect.may_be_header(line)]
+    readings = [(sep, place) for place in places or range(len(lines)) for sep in separators]
     if not readings:
         return separators[0], dialect.skip_rows
     sep, place = readings[dialect.header_among([_split(lines[at], sep) for sep, at in readings])]
@@ -141,8 +142,9 @@ def _row_that_swallows_others(frame: pd.DataFrame, sep: str) -> int | None:
         for line_end in "\n\r":
             spans_lines |= column.str.contains(line_end, regex=False, na=False).to_numpy(bool)
     width = frame.shape[1]
-    cell_rows = frame[spans_lines].itertuples(index=False, name=None)
-    for row, cells in zip(np.flatnonzero(spans_lines), cell_rows, strict=True):
+    rows = np.flatnonzero(spans_lines)
+    cell_rows = frame.take(rows).itertuples(index=False, name=None)
+    for row, cells in zip(rows, cell_rows, strict=True):
         joint = " " if sep == _ANY_SPACE else sep
         record = joint.join("" if pd.isna(cell) else str(cell) for cell in cells)
         lines = [_split(line, sep) for line in re.split(r"[\r\n]+", record)]

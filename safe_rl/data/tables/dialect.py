@@ -40,6 +40,11 @@ class Dialect:
         if self.thousands == self.decimal:
             raise ValueError(f"thousands and decimal are both {self.decimal!r}; set both, apart")
 
+    def may_be_header(self, line: str) -> bool:
+        """Whether a line of text holds a landmark anywhere, which is quick to see."""
+        folded = fold(line)
+        return any(landmark in folded for landmark in self.landmarks)
+
     def header_among(self, rows: Sequence[Sequence[object]]) -> int:
         """Which of some rows is the header: the first of those that name the most columns.
 
