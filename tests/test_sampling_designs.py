@@ -90,6 +90,14 @@ def test_a_weighted_bound_is_the_largest_threshold_that_passes():
     assert srl.estimate("new", data) == pytest.approx(expected)
 
 
+def test_the_bound_allows_for_a_larger_weight_than_any_that_was_seen():
+    def lower(max_weight):
+        options = WEIGHT | {"max_weight": max_weight}
+        return srl.hcope("new", srl.read_episodes(thinned(0), spec=COIN, **options)).lower
+
+    assert lower(10_000) < 0.8 * lower(10)
+
+
 def test_equal_weights_change_nothing():
     log = timed(0, 0.2)[:500]
     plain = compare(log)
