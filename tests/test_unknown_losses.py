@@ -98,7 +98,7 @@ def test_a_rare_win_of_the_incumbent_counts_in_full():
     assert srl.SafetyGate("incumbent").test("new", data)
     log.loc[(is_tested(data) & (log.action == 0)).idxmax(), "reward"] = 2000
     data = srl.read_episodes(log, spec="auto", behavior="coin")
-    assert not srl.SafetyGate("incumbent").test("new", data)
+    assert srl.SafetyGate("incumbent").test("new", data).bound.lower < 0
 
 
 def test_a_record_remembers_a_loss(tmp_path):
