@@ -19,6 +19,7 @@ BLOCK = 64  # episodes: few enough to rewrite at each report, and enough to keep
 
 Slot: TypeAlias = str | list[float | None]
 """An unreported episode's ticket; or else its total for each constraint, None outside a group."""
+FAILED = "!"  # precedes the ticket of an episode that counts as the worst without any wait
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Block:
     @property
     def tickets(self) -> list[str]:
         """The tickets of its unreported episodes."""
-        return [slot for slot in self.slots if isinstance(slot, str)]
+        return [slot.removeprefix(FAILED) for slot in self.slots if isinstance(slot, str)]
 
 
 class Backlog:
@@ -51,6 +52,12 @@ class Backlog:
     def put_block(self, index: int, block: Block) -> None:
         """Store a block."""
         self._database.put(f"{PREFIX}block/{index}", vars(block))
+
+    def put_slot(self, number: int, slot: Slot) -> None:
+        """Store what is now known of an episode that has begun."""
+        block = self.block(number // BLOCK)
+        block.slots[number % BLOCK] = slot
+        self.put_block(number // BLOCK, block)
 
     def drop_block(self, index: int, block: Block) -> None:
         """Remove a block, and any tickets of its episodes."""
@@ -86,6 +93,7 @@ def stretches(slots: Sequence[Slot], constraints: int, overdue: int) -> list[Str
     unreported = np.array([isinstance(slot, str) for slot in slots])
     blank = [None] * constraints
     totals = np.array([blank if isinstance(slot, str) else slot for slot in slots], dtype=float)
-    lost = unreported & (np.arange(len(slots)) < overdue)
+    failed = np.array([isinstance(slot, str) and slot.startswith(FAILED) for slot in slots])
+    lost = failed | (unreported & (np.arange(len(slots)) < overdue))
     pending = unreported & ~lost
     return [Stretch(totals=column, pending=pending, lost=lost) for column in totals.T]

@@ -20,6 +20,10 @@ Signals: TypeAlias = Mapping[str, object]
 """Of one episode, by name: each signal's sum or its steps' values, and each subgroup's value."""
 
 
+class BelowTheRange(ValueError):
+    """A reported return or reward is lower than the declared range allows."""
+
+
 def episode_return(outcome: ArrayLike, spec: ReturnSpec) -> float:
     """Check a reported return, or sum reported rewards. Only a clipped range may be left."""
     try:
@@ -31,13 +35,15 @@ def episode_return(outcome: ArrayLike, spec: ReturnSpec) -> float:
     if values.ndim == 1:
         values = values[: spec.horizon]
         if outside(values, *spec.step_limits).any():
-            raise ValueError(f"a reward is NaN or outside {spec.step_limits}; fix the env or spec")
+            refusal = BelowTheRange if (values < spec.step_limits[0]).any() else ValueError
+            raise refusal(f"a reward is NaN or outside {spec.step_limits}; fix the env or spec")
         with np.errstate(over="ignore", invalid="ignore"):
             values = np.asarray(values @ spec.discounts[: len(values)])
     if spec.clip and not values.ndim and np.isfinite(values):
         return float(values)
     if values.ndim or outside(values, spec.low, spec.high):
-        raise ValueError(f"the return {values} is outside {spec.return_range}; fix the env or spec")
+        refusal = BelowTheRange if not values.ndim and values < spec.low else ValueError
+        raise refusal(f"the return {values} is outside {spec.return_range}; fix the env or spec")
     return float(np.clip(values, spec.low, spec.high))
 
 

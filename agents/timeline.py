@@ -42,6 +42,13 @@ class Timeline:
     lowest_return: float = 0.0
     policy: str | None = None
 
+    def restart_at(self, number: int) -> None:
+        """Count only the episodes from this number on. The next one gets it."""
+        self.next = number
+        self.counted_from = number
+        self.origin = number
+        self.overdue = number
+
     def note_report(self, number: int) -> None:
         """Take in the delay of an episode that has just reported."""
         self.longest_delay = max(self.longest_delay or 0, self.next - number - 1)

@@ -1,7 +1,6 @@
 """An alarm for a deployed policy that falls below its floor."""
 
 import dataclasses
-import math
 import re
 import uuid
 import warnings
@@ -9,16 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl.agents import outcomes, watch_format_2
-from safe_rl.agents.alarms import Alarm
-from safe_rl.agents.backlog import BLOCK, PREFIX, Backlog, Block, stretches
+from safe_rl.agents.backlog import FAILED, PREFIX, Backlog
 from safe_rl.agents.outcomes import Signals
 from safe_rl.agents.timeline import Timeline
-from safe_rl.constraints import Constraint, Demand, from_state
-from safe_rl.gate import SafetyGate, detector
+from safe_rl.agents.watch_episodes import Rules, Terms, WatchedEpisodes
+from safe_rl.constraints import Demand, from_state
+from safe_rl.gate import SafetyGate
 from safe_rl.gate.record import Record
 from safe_rl.returns import ReturnSpec
 
@@ -43,18 +41,6 @@ class Host(Protocol):
     def retreat(self, note: str, leave: str | None = None) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class Terms:
-    """The arguments of `SafeDeployment.watch`."""
-
-    rho_minus: float
-    episodes: int
-    delta: float
-    rollback: bool
-    patience: int
-    constraints: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-
-
 @dataclasses.dataclass
 class _Current:
     """The watch that is in force. The field names are keys of the stored form.
@@ -73,16 +59,6 @@ class _Current:
     first: int = 0
     alarm: bool = False
     rolled_back: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rules:
-    """What a watch's stored terms and spec stand for."""
-
-    terms: Terms
-    spec: ReturnSpec
-    demands: list[Demand]
-    alarms: list[Alarm]
 
 
 class Watch:
@@ -110,7 +86,7 @@ class Watch:
         self._record = owner.record
         self._database = owner.record.database
         self._backlog = Backlog(self._database)
-        self._built: tuple[object, _Rules] | None = None  # the last rules, by what they came from
+        self._built: tuple[object, Rules] | None = None  # the last rules, by what they came from
 
     @property
     def _current(self) -> _Current:
@@ -149,23 +125,14 @@ class Watch:
                 raise ValueError("this watch was cancelled; start another with live.watch(...)")
             if current.alarm:
                 return uuid.uuid4().hex + _DURING_ALARM
-            rules = self._rules(current, timeline)
-            if self._counts(current.period)["started"] >= rules.terms.episodes:
+            episodes = self._episodes(current, timeline)
+            if self._counts(current.period)["started"] >= episodes.rules.terms.episodes:
                 self._open_period(current)
-            number = timeline.next
-            ticket = f"{uuid.uuid4().hex}-{number}"
-            self._backlog.open(ticket, period=current.period, number=number)
+            ticket = f"{uuid.uuid4().hex}-{timeline.next}"
+            self._backlog.open(ticket, period=current.period, number=timeline.next)
             self._add_to_counts(current.period, started=1, unreported=1)
-            block = self._backlog.block(number // BLOCK)
-            block.slots.append(ticket)
-            self._backlog.put_block(number // BLOCK, block)
-            timeline.next += 1
-            block_is_full = len(block.slots) == BLOCK
-            if block_is_full:
-                self._backlog.put_block(number // BLOCK + 1, Block(block.log_r, slots=[]))
-            self._advance(current, timeline, changed=number if block_is_full else None)
-            if block_is_full:
-                self._drop_old_blocks(timeline, rules.terms)
+            if broken := episodes.begin(ticket):
+                self._sound(current, episodes, broken)
         return ticket
 
     def takes(self, ticket: str) -> bool:
@@ -179,8 +146,9 @@ class Watch:
     def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode, exactly once and from any process, and return the status.
 
-        A return below a declared `worst_return` is an error, which is raised once the episode has
-        been counted in full.
+        A return below a declared range is an error, but it does not go uncounted. Below a
+        `worst_return` it counts in full. Below a `ReturnSpec`'s range it counts as the worst, until
+        the episode is reported again.
 
         Args:
             ticket: What `start` gave.
@@ -188,6 +156,13 @@ class Watch:
             signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
         ticket = str(ticket)
+        try:
+            return self._report(ticket, outcome, signals)
+        except outcomes.BelowTheRange:
+            self._count_as_worst(ticket)
+            raise
+
+    def _report(self, ticket: str, outcome: ArrayLike, signals: Signals | None) -> str:
         with self._changing() as (current, timeline):
             too_late = not self.takes(ticket)
             if not current.spec or (too_late and not _was_given_up(ticket, timeline)):
@@ -289,24 +264,21 @@ class Watch:
             elif current.period:
                 timeline = watch_format_2.upgrade(self._database, vars(current))
                 if current.terms and not current.alarm:
-                    self._replay(current, timeline, timeline.counted_from)
+                    self._episodes(current, timeline).replay(timeline.counted_from)
             else:
                 timeline = Timeline()
             yield current, timeline
             if current.period:
                 self._database.put(_TIMELINE, vars(timeline))
 
-    def _rules(self, current: _Current, timeline: Timeline) -> _Rules:
+    def _episodes(self, current: _Current, timeline: Timeline) -> WatchedEpisodes:
         source = (current.terms, current.spec, timeline.lowest_return)
         built = self._built
         if built is None or built[0] != source:
             terms = Terms(**(current.terms or {}))
-            spec = ReturnSpec(**current.spec)
-            floor = Constraint("return", at_least=terms.rho_minus)
-            demands = [Demand(each) for each in (floor, *map(from_state, terms.constraints))]
-            alarms = [Alarm.of(demand, spec, timeline.lowest_return) for demand in demands]
-            built = self._built = (source, _Rules(terms, spec, demands, alarms))
-        return built[1]
+            rules = Rules.of(terms, ReturnSpec(**current.spec), timeline.lowest_return)
+            built = self._built = (source, rules)
+        return WatchedEpisodes(self._backlog, timeline, rules=built[1])
 
     def _counts(self, period: int) -> dict[str, int]:
         stored = self._database.get(f"{PREFIX}{period}") if period else {}
@@ -319,15 +291,9 @@ class Watch:
         self._database.put(f"{PREFIX}{period}", counts)
 
     def _start_afresh(self, current: _Current, timeline: Timeline) -> None:
-        """Stop counting the episodes so far, and begin a period in a block of its own."""
-        index = math.ceil(timeline.next / BLOCK)
-        timeline.next = index * BLOCK
-        timeline.counted_from = timeline.next
-        timeline.origin = timeline.next
-        timeline.overdue = timeline.next
+        """Stop counting the episodes so far, and begin a period for the policy that runs."""
+        self._episodes(current, timeline).start_afresh()
         timeline.policy = self._record.fingerprint(self._record.running_key)
-        at_rest = [alarm.at_rest.tolist() for alarm in self._rules(current, timeline).alarms]
-        self._backlog.put_block(index, Block(at_rest, slots=[]))
         current.first = current.period + 1
         current.alarm = False
         current.rolled_back = False
@@ -355,108 +321,53 @@ class Watch:
     ) -> None:
         """Close an open ticket, and count its episode if it ran under the watch in force."""
         period, number = self._backlog.place_of(ticket)
-        counts = bool(current.terms) and not current.alarm and number >= timeline.counted_from
-        totals: list[float | None] = [value]
-        if counts:
-            rules = self._rules(current, timeline)
-            quantities = [demand.quantity(rules.spec) for demand in rules.demands[1:]]
-            totals += outcomes.totals(quantities, outcome, signals, rules.spec)
         self._backlog.close(ticket)
         self._add_to_counts(period, unreported=-1)
-        block = self._backlog.block(number // BLOCK)
-        block.slots[number % BLOCK] = totals
-        self._backlog.put_block(number // BLOCK, block)
-        if counts:
-            timeline.note_report(number)
-            self._advance(current, timeline, changed=number)
+        if not _counts_now(number, current, timeline):
+            self._backlog.put_slot(number, [value])
+            return
+        episodes = self._episodes(current, timeline)
+        spec = episodes.rules.spec
+        limited = [demand.quantity(spec) for demand in episodes.rules.demands[1:]]
+        totals = [value, *outcomes.totals(limited, outcome, signals, spec)]
+        timeline.note_report(number)
+        if broken := episodes.change(number, totals):
+            self._sound(current, episodes, broken)
 
-    def _advance(self, current: _Current, timeline: Timeline, changed: int | None) -> None:
-        """Work out the statistic anew wherever it has changed, and sound the alarm if it is due.
+    def _count_as_worst(self, ticket: str) -> None:
+        """Count an open ticket as the worst from now on, and leave it open for a correction."""
+        with self._changing() as (current, timeline):
+            if not self._backlog.is_open(ticket):
+                return
+            _, number = self._backlog.place_of(ticket)
+            if _counts_now(number, current, timeline):
+                episodes = self._episodes(current, timeline)
+                if broken := episodes.change(number, FAILED + ticket):
+                    self._sound(current, episodes, broken)
 
-        Args:
-            changed: The number of an episode from which the statistic is out of date, if any.
-        """
-        passed = timeline.move_overdue(self._rules(current, timeline).terms.patience)
-        changes = [changed, self._first_unreported(timeline, passed)]
-        first = min((number for number in changes if number is not None), default=None)
-        if first is not None and (place := self._replay(current, timeline, first)) is not None:
-            self._sound(current, timeline, place)
-
-    def _first_unreported(self, timeline: Timeline, episodes: range) -> int | None:
-        if not episodes:
-            return None
-        first_block = max(episodes.start // BLOCK, timeline.oldest_block)
-        for index in range(first_block, episodes[-1] // BLOCK + 1):
-            for number, slot in enumerate(self._backlog.block(index).slots, index * BLOCK):
-                if isinstance(slot, str) and number in episodes:
-                    return number
-        return None
-
-    def _replay(self, current: _Current, timeline: Timeline, first: int) -> int | None:
-        """Run the detectors from the block of episode `first` to the latest episode.
-
-        Returns:
-            The place of the first constraint whose alarm sounds. They share the period's δ.
-        """
-        rules = self._rules(current, timeline)
-        indices = range(first // BLOCK, timeline.next // BLOCK + 1)
-        blocks = [self._backlog.block(index) for index in indices]
-        episodes = range(indices.start * BLOCK, timeline.next)
-        if not episodes:
-            return None
-        seen = stretches(
-            [slot for block in blocks for slot in block.slots],
-            constraints=len(rules.alarms),
-            overdue=timeline.overdue - episodes.start,
-        )
-        period_starts = timeline.period_starts(episodes, rules.terms.episodes)
-        statistics = [
-            alarm.run(np.array(log_r), stretch, period_starts)
-            for alarm, log_r, stretch in zip(rules.alarms, blocks[0].log_r, seen, strict=True)
-        ]
-        for index, block in zip(indices[1:], blocks[1:], strict=True):
-            last_before = index * BLOCK - 1 - episodes.start
-            block.log_r = [log_r[:, last_before].tolist() for log_r in statistics]
-            self._backlog.put_block(index, block)
-        delta = rules.terms.delta / len(rules.alarms)
-        for place, log_r in enumerate(statistics):
-            if detector.progress(log_r, rules.terms.episodes, delta) >= 1:
-                return place
-        return None
-
-    def _drop_old_blocks(self, timeline: Timeline, terms: Terms) -> None:
-        """Remove the oldest blocks, up to the first with a ticket that may yet be reported."""
-        while timeline.oldest_block < timeline.next // BLOCK:
-            block = self._backlog.block(timeline.oldest_block)
-            end = (timeline.oldest_block + 1) * BLOCK
-            if block.tickets:
-                if not timeline.is_past_hope(end - 1, terms.patience):
-                    return
-                timeline.given_up = end
-            self._backlog.drop_block(timeline.oldest_block, block)
-            timeline.oldest_block += 1
-
-    def _sound(self, current: _Current, timeline: Timeline, place: int) -> None:
-        rules = self._rules(current, timeline)
-        if place:
-            cause = f"The running policy breaks the limit: {rules.demands[place].constraint}."
+    def _sound(self, current: _Current, episodes: WatchedEpisodes, broken: Demand) -> None:
+        terms = episodes.rules.terms
+        if broken is episodes.rules.demands[0]:
+            cause = f"The running policy's returns are below the floor of {terms.rho_minus:g}."
         else:
-            cause = (
-                f"The running policy's returns are below the floor of {rules.terms.rho_minus:g}."
-            )
-        overdue = range(timeline.counted_from, timeline.overdue)
-        if self._first_unreported(timeline, overdue) is not None:
+            cause = f"The running policy breaks the limit: {broken.constraint}."
+        if episodes.has_lost_episodes:
+            patience = episodes.timeline.patience(terms.patience)
             cause += (
-                " Episodes that were still unreported when "
-                f"{timeline.patience(rules.terms.patience):,} later ones had begun counted as "
-                "the worst."
+                f" Episodes that had not reported when {patience:,} later ones had begun counted "
+                "as the worst."
             )
         current.alarm = True
         self._database.put(_CURRENT, vars(current))
         self._owner.note(ALARM, cause)
-        if rules.terms.rollback:
+        if terms.rollback:
             note = f"The watch sounded its alarm in period {current.period}."
-            self._owner.retreat(note, leave=timeline.policy)
+            self._owner.retreat(note, leave=episodes.timeline.policy)
+
+
+def _counts_now(number: int, current: _Current, timeline: Timeline) -> bool:
+    """Return whether an episode began under the watch in force, and that has not yet sounded."""
+    return bool(current.terms) and not current.alarm and number >= timeline.counted_from
 
 
 def _was_given_up(ticket: str, timeline: Timeline) -> bool:
