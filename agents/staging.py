@@ -88,6 +88,8 @@ class Host(Protocol):
 
     def has_trial(self, trial: Entry) -> bool: ...
 
+    def was_promoted(self, trial: Entry) -> bool: ...
+
     def verdict_of(self, trial: Entry) -> Decision | None: ...
 
     def settle(self, action: str, candidate: Policy, decision: Decision) -> None: ...
@@ -178,7 +180,7 @@ class Trial:
         """One of "running", "promoted" and "withdrawn"."""
         if self._is_running:
             return RUNNING
-        return PROMOTED if self.decision else WITHDRAWN
+        return PROMOTED if self._owner.was_promoted(self._entry) else WITHDRAWN
 
     @property
     def _is_running(self) -> bool:
@@ -254,7 +256,7 @@ class Trial:
         with self._record.transaction():
             if not self._is_running:
                 policy = self._owner.policy
-                promoted = policy.fingerprint == self._fingerprint and self.status == PROMOTED
+                promoted = self.status == PROMOTED and policy is self.candidate
                 return Assignment(ticket + _AFTER, CANDIDATE if promoted else INCUMBENT, policy), 0
             test = self._test()
             if not self._store.holds_range_of(test):
@@ -270,11 +272,6 @@ class Trial:
         policy = self.candidate if arm == CANDIDATE else self.incumbent
         return Assignment(ticket, arm, policy), number
 
-    @property
-    def _fingerprint(self) -> str | None:
-        """The candidate's fingerprint, if the record holds this trial."""
-        return self._record.fingerprint(self._entry[CANDIDATE]) if self._is_kept else None
-
     def takes(self, ticket: str) -> bool:
         """Return whether `record` would accept an id.
 
@@ -284,8 +281,6 @@ class Trial:
         if str(ticket).endswith(_AFTER):
             return not self._is_running
         return self._is_kept and self._arms.is_open(str(ticket))
-
-    _takes = takes
 
     def record(
         self, assignment: Assignment | str, outcome: ArrayLike, *, signals: Signals | None = None

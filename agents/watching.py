@@ -248,12 +248,6 @@ class Watch:
         else:
             self.follow_the_policy()
 
-    _terms = terms
-    _goes_on_with = goes_on_with
-    _begin = begin
-    _follow_the_policy = follow_the_policy
-    _mark_rollback = mark_rollback
-
     @contextmanager
     def _changing(self) -> Iterator[tuple[_Current, Timeline]]:
         """Open a transaction, and store the timeline as the block leaves it."""
