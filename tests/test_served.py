@@ -85,6 +85,8 @@ def run_onnx(policy, observations, **more):
     policy.export("policy.onnx")
     session = onnxruntime.InferenceSession("policy.onnx")
     feeds = observations if isinstance(observations, dict) else {"obs": observations}
+    rows = len(next(iter(feeds.values())))
+    more["noise"] = np.random.default_rng(1).random((rows, *session.get_inputs()[-1].shape[1:]))
     types = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
     feeds = {
         i.name: np.asarray((feeds | more)[i.name], types.get(i.type)) for i in session.get_inputs()
@@ -141,7 +143,6 @@ def test_an_export_draws_as_the_policy_does(kind, options):
     same = {key: x[rows] for key, x in raw.items()} if isinstance(raw, dict) else raw[rows]
     if kind == "PPO image":
         same = same.transpose(0, 3, 1, 2)
-    onnxruntime.set_seed(0)
     theirs, ours = run_onnx(policy, same)["action"], policy.predict(same, rng=0)[0]
     assert theirs.shape == ours.shape
     for a, b in zip(ours.reshape(600, -1).T, theirs.reshape(600, -1).T, strict=True):

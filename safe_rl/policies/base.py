@@ -184,6 +184,9 @@ class Policy(Actor):
     def export(self, path: PathLike) -> None:
         """Write an ONNX model that acts alike on raw observations. It needs the `onnx` extra.
 
+        Unless the policy is deterministic, the model also takes `noise`: fresh uniform numbers in
+        [0, 1) at every call, from which it works out the action.
+
         Args:
             path: The file to write, such as "policy.onnx".
         """

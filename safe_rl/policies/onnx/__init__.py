@@ -4,68 +4,107 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.distributions import Distribution
+from torch.torch_version import TorchVersion
 
 from safe_rl import _archive, _trees
 from safe_rl._types import PathLike
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Factored
 from safe_rl.policies.gaussian import Gaussian
-from safe_rl.policies.onnx.graph import Graph
+from safe_rl.policies.onnx.graph import Graph, is_mixture_of_actions
 from safe_rl.policies.point import Point
 from safe_rl.policies.probes import probe_inputs
 from safe_rl.policies.view import View
 
+if TYPE_CHECKING:
+    import onnx
+
 _TOLERANCE = 1e-3  # a runtime sums float32 in its own order
+_LEAST_TORCH = "2.9"  # from which torch.onnx.export traces by torch.export, as this code needs
+_DRAWING = ("Random", "Multinomial", "Bernoulli")  # how the names of ONNX's random operators start
 
 
 def export(policy: Policy, path: PathLike) -> None:
     """Write the file, once onnxruntime has given the policy's own outputs from it."""
+    _check_packages()
+    content = _checked_model(policy)
+    with _archive.atomic(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def _check_packages() -> None:
+    remedy = "run pip install 'daedalus-rl[onnx]'"
+    if TorchVersion(torch.__version__) < _LEAST_TORCH:
+        raise ValueError(
+            f"exporting needs torch {_LEAST_TORCH} or later, and this is {torch.__version__}; "
+            f"{remedy}"
+        )
     try:
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401  torch's exporter needs it
     except ImportError as error:
-        raise ValueError(
-            f"exporting needs {error.name}; run pip install 'daedalus-rl[onnx]'"
-        ) from error
-    graph, view = Graph(policy), probe_inputs(policy)[0]
-    feeds = graph.feeds(view)
-    example = tuple(torch.tensor(x[:3]) for x in feeds.values())
-    batch = torch.export.Dim("batch")
+        raise ValueError(f"exporting needs {error.name}; {remedy}") from error
+
+
+def _checked_model(policy: Policy) -> bytes:
+    import onnxruntime
+
+    graph = Graph(policy)
+    view = probe_inputs(policy)[0]
+    feeds = graph.feeds(view, np.random.default_rng(0))
     try:
-        with _quietly(), torch.random.fork_rng(devices=[]):
-            names = list(graph.named(*example))
-            program = torch.onnx.export(
-                graph,
-                example,
-                input_names=list(feeds),
-                output_names=names,
-                dynamic_shapes=(tuple({0: batch} for _ in feeds),),
-                verbose=False,
-            )
+        model = _traced(graph, feeds)
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise ValueError(
             f"torch cannot export {policy!r} ({cause:.300}); serve its predict"
         ) from error
-    assert program is not None
-    model = program.model_proto
-    for node in model.graph.node:  # the exporter notes the source lines, with their files' paths
-        del node.metadata_props[:]
+    if any(node.op_type.startswith(_DRAWING) for node in model.graph.node):
+        raise ValueError(
+            f"the network of {policy!r} draws random numbers of its own, which every ONNX session "
+            "would repeat; take them out of the network"
+        )
     model.metadata_props.add(key="fingerprint", value=policy.fingerprint)
     content = model.SerializeToString()
+
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    found = dict(zip(names, session.run(names, feeds), strict=True))
+    found = dict(zip(graph.output_names, session.run(graph.output_names, feeds), strict=True))
+    if is_mixture_of_actions(policy):  # it shows no parameters, so each side is checked alone
+        _checked_model(policy.base)
+        _checked_model(policy.other)
+        return content
     for name, expected in _expected(policy, view).items():
         given = found[name].reshape(expected.shape)
         if not np.allclose(given, expected, rtol=_TOLERANCE, atol=_TOLERANCE):
             raise ValueError(f"in ONNX, {policy!r} gives another {name}; serve its own predict")
-    with _archive.atomic(path) as scratch:
-        scratch.write_bytes(content)
+    return content
+
+
+def _traced(graph: Graph, feeds: dict[str, np.ndarray]) -> "onnx.ModelProto":
+    """The graph in ONNX, for batches of any size."""
+    from onnx_ir.passes.common import NameFixPass
+
+    example = tuple(torch.tensor(x[:3]) for x in feeds.values())
+    batch = torch.export.Dim("batch")
+    with _quietly(), torch.random.fork_rng(devices=[]):
+        program = torch.onnx.export(
+            graph, example, dynamic_shapes=(tuple({0: batch} for _ in feeds),), verbose=False
+        )
+    assert program is not None
+    # The names come last, since a Dict's key may also be what torch calls an inner value.
+    ends = [*program.model.graph.inputs, *program.model.graph.outputs]
+    for value, name in zip(ends, [*graph.input_names, *graph.output_names], strict=True):
+        value.name = name
+    NameFixPass()(program.model)
+    model = program.model_proto
+    for node in model.graph.node:  # the exporter notes the source lines, with their files' paths
+        del node.metadata_props[:]
+    return model
 
 
 def _expected(policy: Policy, view: View) -> dict[str, Any]:

@@ -1,62 +1,79 @@
-"""A policy as a torch module: from raw observations to an action and its distribution."""
+"""A policy as a torch module: from raw observations and noise to an action and its distribution."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from safe_rl import _trees
+from safe_rl import _spaces, _trees
 from safe_rl.policies.base import Policy
-from safe_rl.policies.onnx import parts
+from safe_rl.policies.mixture import Mixture
+from safe_rl.policies.onnx import draws, parts
 from safe_rl.policies.view import View
 
-_MASKS = "action_masks"
+MASKS = "action_masks"
+NOISE = "noise"
+Outputs = dict[str, torch.Tensor]
 
 
 class Graph(torch.nn.Module):
-    """It draws the action itself, so that whoever serves it need not."""
+    """The whole policy. It holds no generator, so equal inputs give equal actions.
+
+    Attributes:
+        input_names: The observations, then the masks and the noise if it takes them.
+        output_names: The action, then the parameters of its distribution.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         if policy._has_state:
             kind = "is recurrent" if policy._recurrent else "stacks frames"
             raise ValueError(f"a policy that {kind} cannot be exported; serve its own predict")
-        self.observations, self.actions = policy.observation_space, policy.action_space
-        self.masked, self.deterministic = policy.needs_masks, policy.deterministic is True
-        self.part = parts.of(policy)
+        self.observation_space = policy.observation_space
+        self.head = _head(policy)
+        self.output_names = self.head.names
+        extras = []
+        if policy.needs_masks:
+            extras.append(MASKS)
+        if self.head.noise_width:
+            extras.append(NOISE)
+        reserved = [*extras, *self.output_names]
+        self.input_names = [*_observation_names(self.observation_space, reserved), *extras]
+        self.extras = extras
         self.eval()
 
-    def feeds(self, view: View) -> dict[str, np.ndarray]:
+    def feeds(self, view: View, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """The inputs by name: float32 for real numbers, int64 for choices, uint8 for images."""
-        typed = _trees.map(_typed, self.observations, view.observations)
-        named = dict(typed) if isinstance(typed, dict) else {"obs": typed}
-        return named | ({_MASKS: np.asarray(view.masks)} if self.masked else {})
+        arrays = _trees.leaves(_trees.map(_typed, self.observation_space, view.observations))
+        if MASKS in self.extras:
+            arrays.append(np.asarray(view.masks))
+        if NOISE in self.extras:
+            arrays.append(rng.random((len(view), self.head.noise_width), dtype=np.float32))
+        return dict(zip(self.input_names, arrays, strict=True))
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.named(*inputs).values())
-
-    def named(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The outputs by name."""
         observations: Any = inputs[0]
-        if isinstance(self.observations, spaces.Dict):
-            observations = dict(zip(self.observations, inputs, strict=False))
-        found, space = self.part(observations, inputs[-1] if self.masked else None), self.actions
-        if not isinstance(space, spaces.Box):
-            choices = torch.stack([self._choice(probs) for probs in found], dim=1)
-            return {"action": choices.reshape(-1, *space.shape or ()), "probs": torch.cat(found, 1)}
-        if self.deterministic:
-            return {"action": found[0].reshape(-1, *space.shape)}
-        mean, std = found
-        action = parts.into_box(mean + std * torch.randn_like(mean), space, self.part.squash)
-        return {"action": action.reshape(-1, *space.shape), "mean": mean, "std": std + 0 * mean}
+        if isinstance(self.observation_space, spaces.Dict):
+            observations = dict(zip(self.observation_space, inputs, strict=False))
+        extras = dict(zip(self.extras, inputs[len(inputs) - len(self.extras) :], strict=True))
+        noise = draws.uniform(extras[NOISE]) if NOISE in extras else None
+        outputs = self.head(observations, extras.get(MASKS), noise)
+        return tuple(outputs[name] for name in self.output_names)
 
-    def _choice(self, probs: torch.Tensor) -> torch.Tensor:
-        if self.deterministic:
-            return probs.argmax(dim=1)
-        # The first of exponential clocks to ring. One at the rate 0 never does.
-        waits = -torch.rand_like(probs).clamp(1e-30, 1 - 1e-7).log()
-        return (probs / waits).argmax(dim=1)
+
+def _observation_names(space: spaces.Space, reserved: list[str]) -> list[str]:
+    """The name "obs", or a Dict's keys. One that the graph uses itself gets "obs_" before it."""
+    if not isinstance(space, spaces.Dict):
+        return ["obs"]
+    keys = [str(key) for key in space]
+    names: list[str] = []
+    for key in keys:
+        name = key
+        while not name or name in reserved or name in names or (name != key and name in keys):
+            name = f"obs_{name}"
+        names.append(name)
+    return names
 
 
 def _typed(space: spaces.Space, values: np.ndarray) -> np.ndarray:
@@ -64,3 +81,87 @@ def _typed(space: spaces.Space, values: np.ndarray) -> np.ndarray:
         return values.astype(np.int64)
     is_image = len(space.shape) == 3 and space.dtype == np.uint8
     return values.astype(np.uint8 if is_image else np.float32)
+
+
+class _Head(torch.nn.Module):
+    """Gives the outputs from observations, masks and noise.
+
+    Attributes:
+        names: Of its outputs.
+        noise_width: How many uniform numbers it takes for each observation.
+    """
+
+    names: list[str]
+    noise_width: int
+
+
+def is_mixture_of_actions(policy: Policy) -> TypeGuard[Mixture]:
+    """Whether it is a mixture that no single table of probabilities describes."""
+    return type(policy) is Mixture and not isinstance(policy.action_space, spaces.Discrete)
+
+
+def _head(policy: Policy) -> _Head:
+    if is_mixture_of_actions(policy):
+        return _EitherOf(policy)
+    return _Reals(policy) if isinstance(policy.action_space, spaces.Box) else _Choices(policy)
+
+
+class _Choices(_Head):
+    """Discrete, MultiDiscrete and MultiBinary actions, with one number of noise for each choice."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.part = parts.of(policy)
+        self.shape = policy.action_space.shape or ()
+        self.names = ["action", "probs"]
+        self.noise_width = 0 if policy.deterministic is True else int(np.prod(self.shape))
+
+    def forward(self, observations: Any, masks: parts.Masks, noise: Any) -> Outputs:
+        tables = self.part(observations, masks)
+        if self.noise_width:
+            chosen = [draws.choice(probs, noise[:, at : at + 1]) for at, probs in enumerate(tables)]
+        else:
+            chosen = [probs.argmax(dim=1) for probs in tables]
+        action = torch.stack(chosen, dim=1).reshape(-1, *self.shape)
+        return {"action": action, "probs": torch.cat(tables, dim=1)}
+
+
+class _Reals(_Head):
+    """Box actions, with two numbers of noise for each dimension."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.part = parts.of(policy)
+        self.space: Any = policy.action_space
+        self.names = ["action"] if policy.deterministic is True else ["action", "mean", "std"]
+        self.noise_width = 0 if policy.deterministic is True else 2 * _spaces.values(self.space)
+
+    def forward(self, observations: Any, masks: parts.Masks, noise: Any) -> Outputs:
+        mean, std = self.part(observations, masks)
+        if not self.noise_width:
+            return {"action": mean.reshape(-1, *self.space.shape)}
+        draw = mean + std * draws.standard_normal(noise[:, : self.noise_width])
+        action = parts.into_box(draw, self.space, self.part.squash)
+        return {
+            "action": action.reshape(-1, *self.space.shape),
+            "mean": mean,
+            "std": std + 0 * mean,
+        }
+
+
+class _EitherOf(_Head):
+    """A mixture of whole actions. The first number of noise picks a side, which takes the rest."""
+
+    def __init__(self, policy: Mixture) -> None:
+        super().__init__()
+        self.base = _head(policy.base)
+        self.other = _head(policy.other)
+        self.weight = policy.weight
+        self.names = ["action"]
+        self.noise_width = 1 + max(self.base.noise_width, self.other.noise_width)
+
+    def forward(self, observations: Any, masks: parts.Masks, noise: Any) -> Outputs:
+        base = self.base(observations, masks, noise[:, 1:])["action"]
+        other = self.other(observations, masks, noise[:, 1:])["action"]
+        takes_other = (noise[:, 0] < self.weight).reshape(-1, *[1] * (base.ndim - 1))
+        return {"action": torch.where(takes_other, other, base)}

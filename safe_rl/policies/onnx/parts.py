@@ -10,6 +10,7 @@ from safe_rl import _spaces
 from safe_rl.policies.base import Policy
 from safe_rl.policies.gaussian import centre_and_radius
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
+from safe_rl.policies.masks import Masked
 from safe_rl.policies.mixture import Mixture
 from safe_rl.policies.sb3 import outputs
 from safe_rl.policies.sb3.policy import SB3Policy
@@ -33,6 +34,8 @@ def of(policy: Policy) -> Part:
     chooses = isinstance(policy.action_space, spaces.Discrete)
     if type(policy) is SB3Policy:
         return Network(policy)
+    if type(policy) is Masked:
+        return Restricted(policy)
     if policy._open_ended:
         raise ValueError(
             f"this {kind.__name__} serves values outside the spaces that its log showed, which an "
@@ -90,6 +93,24 @@ class Mixed(Part):
         return [(1 - self.weight) * base + self.weight * other]
 
 
+class Restricted(Part):
+    """A policy given that the action is allowed; uniform where it takes none of those."""
+
+    def __init__(self, policy: Masked) -> None:
+        super().__init__()
+        self.original = of(policy.original)
+
+    def forward(self, observations: Any, masks: torch.Tensor) -> list[torch.Tensor]:
+        tables = self.original(observations, masks)
+        flags = masks.float().split([probs.shape[1] for probs in tables], dim=1)
+        restricted = []
+        for probs, allowed in zip(tables, flags, strict=True):
+            kept = probs * allowed
+            kept = torch.where(kept.sum(dim=1, keepdim=True) > 0, kept, allowed)
+            restricted.append(kept / kept.sum(dim=1, keepdim=True))
+        return restricted
+
+
 class Layers(Part):
     """`LinearPolicy` and `MlpPolicy` on a flat Box."""
 
@@ -127,7 +148,7 @@ class Network(Part):
         self.squash = bool(self.network.squash_output) and policy.noise is None
 
     def _standardised(self, x: torch.Tensor, key: str) -> torch.Tensor:
-        statistics = self.policy._statistics
+        statistics = self.policy.statistics
         if statistics is None or key not in statistics["moments"]:
             return x
         mean, deviation = map(_constant, statistics["moments"][key])

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from safe_rl import _spaces
+from safe_rl import _spaces, _trees
 from safe_rl.policies.sb3 import standalone
 
 _ALLOWED = ("torch.nn.", "stable_baselines3.", "sb3_contrib.")
@@ -58,7 +58,7 @@ class Blueprint:
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 network = self.kind(*both, *schedule, **self.kwargs)
-            tensors = {name: torch.tensor(array) for name, array in weights.items()}
+                tensors = {name: torch.as_tensor(array) for name, array in weights.items()}
             missing, unexpected = network.load_state_dict(tensors, strict=False)
         except (TypeError, RuntimeError, AssertionError) as error:
             raise self._misfit(str(error)) from error
@@ -66,6 +66,21 @@ class Blueprint:
             raise self._misfit(f"its layer {odd[0]} does not match")
         network.set_training_mode(False)
         return network.requires_grad_(False)
+
+    def sharing_weights_with(self, network: Any) -> "Blueprint":
+        """An equal blueprint, whose arrays are the memory of a network that `build` made of it.
+
+        SB3 lists a shared features extractor under three names, so a policy for images would
+        otherwise hold its weights four times.
+        """
+        tensors = network.state_dict()
+        views: dict[int, np.ndarray] = {}
+        weights = {}
+        for name, array in self.weights.items():
+            view = views.setdefault(tensors[name].data_ptr(), tensors[name].numpy())
+            is_equal = view.dtype == array.dtype and np.array_equal(view, array)
+            weights[name] = _trees.frozen(view) if is_equal else array
+        return replace(self, weights=weights)
 
     def _misfit(self, cause: str) -> ValueError:
         return ValueError(

@@ -38,7 +38,9 @@ class SB3Policy(Policy):
         self.memory = _checks.count("frame_stack", frame_stack)
         space = inputs.unstacked(blueprint.observation_space, self.memory)
         super().__init__(space, blueprint.action_space)
-        self.blueprint, self._statistics, self._network = blueprint, statistics, blueprint.build()
+        self._network = blueprint.build()
+        self.blueprint = blueprint.sharing_weights_with(self._network)
+        self._statistics = statistics
         self._shortcut = outputs.shortcut(self._network)
         self._lacks_statistics = statistics is None
         self.needs_masks = is_maskable(blueprint.kind)

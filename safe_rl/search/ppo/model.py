@@ -16,8 +16,13 @@ from safe_rl.policies.sb3.export import new_ppo
 from safe_rl.policies.sb3.network import Blueprint, is_maskable
 from safe_rl.policies.sb3.policy import SB3Policy
 from safe_rl.search.ppo import settings
+from safe_rl.search.ppo.experience import input_bytes
 
 HEADS = ("action_net.weight", "value_net.weight")
+# The most that a default minibatch's inputs take: 128 stacks of four 84×84 frames, as float32.
+# Training NatureCNN on them takes about six times that.
+_MINIBATCH_BYTES = 128 * (4 * 84 * 84) * 4
+_SMALLEST_MINIBATCH = 32  # fewer rows would leave normalised advantages too noisy
 
 
 def new_policy(
@@ -62,6 +67,9 @@ def learner_for(policy: SB3Policy, options: dict[str, Any], device: str) -> PPO:
     blueprint = policy.blueprint
     given, optimiser = settings.for_ppo(options)
     least_steps = given.pop("n_steps")
+    if "batch_size" not in options:
+        affordable = max(_MINIBATCH_BYTES // input_bytes(policy), _SMALLEST_MINIBATCH)
+        given["batch_size"] = min(given["batch_size"], affordable)
     with torch.random.fork_rng(devices=[]):
         model = new_ppo(
             blueprint.kind,

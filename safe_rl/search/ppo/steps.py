@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from safe_rl import _trees
 from safe_rl.data.behavior import replay
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.importance import IS
@@ -78,7 +79,11 @@ def _between(update: Update, share: float) -> dict[str, np.ndarray]:
 def _as_if_played_by(policy: SB3Policy, train: Episodes) -> Episodes:
     """The latest episodes with the running policy's probabilities, as a test's will have."""
     first = int(np.searchsorted(train.offsets, len(train.rewards) - _ROWS))
-    data = train[max(min(first, len(train) - _FEWEST), 0) :]
+    first = max(min(first, len(train) - _FEWEST), 0)
+    # Indexing episodes copies their observations, which may be images. A view of them will do.
+    observations = _trees.take(train.observations, slice(train.offsets[first], None))
+    data = dataclasses.replace(train, observations=None)[first:]
+    data = dataclasses.replace(data, observations=observations)
     scored = [(d.log_prob(data.actions[rows]), listed(d)) for rows, d in replay(policy, data)]
     log_probs, tables = zip(*scored, strict=True)
     table = None if tables[0] is None else np.concatenate(tables)

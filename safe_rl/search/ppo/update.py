@@ -136,7 +136,11 @@ def _fit_critic(model: Any, experience: Experience) -> None:
 
 
 def _weights(network: Any) -> Weights:
-    return {name: x.detach().cpu().numpy().copy() for name, x in network.state_dict().items()}
+    """A copy of the network's weights. One that has several names is copied once."""
+    tensors = network.state_dict()
+    distinct = {x.data_ptr(): x for x in tensors.values()}
+    copies = {address: x.cpu().numpy().copy() for address, x in distinct.items()}
+    return {name: copies[x.data_ptr()] for name, x in tensors.items()}
 
 
 def _state(optimiser: Any) -> dict[str, Any]:
