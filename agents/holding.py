@@ -24,9 +24,9 @@ _MIN_RECENT_EPISODES = 500
 _MIN_EPISODES = 10
 _MIN_LARGE_EPISODES = 2
 # Where rewards are rare, the window reaches back for this many of them, within a number of steps.
-# Both were tuned on FrozenLake.
-_RARE_KEPT = 200
-_MAX_RARE_STEPS = 100_000
+# Both were tuned on FrozenLake-v1, where a third as many rewards left one seed in three stalled.
+_RARE_KEPT = 600
+_MAX_RARE_STEPS = 150_000
 # A return is rare this many interquartile ranges from the median: 6.7 σ for normal returns.
 _RARE_DISTANCE = 5
 

@@ -81,7 +81,7 @@ def window(rewards):
 
 @pytest.mark.parametrize(("usual", "rare"), [(0, 1), (1.5, -200)])
 def test_the_window_reaches_back_for_rare_returns(usual, rare):
-    rewards = np.where(np.arange(12_000) % 20 == 0, rare, usual)
+    rewards = np.where(np.arange(15_000) % 20 == 0, rare, usual)
     kept = window(rewards)
     assert (len(kept), (kept.returns == rare).sum()) == (
         20 * holding._RARE_KEPT,
