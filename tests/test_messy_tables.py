@@ -171,6 +171,8 @@ def test_a_row_of_totals_is_named(row):
 
 def test_a_word_such_as_total_in_an_ordinary_row_is_only_a_word():
     assert read(changed(LOG, "note", {39: "total"})).fingerprint == CLEAN
+    near_its_mean = LOG.assign(reward=0.5 + LOG.episode / 10_000).drop(columns="episode")
+    assert len(read(near_its_mean.assign(note="all"))) == 40
 
 
 @pytest.mark.parametrize("column", ["note", "remark", "action", "episode", "who", "time"])

@@ -236,6 +236,21 @@ def test_few_named_schools_a_chance_of_dropping_and_weights_with_gaps():
             read(LOG.assign(**column))
 
 
+@pytest.mark.parametrize(
+    ("column", "name"),
+    [
+        ({"user_id": [bytes([255, number]) for number in THIRTY_IDS + 100]}, "user_id"),
+        ({"context": [{"user": {"id": number}} for number in THIRTY_IDS]}, "context.user.id"),
+    ],
+)
+def test_ids_in_bytes_and_in_records(column, name):
+    with pytest.raises(ValueError, match=f"'unit': '{name}'"):
+        read(LOG.assign(**column))
+    assert len(set(units(read(LOG.assign(**column), columns={"unit": name})))) == 30
+    declined = read(LOG.assign(**column), columns={"unit": None})
+    np.testing.assert_array_equal(declined.identities, read(LOG).identities)
+
+
 def test_arrays_are_asked_too():
     arrays = {"reward": LOG.reward, "action_prob": LOG.action_prob, "spec": SPEC}
     arrays["columns"] = {"user_id": THIRTY_IDS}

@@ -95,7 +95,7 @@ def _spec_and_horizon(args: argparse.Namespace) -> tuple[SpecLike | None, int | 
     declares_a_range = args.reward_range or args.return_range or args.clip
     is_measured = args.spec == AUTO or args.worst_return is not None
     if is_measured and not declares_a_range and args.gamma is None:
-        return AUTO, args.horizon
+        return "auto", args.horizon
     return arguments.spec_from(args), None
 
 

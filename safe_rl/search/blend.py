@@ -42,7 +42,7 @@ class Blend(Search):
             first, second = (end.log_max_ratios for end in ends)
             largest = None if first is None or second is None else mix(first, second)
             tables = [] if largest is None else [mix(*(end.table for end in ends))]
-            return Trace(train, mix(*(end.log_ratios for end in ends)), largest, tables)
+            return Trace(ends[0].data, mix(*(end.log_ratios for end in ends)), largest, tables)
 
         def build(weight: float) -> Policy:
             return self.candidate if weight == 1 else towards(sides.base, sides.other, weight)

@@ -1,5 +1,7 @@
 """Tables with raw features: what `improve` gains on them, and what reading them costs."""
 
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import openpyxl
 import pandas as pd
 
 import safe_rl as srl
@@ -121,3 +124,67 @@ def reading(study: Study) -> bool:
             ratios = [f"{ours / ducks:.2f}×", f"{ours / pandas:.2f}×"]
             rows.append([f"{len(frame):,} rows of {name}", *ratios, ours <= 1.5 * ducks])
     return study.table("reading", ["File", "Over DuckDB's time", "Over pandas's"], rows)
+
+
+# Prints the kilobytes by which reading a table raises the peak memory of a fresh process.
+_READING = """
+import pathlib, re, sys, safe_rl as srl
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+options = dict(spec=srl.ReturnSpec(1, (0, 1)), features=["city"])
+srl.read_episodes(sys.argv[2], **options)
+before = peak()
+srl.read_episodes(sys.argv[1], **options)
+print(peak() - before)
+"""
+_NOISE_MB = 5  # by which two processes that do the same may differ
+
+
+def _added_megabytes(table: pd.DataFrame, path: Path, stray: str | None = None) -> float:
+    """The memory that reading a table takes, once its first rows have loaded the libraries."""
+    opening = path.with_stem("opening")
+    for frame, file in ((table.head(5), opening), (table, path)):
+        if file.suffix == ".xlsx":
+            frame.to_excel(file, index=False)
+        elif file.suffix == ".parquet":
+            frame.to_parquet(file)
+        else:
+            frame.to_csv(file, index=False)
+    if stray is not None:
+        book = openpyxl.load_workbook(path)
+        book.active[stray] = "stray"
+        book.save(path)
+    command = [sys.executable, "-c", _READING, str(path), str(opening)]
+    return int(subprocess.run(command, capture_output=True, check=True).stdout) / 1000
+
+
+def memory(study: Study) -> bool:
+    """The memory that reading takes with one odd cell, beside the same table without it."""
+    size = study.size(2_000, 20_000)
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"episode": np.arange(size), "action_prob": 0.5, "note": "plain"})
+    table["city"] = rng.choice(["Lyon", "Leeds"], size)
+    table["action"] = rng.choice(["mail", "none"], size)
+    table["reward"] = rng.integers(2, size=size)
+
+    def with_long_cell(column: str) -> pd.DataFrame:
+        return table.assign(**{column: table[column].mask(table.index == 9, "x" * 10_000)})
+
+    cases = [
+        ("CSV, 10,000 characters in an unused cell", ".csv", with_long_cell("note"), None),
+        ("CSV, as many in a feature", ".csv", with_long_cell("city"), None),
+        ("CSV, as many in an action", ".csv", with_long_cell("action"), None),
+        ("Parquet, as many in an unused cell", ".parquet", with_long_cell("note"), None),
+        ("Workbook, a stray cell at Z1048576", ".xlsx", table, "Z1048576"),
+    ]
+    rows = []
+    plain: dict[str, float] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, suffix, frame, stray in cases:
+            path = Path(folder, f"log{suffix}")
+            if suffix not in plain:
+                plain[suffix] = _added_megabytes(table, path)
+            odd = _added_megabytes(frame, path, stray)
+            reached = odd <= 2 * plain[suffix] + _NOISE_MB
+            rows.append([name, f"{plain[suffix]:.0f} MB", f"{odd:.0f} MB", reached])
+    return study.table("table_memory", [f"{size:,} rows", "Without that cell", "With it"], rows)

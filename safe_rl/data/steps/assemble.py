@@ -120,7 +120,8 @@ def assemble(kind: type[Data], steps: Steps, declared: Declared) -> Data:
         rows, originals = sampling.repeated(steps, rows, copies)
         by_episode = _trees.take(by_episode, originals)
     terminated = by_episode["terminated"]
-    raw = others | {"obs": arrays.get("obs")}
+    raw = {name: cells for name, cells in others.items() if name not in steps.unhashed}
+    raw["obs"] = arrays.get("obs")
     identities = identify(steps, rows, rewards, chances.logged, raw)
     if by_episode["units"] is not None:
         identities = np.column_stack([identities, by_episode["units"]])

@@ -1,6 +1,6 @@
 """A log's columns by role, read as numbers or flags, with errors that point at a cell."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,7 @@ class Steps:
         unit_hashes: Each row's unit, in a table that `to_frame` wrote.
         start_times: The start of each row's episode, in such a table.
         done_means_terminated: Whether `done` marks terminal states only, and not time limits.
+        unhashed: Those of `others` that play no part in an episode's identity.
     """
 
     roles: dict[str, Any]
@@ -52,6 +53,7 @@ class Steps:
     unit_hashes: np.ndarray | None = None
     start_times: np.ndarray | None = None
     done_means_terminated: bool = False
+    unhashed: Collection[str] = ()
 
     def __post_init__(self) -> None:
         self.roles = {role: values for role, values in self.roles.items() if values is not None}

@@ -23,7 +23,7 @@ from safe_rl.data.signals import checked_names
 from safe_rl.data.steps import features, units, unused
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.tables import folders, formats, labels, lists, roles, totals
+from safe_rl.data.tables import buried, folders, formats, labels, lists, roles, totals
 from safe_rl.data.tables.dialect import Dialect
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
@@ -119,7 +119,7 @@ def read_episodes(
         raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")
     found = [] if isinstance(source, pd.DataFrame) else folders.find(source)
     if spec is None and options.get("worst_return") is not None:
-        spec = AUTO
+        spec = "auto"
     if spec is None:
         raise ValueError(
             "a table does not say how its returns are limited; pass spec='auto' (--spec auto), or "
@@ -248,6 +248,8 @@ class Reader:
         sources = list(frames)
         ids = [*self.named.get("episode", ["episode"]), *self.named.get("unit", [])]
         frame = _join(frames, ids)
+        unearthed = buried.columns(frame, [name for names in self.named.values() for name in names])
+        frame = frame.assign(**unearthed) if unearthed else frame
         ends = np.cumsum([len(part) for part in frames.values()]).tolist()
         found = roles.find(list(frame.columns), self.named, sources[0])
 
@@ -269,6 +271,7 @@ class Reader:
             decimal=self.decimal,
             reading=_role_of_each(found),
             done_means_terminated=means_terminated,
+            unhashed=[name.strip() for name in unearthed],
         )
         if "action" in found:
             labels.resolve(steps, self.action_labels, self._dialect)

@@ -148,7 +148,7 @@ def kept(frame: pd.DataFrame, names: list[Any]) -> dict[str, np.ndarray]:
     """The columns without a role, except those that no array of numbers or text can hold."""
     found = {}
     for name in names:
-        if not isinstance(_first(frame[name]), bytes | dict):
+        if not isinstance(first_filled(frame[name]), bytes | dict):
             with suppress(ValueError):
                 cells = _texts(frame[name]) if frame[name].dtype == "str" else column(frame[name])
                 if not (cells.ndim > 1 and cells.size and isinstance(cells.flat[0], bytes)):
@@ -164,7 +164,7 @@ def _texts(series: pd.Series) -> np.ndarray:
 
 def column(series: pd.Series) -> Any:
     """A column as an array. Cells that hold lists become rows, and records a dict of arrays."""
-    first = _first(series)
+    first = first_filled(series)
     if isinstance(first, list | tuple | np.ndarray | dict):
         try:
             return _stack(series.tolist())
@@ -182,7 +182,7 @@ def column(series: pd.Series) -> Any:
     return series.to_numpy()
 
 
-def _first(series: pd.Series) -> object:
+def first_filled(series: pd.Series) -> object:
     """The first cell that is not empty, of a column of Python objects."""
     present = series.notna().to_numpy() if series.dtype == object else np.zeros(0)
     return series.iloc[present.argmax()] if present.any() else None

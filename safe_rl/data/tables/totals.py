@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 _LABEL = re.compile(
-    r"(.* )?(totals?|sub-?totals?|sums?|overall|all|average|avg|mean|summe|gesamt\w*|"
+    r"all|(\w+ )?(totals?|sub-?totals?|sums?|overall|average|avg|mean|summe|gesamt\w*|"
     r"(teil)?ergebnis|mittelwert|totale|totaal|totalt|suma|somme|moyenne|promedio|"
-    r"итого|合计|总计|合計)\b.{0,20}",
+    r"итого|合计|总计|合計)([ :(].{0,20})?",
     re.IGNORECASE,
 )
 _LAST_ROWS = 3  # a sum, an average and a count may stand under one another
 _SHOWN_DIGITS = 0.02  # the relative error of a total that was exported as its cell showed it
+_MOST_SUBTOTALS = 0.01  # the share of the rows that may bear one label
 _LEAST_SUMMED = 3  # with fewer rows, one may equal the sum of the others by accident
 
 
@@ -50,24 +51,26 @@ def _is_summary(
     frame: pd.DataFrame, row: int, rewards: pd.Series, chances: pd.Series | None
 ) -> bool:
     """Two signs must agree, of a label such as "Total", a summed reward and an odd chance."""
-    labelled = [
-        place
-        for place, cell in enumerate(frame.iloc[row])
-        if isinstance(cell, str) and len(cell) < 100 and _LABEL.fullmatch(cell.strip())
-    ]
+    has_label = _has_label(frame, row)
     chance = 0.5 if chances is None else _numbers(chances.iloc[[row]])[0]
-    if not labelled and abs(chance) <= 1:
-        return False
-    # A word that other rows have too, such as the segment "all", is a value and not a label.
-    has_label = any(
-        (frame.iloc[:, place] == frame.iat[row, place]).sum() == 1 for place in labelled
-    )
-    is_summed = _sums_up(_numbers(rewards), row, or_averages=has_label)
     if has_label:
-        return is_summed or not chance <= 1
-    return (
-        is_summed and chances is not None and (np.isnan(chance) or _sums_up(_numbers(chances), row))
-    )
+        return not chance <= 1 or _sums_up(_numbers(rewards), row, or_averages=True)
+    if chances is None or abs(chance) <= 1 or 0 < row < len(frame) - _LAST_ROWS:
+        return False
+    is_summed = _sums_up(_numbers(rewards), row)
+    return is_summed and (np.isnan(chance) or _sums_up(_numbers(chances), row))
+
+
+def _has_label(frame: pd.DataFrame, row: int) -> bool:
+    """Whether a row's first filled cell is a word such as "Total", and is not an ordinary value.
+
+    The segment "all", for instance, is in many rows.
+    """
+    place = int(frame.iloc[row].notna().argmax())
+    cell = frame.iat[row, place]
+    if not (isinstance(cell, str) and _LABEL.fullmatch(cell.strip())):
+        return False
+    return (frame.iloc[:, place] == cell).sum() <= max(1, _MOST_SUBTOTALS * len(frame))
 
 
 def _numbers(column: pd.Series) -> np.ndarray:
