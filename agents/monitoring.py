@@ -116,6 +116,16 @@ class Monitor:
         training_env = self._training_env
         return training_env is not None and training_env.source is source and training_env.changed()
 
+    @contextmanager
+    def playing(self) -> Iterator[None]:
+        """Span episodes in the agent's env, so that what they move is not taken for a change."""
+        if self._training_env is not None:
+            self._training_env.before_play()
+        yield
+        # After an error the env may be in no state to be read. The next look then settles it.
+        if self._training_env is not None:
+            self._training_env.after_play()
+
     def draw(
         self,
         source: Source,
@@ -129,18 +139,17 @@ class Monitor:
     ) -> Episodes:
         """Draw episodes as `rollout.draw` does, and keep their steps for the callbacks."""
         infos: list[Any] = []
-        fresh = rollout.draw(
-            source,
-            policy,
-            episodes,
-            seed,
-            spec,
-            n_jobs,
-            on_failure=on_failure,
-            on_infos=None if self._callback is None else infos.append,
-        )
-        if self._training_env is not None:
-            self._training_env.after_play()
+        with self.playing():
+            fresh = rollout.draw(
+                source,
+                policy,
+                episodes,
+                seed,
+                spec,
+                n_jobs,
+                on_failure=on_failure,
+                on_infos=None if self._callback is None else infos.append,
+            )
         if self._callback is not None:
             num_envs = self.training_env(source).num_envs
             self._lanes = self._lanes or Lanes(num_envs)

@@ -51,7 +51,7 @@ class TrainingEnv:
         self._is_being_played = False
 
     def before_play(self) -> None:
-        """Note that a callback is about to step the env itself, as an evaluation does."""
+        """Note that the env is about to be stepped, by the agent or by a callback's evaluation."""
         if not self._is_being_played:
             self._take_stock()
             self._is_being_played = True

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import safe_rl as srl
-from safe_rl.data.rollout import draw
+from safe_rl.data.rollout import draw, run_block
 from safe_rl.data.signals import Wanted
 from safe_rl.data.source import Source
 
@@ -75,6 +75,15 @@ def test_a_vector_env_hands_over_its_finished_episodes():
         play(env, None, on_failure=saved.append)
     assert len(saved[0]) > 3
     assert saved[0].terminated.all()
+
+
+def test_one_block_hands_over_its_finished_episodes():
+    finished = []
+    saved = []
+    source = Source(lambda: Fragile(0.02, finished), probe=False)
+    with pytest.raises(Crash):
+        run_block(source, EVEN, 0, SPEC, range(256), on_failure=saved.append)
+    assert len(saved[0]) == len(finished)
 
 
 def test_nothing_is_handed_over_if_nothing_finished_or_the_error_is_ours():

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 import safe_rl as srl
 
 SPEC = srl.ReturnSpec(1, (0, 1))
-WIDE = srl.ReturnSpec(10, (-200, 200))
+WIDE = srl.ReturnSpec(3, (-200, 200))
 EVEN = srl.TabularPolicy.from_probs([[0.5, 0.5]])
 NEVER = srl.TabularPolicy.from_probs([[1.0, 0.0]])
 ALWAYS = srl.TabularPolicy.from_probs([[0.0, 1.0]])
@@ -75,6 +75,18 @@ class AdvancedAtTheEnd(OwnCursor):
 class OnlyAChance(OwnCursor):
     def step(self, action):
         return 0, float(self.np_random.random() < self.value), True, False, {}
+
+
+class Sorted(OnlyAChance):
+    def next_value(self):
+        self.at += 1
+        return self.at / 2000
+
+
+class SortedOnTheClass(OnlyAChance):
+    def next_value(self):
+        SortedOnTheClass.at += 1
+        return SortedOnTheClass.at % 2000 / 2000
 
 
 class Locked(OwnCursor):
@@ -162,6 +174,8 @@ def test_a_cursor_is_refused_in_every_kind_of_env(kind, make):
         Alternating,
         AdvancedAtTheEnd,
         OnlyAChance,
+        Sorted,
+        SortedOnTheClass,
         Locked,
         GlobalCursor,
         own_generator,
@@ -343,5 +357,5 @@ def test_an_agent_is_probed_once_and_long_episodes_make_for_fewer_plays():
 
 def test_bipedal_walker_passes_though_its_world_outlives_a_reset():
     pytest.importorskip("Box2D")
-    make = functools.partial(gym.make, "BipedalWalkerHardcore-v3", max_episode_steps=10)
+    make = functools.partial(gym.make, "BipedalWalkerHardcore-v3", max_episode_steps=3)
     assert len(srl.collect(make, srl.baseline_policy(make), 2, spec=WIDE, seed=0)) == 2

@@ -19,7 +19,7 @@ from safe_rl import _random
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.replays import Player, Replay, differ
 from safe_rl.data.signals import Wanted
-from safe_rl.environment import rewinding, specimens
+from safe_rl.environment import changes, rewinding, specimens
 from safe_rl.environment.specimens import Specimen
 from safe_rl.policies.base import Policy
 
@@ -35,6 +35,9 @@ _DIFFERENCES = 14
 # After a first difference the probe looks this many times as long for each next one, since a
 # difference in the chance of a reward shows in only some plays.
 _PATIENCE = 4
+# Neighbouring rows of a sorted data set are too alike to tell apart. So a used copy that visibly
+# remembers something is probed once more, with up to this many steps of use between the seeds.
+_STEPS_BETWEEN = 30
 # A later policy gets a probe of its own if it takes, in this share of its steps, an action that
 # the probes so far have tried fewer than this many times.
 _COMMON_SHARE = 0.2
@@ -50,10 +53,10 @@ _OWN_STATE = (
     "same seed, a used copy plays differently from fresh ones. Its episodes are not independent, "
     f"which voids the guarantee; {_REMEDY}"
 )
-_SHARED_STATE = (
+_COUNTERS = (
     "the env keeps state from one episode to the next, such as a position in a data set: the same "
-    "seed plays alike only when its counters are put back, with those on its class and in global "
-    f"variables. Its episodes are not independent, which voids the guarantee; {_REMEDY}"
+    "seed plays alike only when its counters are put back, be they on the env, on its class or "
+    f"global. Its episodes are not independent, which voids the guarantee; {_REMEDY}"
 )
 _ITERATOR = (
     "the env keeps state from one episode to the next: it holds an iterator ({kind}), as over the "
@@ -192,28 +195,32 @@ class _Trial:
         """Raise ValueError if state outlives a reset. Returns whether the env could be probed."""
         if self._can_copy():
             with self._fresh_copy() as used:
-                self._run_with_copies(used)
+                refusal = self._run_with_copies(used)
         elif self._specimen.env is not None:
-            self._run_in_place(self._specimen.env)
+            refusal = self._run_in_place(self._specimen.env)
         else:
             return False
+        if refusal is not None:
+            raise ValueError(refusal)
         return True
 
-    def _run_with_copies(self, used: Any) -> None:
+    def _run_with_copies(self, used: Any) -> str | None:
+        """The reason to refuse an env that can be copied, if there is one."""
         # A collection gives `reset` a seed only once, and a seed may send a cursor back to its
         # start. So the first way reseeds the generators behind the env's back. The second is for
         # an env with a generator out of reach, which only `reset` can seed.
         self._player.seed_env(used, next(self._other_seeds))
         self._play_used(used, next(self._other_seeds), pass_seed=False)
-        for pass_seed in (False, True):
-            finding = self._compare_with_copies(used, pass_seed=pass_seed)
-            if finding is Finding.USED_DIFFERS:
-                raise ValueError(_OWN_STATE)
-            if finding is Finding.ALIKE:
-                return
+        finding = self._compare_with_copies(used, pass_seed=False)
+        if finding is Finding.ALIKE:
+            return self._look_further(used)
+        if finding is Finding.FRESH_DIFFER:
+            finding = self._compare_with_copies(used, pass_seed=True)
+        if finding is not Finding.FRESH_DIFFER:
+            return _OWN_STATE if finding is Finding.USED_DIFFERS else None
         with self._fresh_copy() as other:
             shared = rewinding.iterators(other)
-        self._check_by_rewinding(used, shared)
+        return self._compare_by_rewinding(used, shared, pass_seed=True)
 
     def _compare_with_copies(self, used: Any, *, pass_seed: bool) -> Finding:
         def play_fresh(seed: int) -> Replay:
@@ -227,45 +234,73 @@ class _Trial:
 
         return compare(fresh=play_fresh, used=play_used, seeds=self._seeds)
 
-    def _run_in_place(self, env: Any) -> None:
-        def play_unseeded(seed: int) -> Replay:
+    def _run_in_place(self, env: Any) -> str | None:
+        """The reason to refuse an env that cannot be copied, if there is one."""
+
+        def play(seed: int) -> Replay:
             return self._play_used(env, seed, pass_seed=False)
 
         self._player.seed_env(env, next(self._other_seeds))
-        if compare(fresh=play_unseeded, used=play_unseeded, seeds=self._seeds) is not Finding.ALIKE:
-            self._check_by_rewinding(env, rewinding.iterators(env))
+        if compare(fresh=play, used=play, seeds=self._seeds) is Finding.ALIKE:
+            return None
+        return self._compare_by_rewinding(env, rewinding.iterators(env), pass_seed=True)
 
-    def _check_by_rewinding(self, env: Any, iterators: dict[int, Any]) -> None:
-        """For an env whose fresh plays differ: is that noise out of reach, or a shared cursor?
+    def _look_further(self, used: Any) -> str | None:
+        """Go further along a data set, if the env may hold one and its episodes are short."""
+        between = int(_STEPS_BETWEEN // np.mean([len(actions) for actions in self.actions]))
+        if between < 2:
+            return None
+        self._player.play(used, self._seeds[0], pass_seed=False)
+        before = changes.describe(used)
+        self._player.play(used, self._seeds[0], pass_seed=False)
+        iterators = rewinding.iterators(used)
+        if not iterators and changes.describe(used) == before:
+            return None
+        try:
+            return self._compare_by_rewinding(used, iterators, pass_seed=False, between=between)
+        except Exception:  # the env need not bear more use than a collection would make of it
+            return None
+
+    def _compare_by_rewinding(
+        self, env: Any, iterators: dict[int, Any], *, pass_seed: bool, between: int = 0
+    ) -> str | None:
+        """The reason to refuse an env, for which putting its counters back stands for a new copy.
 
         Args:
             env: The env to play in.
-            iterators: Those that no new copy would start again, by their id.
+            iterators: By their id, those to blame if even then a seed does not repeat.
+            pass_seed: Whether `reset` is given each seed.
+            between: How many more episodes the used env plays before each seed.
         """
         start = rewinding.Bookmark(env)
         latest = start
 
         def play_fresh(seed: int) -> Replay:
             start.rewind()
-            return self._player.play(env, seed, pass_seed=True)
+            return self._player.play(env, seed, pass_seed=pass_seed)
 
         def play_used(seed: int) -> Replay:
             nonlocal latest
             latest.rewind()
-            replay = self._player.play(env, seed, pass_seed=True)
+            if between:
+                self._player.use(env, between, next(self._other_seeds))
+            replay = self._player.play(env, seed, pass_seed=pass_seed)
             latest = rewinding.Bookmark(env)
             return replay
 
+        # An iterator goes on in both kinds of play, so it shows only when a seed comes round again.
+        seeds = 2 * self._seeds[: _SEEDS // 2] if iterators else self._seeds
         try:
             play_used(next(self._other_seeds))
-            finding = compare(fresh=play_fresh, used=play_used, seeds=self._seeds)
+            finding = compare(fresh=play_fresh, used=play_used, seeds=seeds)
         finally:
             start.rewind()
         if finding is Finding.USED_DIFFERS:
-            raise ValueError(_SHARED_STATE)
+            return _COUNTERS
         lasting = iterators.keys() & rewinding.iterators(env).keys()
         if finding is Finding.FRESH_DIFFER and lasting:
-            raise ValueError(_ITERATOR.format(kind=type(iterators[lasting.pop()]).__name__))
+            return _ITERATOR.format(kind=type(iterators[lasting.pop()]).__name__)
+        return None
 
     def _play_used(self, env: Any, seed: int, *, pass_seed: bool) -> Replay:
         replay = self._player.play(env, seed, pass_seed=pass_seed)

@@ -101,6 +101,7 @@ class Player:
         self._policy = policy
         self._horizon = horizon
         self._wanted = wanted
+        self._has_physics: dict[type, bool] = {}  # by the env's class, since a search is slow
         self.generators = generators.Borrowed()
 
     def seed_env(self, env: Any, seed: int) -> None:
@@ -108,6 +109,21 @@ class Player:
         env = specimens.without_onlookers(env)
         self.generators.reseed(_layers(env), seed)
         _driver(env).reset(seed)
+
+    def use(self, env: Any, episodes: int, seed: int) -> None:
+        """Play some episodes one after another, only to move the env on."""
+        env = specimens.without_onlookers(env)
+        driver = drivers.Pool([env]) if isinstance(env, gym.Env) else _driver(env)
+        with costs.five_values([env] if isinstance(env, gym.Env) else []):
+            play(
+                driver,
+                self._policy,
+                n=episodes * driver.size,
+                horizon=self._horizon,
+                seed=None,
+                rng=np.random.default_rng(seed),
+                wanted=Wanted(),
+            )
 
     def play(self, env: Any, seed: int, *, pass_seed: bool) -> Replay:
         """Play with every generator reseeded; with `pass_seed`, `reset` gets the seed as well."""
@@ -127,6 +143,9 @@ class Player:
                 wanted=self._wanted,
                 with_infos=True,
             )
+        kind = type(wrappers.layers(env)[-1])
+        if kind not in self._has_physics:
+            self._has_physics[kind] = _has_physics(env)
         columns = played.columns
         last = played.infos[-1].get(drivers.LAST_OBSERVATION)  # type: ignore[index]
         return Replay(
@@ -134,7 +153,7 @@ class Player:
             masks=columns["masks"],
             outcomes=[columns["rewards"], *columns["columns"].values()],
             actions=columns["actions"],
-            has_physics=_has_physics(env),
+            has_physics=self._has_physics[kind],
         )
 
 

@@ -73,7 +73,7 @@ def collect(
     source = Source(env, actor, n_envs, probe=probe)
     source.wanted = Wanted(signals, groups)  # type: ignore[arg-type]
     seed, known = _random.resolve(seed), source.spec(spec, worst_return)
-    if spec == AUTO:
+    if spec == AUTO or (spec is None and known.automatic):
         known = measured(source, actor, episodes, seed, known, n_jobs)
     return draw(source, actor, episodes, seed, known, n_jobs)
 
@@ -187,14 +187,25 @@ def run_block(
     spec: ReturnSpec,
     block: range,
     stream: str = "actions",
+    *,
+    on_failure: Callable[[Episodes], None] | None = None,
 ) -> tuple[Episodes, np.ndarray]:
     """The episodes, and for each how many its copy of the env had played before it.
 
     Args:
         stream: Names the draws of the actions. The env's follow from the seed alone.
+        on_failure: As in `draw`.
     """
-    played = _play_block(source, policy, seed, spec, block, stream=stream)
-    return played.episodes, played.turns
+    salvage = on_failure is not None
+    try:
+        played = _play_block(source, policy, seed, spec, block, stream=stream, salvage=salvage)
+    except _EnvFailed as failure:
+        error, finished = failure.args
+    else:
+        return played.episodes, played.turns
+    if finished is not None and on_failure is not None:
+        on_failure(finished.episodes)
+    raise error
 
 
 def _play_block(
