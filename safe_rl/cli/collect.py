@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +32,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--signals", nargs="+", default=[], metavar="KEY", help="to keep of each step's info")
     add("--groups", nargs="+", default=[], metavar="KEY", help="to keep of the info of reset")
     add("--json", action="store_true", help="print the summary as JSON")
+    add_probe(parser)
     arguments.add_parallel(parser)
     models.add_sb3(parser)
     arguments.add_spec(parser)
+
+
+def add_probe(parser: argparse.ArgumentParser) -> None:
+    """Add `--no-probe`."""
+    parser.add_argument(
+        "--no-probe",
+        dest="probe",
+        action="store_false",
+        help="do not check that the env keeps no state from one episode to the next",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,15 +58,26 @@ def run(args: argparse.Namespace) -> int:
     candidate = args.candidate and models.load(args.candidate, args, args.candidate_vec_normalize)
     env = models.env_for(args, models.recipe_of(policy, candidate))
     with _parallel.cluster(args.scheduler):
-        options = {"seed": args.seed, "spec": arguments.spec_from(args), "n_jobs": args.n_jobs}
-        options |= {"signals": args.signals, "groups": args.groups}
-        data = collect(env, policy or baseline_policy(env), args.episodes, **options)
+        data = collect(
+            env,
+            policy or baseline_policy(env),
+            args.episodes,
+            seed=args.seed,
+            spec=arguments.spec_from(args),
+            worst_return=args.worst_return,
+            signals=args.signals,
+            groups=args.groups,
+            n_jobs=args.n_jobs,
+            probe=args.probe,
+        )
     if candidate:
         data = _with_column(data, candidate)
     if args.output.suffix == ".zip":
         data.save(output)
     else:
         files.write(tables.to_frame(data), output)
+        for assumption in data.assumptions:
+            warnings.warn(f"a table does not keep this note: {assumption}", stacklevel=1)
     mean = float(data.returns.mean())
     if args.json:
         summary = {"episodes": len(data), "steps": len(data.rewards), "mean_return": mean}

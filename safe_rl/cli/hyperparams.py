@@ -65,6 +65,8 @@ def from_flags(args: argparse.Namespace) -> dict[str, Any]:
     flags = {key: getattr(args, key) for key in LENGTHS if getattr(args, key) != -1}
     flags |= {"rho_minus": args.rho_minus, "delta": args.delta, "margin": args.margin}
     flags |= {"spec": dataclasses.asdict(spec) if isinstance(spec, ReturnSpec) else spec}
+    flags["worst_return"] = args.worst_return
+    flags["probe"] = None if args.probe else False
     flags["constraints"] = arguments.constraints_from(args) or None
     return params | {key: value for key, value in flags.items() if value is not None}
 

@@ -1,6 +1,5 @@
 """Run folders, laid out as rl-zoo's: `<logs>/<algo>/<env>_<id>/`."""
 
-import json
 import re
 import tempfile
 import uuid
@@ -12,7 +11,6 @@ import yaml
 
 from safe_rl import _archive
 from safe_rl.agents.daedalus import Daedalus
-from safe_rl.agents.progress import Iteration
 from safe_rl.cli.models import EnvFactory
 from safe_rl.environment import recipes
 from safe_rl.policies.sb3 import zoo
@@ -36,7 +34,7 @@ def env_factory(args: dict[str, Any], config: dict[str, Any]) -> EnvFactory:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A run's settings, and the files that follow its agent.
+    """A run's folder and its settings.
 
     Attributes:
         args: The command line, with the seed and the length of the run made definite.
@@ -49,7 +47,7 @@ class RunFolder:
 
     @property
     def checkpoint(self) -> Path:
-        """The whole agent, as of its last iteration."""
+        """The whole agent."""
         return self.path / f"{folder_name(self.args['env'])}.zip"
 
     @classmethod
@@ -85,23 +83,3 @@ class RunFolder:
         if not {"env", "until", "gym_packages"} <= args.keys():
             raise ValueError(f"{found[0]} is damaged, or not from safe-rl train; restore it")
         return cls(path.absolute(), args, zoo.read_yaml(found[0].with_name("config.yml")))
-
-    def catch_up(self, agent: Daedalus) -> None:
-        """Derive anew what follows from the checkpoint, since a kill may have cut it short."""
-        lines = [self._note(number, record) for number, record in enumerate(agent.history, 1)]
-        _archive.write_text(self.path / "decisions.jsonl", "".join(lines))
-
-    def record(self, agent: Daedalus) -> None:
-        """Write the checkpoint, and then add its last iteration to what follows from it."""
-        agent.save(self.checkpoint)
-        history = agent.history
-        line = self._note(len(history), history[-1])
-        with (self.path / "decisions.jsonl").open("a", encoding="utf-8") as file:
-            file.write(line)
-
-    def _note(self, number: int, record: Iteration) -> str:
-        """Keep an iteration's policy, and return its line."""
-        file = self.path / "policies" / f"iteration_{number}.zip"
-        if record.policy and not file.exists():
-            record.policy.save(file)
-        return json.dumps({"iteration": number} | record.to_dict()) + "\n"

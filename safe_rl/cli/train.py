@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from safe_rl import _archive, _checks, _parallel, _random
 from safe_rl.agents.daedalus import Daedalus, Daedalus2
 from safe_rl.agents.safe_ppo import SafePPO
 from safe_rl.cli import arguments, hyperparams, models
+from safe_rl.cli.collect import add_probe
+from safe_rl.cli.journal import Journal
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
 from safe_rl.environment.wrappers import is_vec_env
 from safe_rl.policies.sb3 import zoo
@@ -24,8 +27,18 @@ Values = dict[str, Any]
 
 _ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2, "safeppo": SafePPO}
 _SB3_FLAGS = ("deterministic", "epsilon", "noise", "vec_normalize")
-# What changes no result, and so may differ when an agent goes on.
-_FREE = ("verbose", "progress", "n_jobs", "scheduler", "device", "num_threads", "tensorboard_log")
+# What changes no episode and no policy, and so may differ when an agent goes on.
+_FREE = (
+    "verbose",
+    "progress",
+    "n_jobs",
+    "scheduler",
+    "device",
+    "num_threads",
+    "tensorboard_log",
+    "probe",
+)
+_CERTIFY_EPISODES = 100  # as in `agent.certify`
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +68,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--eval-freq", type=int, default=-1, help="steps between runs of SB3's EvalCallback")
     add("--eval-episodes", type=int, default=5)
     add("--save-freq", type=int, default=-1, help="steps between extra copies of the agent")
+    add(
+        "--certify-episodes",
+        type=int,
+        default=_CERTIFY_EPISODES,
+        help=f"fresh episodes for the bound on the final policy (default: {_CERTIFY_EPISODES})",
+    )
+    add_probe(parser)
     arguments.add_parallel(parser)
     add("-uuid", "--uuid", action="store_true", help="add a unique suffix to the run folder")
     models.add_sb3(parser)
@@ -104,6 +124,7 @@ def _same(a: Any, b: Any) -> bool:
 def _start(args: argparse.Namespace) -> RunFolder:
     parent = arguments.anchored(args.log_folder) / args.algo
     _checks.count("--eval-episodes", args.eval_episodes)
+    _checks.count("--certify-episodes", args.certify_episodes, least=2)
     arguments.import_packages(args.gym_packages + args.env.split(":")[:-1])
     config = hyperparams.gather(args)
     settings = vars(args) | {"seed": _random.resolve(None if args.seed == -1 else args.seed)}
@@ -162,6 +183,9 @@ def _saved_agent(
     asked |= {name: settings[name] for name in ("algo", "seed") if name in args.typed}
     if asked.get("spec") == AUTO:  # that is whatever it has measured, or the env's own
         del asked["spec"]
+    own["worst_return"] = agent.spec.worst_return
+    if not agent.spec.automatic and asked.get("worst_return", math.inf) <= agent.spec.low:
+        del asked["worst_return"]  # its limits already say as much
     if "learner_kwargs" in asked or PPO_ARGUMENTS.keys() & chosen:
         kept = agent.settings.learner_kwargs or {}
         given = storable(options["learner_kwargs"])
@@ -194,6 +218,7 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
     agent = Daedalus.load(
         folder.checkpoint,
         env,
+        probe=args.probe if "probe" in args.typed else folder.config.get("probe"),
         device=args.device
         if "device" in args.typed
         else folder.config.get("device", settings["device"]),
@@ -203,46 +228,52 @@ def _finish(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
     )
     if verbose:
         print(f"Training in {folder.path}, from episode {agent.num_episodes:,}", flush=True)
-    folder.catch_up(agent)
-    agent.monitor.listeners.append(lambda: folder.record(agent))
+    journal = Journal(folder, agent)
+    journal.catch_up()
+    agent.monitor.listeners.append(journal.record)
     done = {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
     left = {key: max(total - done[key], 0) for key, total in settings["until"].items()}
-    agent.learn(
-        left.get("n_timesteps"),
-        _callbacks(folder, dataclasses.replace(env, under=agent.policy.env_recipe), verbose)
-        or None,
-        settings["log_interval"],
-        reset_num_timesteps=not args.resume,
-        progress_bar=args.progress,
-        total_episodes=left.get("n_episodes"),
-    )
-    curve = folder.path / "learning_curve.png"
-    plots.save(plots.learning_curve(agent.history, settings["env"]), curve)
+    callbacks = _callbacks(folder, dataclasses.replace(env, under=agent.policy.env_recipe), verbose)
+    try:
+        agent.learn(
+            total_timesteps=left.get("n_timesteps"),
+            callback=callbacks or None,
+            log_interval=settings["log_interval"],
+            reset_num_timesteps=not args.resume,
+            progress_bar=args.progress,
+            total_episodes=left.get("n_episodes"),
+        )
+    finally:  # after an error too, since the agent has kept the episodes that had finished
+        journal.save_checkpoint()
+    certificate = journal.certify(settings.get("certify_episodes", _CERTIFY_EPISODES))
+    if agent.history:
+        curve = plots.learning_curve(agent.history, settings["env"])
+        plots.save(curve, folder.path / "learning_curve.png")
     if verbose:
-        print(f"Saved {folder.checkpoint} and {curve}")
+        print(f"Saved {folder.checkpoint}")
+        print(f"Certificate of the final policy, from fresh episodes: {certificate}")
     return agent
 
 
 def _callbacks(folder: RunFolder, env: models.EnvFactory, verbose: int) -> list[Any]:
-    settings, path = folder.args, str(folder.path)
+    settings = folder.args
     if settings["eval_freq"] <= 0 and settings["save_freq"] <= 0:
         return []
-    from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
     from stable_baselines3.common.monitor import Monitor
+
+    from safe_rl.cli.evaluations import Copies, Evaluations
 
     callbacks: list[Any] = []
     if settings["save_freq"] > 0:
-        callbacks.append(CheckpointCallback(settings["save_freq"], path))
+        callbacks.append(Copies(settings["save_freq"], str(folder.path)))
     if settings["eval_freq"] > 0:
         made = env()
-        evaluation = EvalCallback(
+        evaluations = Evaluations(
             made if is_vec_env(made) else Monitor(made),
-            n_eval_episodes=settings["eval_episodes"],
-            eval_freq=settings["eval_freq"],
-            log_path=path,
-            best_model_save_path=path,
-            deterministic=False,
+            folder.path,
+            every=settings["eval_freq"],
+            episodes=settings["eval_episodes"],
             verbose=verbose,
         )
-        callbacks.append(evaluation)
+        callbacks.append(evaluations)
     return callbacks
