@@ -53,10 +53,10 @@ def value(policy):
     ("start", "env"),
     [
         (lambda: "MlpPolicy", Shop),
-        (lambda: PPO("MlpPolicy", Shop(), seed=0), make_vec_env(Shop, 4)),
+        (lambda: PPO("MlpPolicy", Shop(), seed=0), make_vec_env(Shop, 32)),
         (
             lambda: MaskablePPO("MlpPolicy", Shop(), seed=0),
-            gym.vector.SyncVectorEnv([Shop] * 4, autoreset_mode="SameStep"),
+            gym.vector.SyncVectorEnv([Shop] * 32, autoreset_mode="SameStep"),
         ),
     ],
     ids=["new", "PPO", "MaskablePPO"],

@@ -71,7 +71,7 @@ def test_every_route_of_the_usual_recipe():
     nested = EvalCallback(VecNormalize(tanks()), n_eval_episodes=150, eval_freq=1, verbose=0)
     raw = EvalCallback(tanks(), n_eval_episodes=150, eval_freq=1, verbose=0)
     agent = srl.SafePPO("MlpPolicy", env, margin="20%", seed=0).learn(4000)
-    agent.learn(1, [EveryNTimesteps(400, CallbackList([nested, raw]))])
+    agent.learn(1, [EveryNTimesteps(4400, CallbackList([nested, raw]))])
     assert agent.get_vec_normalize_env() is env
     assert min(nested.last_mean_reward, raw.last_mean_reward) > 1.35  # chance gives 1
     assert evaluate_policy(agent, env, 150)[0] > 1.35

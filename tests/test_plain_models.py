@@ -87,6 +87,7 @@ def test_a_greedy_policy_never_samples(kind):
     np.testing.assert_array_equal(plain.predict(raw)[0], policy.predict(raw)[0])
     np.testing.assert_array_equal(plain.policy.predict(raw)[0], policy.predict(raw)[0])
     assert srl.from_sb3("plain.zip").fingerprint == policy.fingerprint
+    assert srl.from_sb3(plain).fingerprint == policy.fingerprint
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -21,6 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import safe_rl as srl
 from helpers import SIMPLE, AnySpaces, assert_mean
 from safe_rl.agents import progress
+from safe_rl.data import rollout
 from safe_rl.policies import Gaussian
 from safe_rl.search.ppo import experience, steps
 
@@ -68,10 +69,14 @@ def test_an_sb3_script_with_the_name_changed():
 
 
 def test_only_the_start_and_certified_policies_ever_run(monkeypatch):
-    from safe_rl.agents import daedalus
+    ran = []
+    draw = rollout.draw
 
-    ran, draw = [], daedalus.draw
-    monkeypatch.setattr(daedalus, "draw", lambda s, p, *a: ran.append(p) or draw(s, p, *a))
+    def watched(source, policy, *arguments, **options):
+        ran.append(policy)
+        return draw(source, policy, *arguments, **options)
+
+    monkeypatch.setattr(rollout, "draw", watched)
     agent = srl.SafePPO("MlpPolicy", SIMPLE, margin=0.2, episodes_per_iteration=60, **QUICK)
     decisions = [r.decision for r in agent.learn(total_episodes=900).history]
     assert {bool(d) for d in decisions if d.tested} == {True, False}

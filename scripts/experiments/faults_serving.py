@@ -157,9 +157,8 @@ def route_trial(route: str, seed: int) -> list[float]:
     """The policy's mean return as it is tested, the mean as served, and their standard error."""
     with warnings.catch_warnings(action="ignore"):
         policy, env, served = ROUTES[route](seed)
-    tested = srl.collect(
-        env, policy, 1000, seed=seed + 1, spec=srl.ReturnSpec(STEPS, (0, 1))
-    ).returns
+    spec = srl.ReturnSpec(STEPS, (0, 1))
+    tested = srl.collect(env, policy, 1000, seed=seed + 1, spec=spec).returns
     error = np.sqrt(tested.var() / len(tested) + np.var(served) / len(served))
     return [float(tested.mean()), float(np.mean(served)), float(error)]
 

@@ -17,6 +17,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.td3.policies import TD3Policy
 
 from safe_rl.policies.sb3.network import is_ars
+from safe_rl.policies.sb3.standalone import original_network
 
 _PLAIN = (ActorCriticPolicy, ActorCriticCnnPolicy, MultiInputActorCriticPolicy)
 _HEADS = ("action_net", "q_net", "quantile_net")
@@ -45,7 +46,7 @@ def actor_features(network: Any, observations: Any) -> torch.Tensor:
 
 def parameters(network: Any, observations: Any) -> list[torch.Tensor]:
     """Logits or action values for each choice; a Gaussian's mean and deviation; or an action."""
-    if type(network) in _PLAIN:
+    if original_network(type(network)) in _PLAIN:
         return of_actor(network, actor_features(network, observations))
     if hasattr(network, "get_distribution"):
         return _of_distribution(network.get_distribution(observations))

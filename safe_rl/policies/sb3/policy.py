@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from safe_rl import _checks, _trees
+from safe_rl.policies import heap
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored
 from safe_rl.policies.gaussian import Gaussian, centre_and_radius
@@ -20,6 +21,7 @@ from safe_rl.policies.view import View, blocks
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
+_FLOAT_BYTES = 4  # a network turns every input into float32
 _FEW = 16  # rows, which are never cut into blocks
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
 
@@ -117,6 +119,7 @@ class SB3Policy(Policy):
     def inputs(self, view: View, network: Any) -> Any:
         """The tensors that such a network takes."""
         copied = _trees.map(np.array, self._prepared(view))  # torch may write to them
+        heap.note_garbage(sum(x.size for x in _trees.leaves(copied)) * _FLOAT_BYTES)
         return network.obs_to_tensor(copied)[0]
 
     def outputs(self, view: View, network: Any = None, hidden: bool = False) -> list[np.ndarray]:
