@@ -8,7 +8,7 @@ import numpy as np
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
 from safe_rl.constraints import ConstraintsLike
-from safe_rl.data import ranges
+from safe_rl.data import implied, ranges
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.labelled import check_labels, has_features
 from safe_rl.estimators.table import EstimatorLike
@@ -157,6 +157,7 @@ def find(
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
     goal = Goal.of(gate, test.spec, test.behaviors, standings(gate, policy, train))
     policy = search.start_for(policy, train)
+    train = implied.with_logger_table(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
     if not proposal.rungs:
         raise ValueError(f"there is no candidate to test: {proposal.obstacle}")
