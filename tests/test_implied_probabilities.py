@@ -51,6 +51,20 @@ def test_two_probabilities_that_fall_short_of_one_imply_nothing():
     assert trace(leaning(2), data).data.all_log_probs is None
 
 
+def test_constant_probabilities_that_exceed_one_imply_nothing():
+    """Each state has two actions of the three, and every logged probability is a half."""
+    frame, _ = logged([[0.5, 0.5, 0], [0, 0.5, 0.5]])
+    assert trace(leaning(3), read(frame)).data.all_log_probs is None
+
+
+def test_a_refusal_says_when_a_declaration_would_help():
+    frame, _ = logged([[0.5, 0.5]])
+    frame["new"] = 1.0 * frame.action
+    refusal = srl.SafetyGate("incumbent").test("new", read(frame, behavior="v1"))
+    assert not refusal
+    assert "action_labels=[0, 1]" in str(refusal)
+
+
 def test_what_is_implied_is_settled_on_the_whole_log(tmp_path):
     """The last row alone shows that the probabilities vary."""
     frame, _ = logged([[0.25, 0.25, 0.5]] * 2)

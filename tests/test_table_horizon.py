@@ -37,7 +37,7 @@ def test_an_envs_own_time_limit_ends_an_episode():
     frame = LOG.assign(terminated=False, truncated=IS_LAST)
     assert srl.read_episodes(frame, spec="auto").spec.horizon == 3
     cut_earlier = frame.drop(index=2).assign(truncated=lambda x: x.truncated | (x.index == 1))
-    with pytest.raises(ValueError, match=r"row 1.*unfinished"):
+    with pytest.raises(ValueError, match=r"row 1.*unfinished.*horizon="):
         srl.read_episodes(cut_earlier, spec="auto")
 
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 
 from safe_rl import _cells
 from safe_rl.data.behavior import RESCORE
@@ -27,7 +28,9 @@ def tidied(steps: Steps, actions: np.ndarray) -> np.ndarray:
     """Text labels without spaces around them. None may be missing, or another's misspelling."""
     labels, codes = _cells.distinct(actions.ravel())
     tidy = [_cells.text(label) for label in labels]
-    missing = np.array([label in ("", "nan", "<NA>") for label in tidy])[codes]
+    missing = np.array([label == "" for label in tidy])[codes]
+    if not {"nan", "None", "<NA>"}.isdisjoint(tidy):  # gaps that became text, or real labels
+        missing |= pd.isna(np.asarray(steps.roles["action"], dtype=object)).ravel()
     steps.refuse(
         "action",
         missing.reshape(actions.shape),
