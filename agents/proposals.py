@@ -54,7 +54,9 @@ def off_policy(
         spec = simulator.measured(incumbent, episodes, seed, spec, host.n_jobs)
         if spec.seen is not None:
             gate.remember(*spec.seen)  # at once, in case the env fails later on
-        data = simulator.play(incumbent, episodes, seed, spec, host.n_jobs)
+        data = simulator.play(
+            incumbent, episodes, seed, spec, host.n_jobs, if_given_up=gate.remember
+        )
     elif not _takes(host.spec, as_log(data).spec):
         raise ValueError("the data's ReturnSpec is not the deployment's; give both the same")
     if blend:

@@ -60,11 +60,28 @@ class Simulator:
         return source
 
     def play(
-        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        spec: ReturnSpec,
+        n_jobs: int | None,
+        *,
+        if_given_up: Remember | None = None,
     ) -> Episodes:
-        """`collect`, under a range that has been measured."""
+        """Collect episodes, under a range that has been measured.
+
+        Args:
+            if_given_up: If the env raises, this hears of the returns that had been seen by then.
+        """
+
+        def salvage(finished: Episodes) -> None:
+            if if_given_up is not None:
+                pass_on(if_given_up, finished.returns, spec)
+
         with self.lock:
-            return draw(self.source(policy), policy, episodes, seed, spec, n_jobs)
+            source = self.source(policy)
+            return draw(source, policy, episodes, seed, spec, n_jobs, on_failure=salvage)
 
     def measured(
         self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
@@ -93,7 +110,8 @@ class Simulator:
         quantities = [Demand(constraint).quantity(spec) for constraint in self._constraints]
         if self.env is not None and any(each.outcome.needs_tuning for each in quantities):
             size = int(np.clip(episodes // 5, *_FOR_PIVOTS))
-            pilot = self.play(policy, size, _random.derive(seed, "pivots"), spec, n_jobs)
+            own_seed = _random.derive(seed, "pivots")
+            pilot = self.play(policy, size, own_seed, spec, n_jobs, if_given_up=remember)
             if remember is not None:
                 pass_on(remember, pilot.returns, spec)
             quantities = [each.tuned(Trace(pilot, 0 * pilot.log_probs)) for each in quantities]
@@ -138,4 +156,4 @@ class Simulator:
         changes = [f"add {recipes.describe(e)}" for e in added]
         changes += [f"drop {recipes.describe(e)}" for e in dropped]
         note = f"The candidate ran under its own wrappers. To serve it, {' and '.join(changes)}."
-        return candidate, (note,) * bool(changes)
+        return candidate, (note,) if changes else ()

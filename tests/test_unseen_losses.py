@@ -104,13 +104,21 @@ def test_a_small_loss_below_the_range_does_not_stop_a_good_candidate():
 
 @pytest.mark.parametrize(
     "before_the_error",
-    [[-200, *PILOT[1:]], [*PILOT, -200, *[1.5] * 15]],
-    ids=["in the pilot", "in an earlier block"],
+    [[-200], [-200, *PILOT[1:]], [*PILOT, -200, *[1.5] * 15], [*PILOT, -200]],
+    ids=["in a broken pilot", "in a whole pilot", "in an earlier block", "in the broken block"],
 )
 def test_a_loss_is_remembered_when_the_comparison_is_given_up(before_the_error):
     live = deployment(Script(*before_the_error, RuntimeError("the simulator broke")))
     with pytest.raises(RuntimeError, match="broke"):
         live.propose(BOLD, 320, run_candidate=True)
+    assert live.gate.widened(MEASURED).seen == (-200, 2)
+
+
+def test_so_is_one_of_the_incumbent_when_its_collection_is_given_up():
+    env = Script(1.5, -200, RuntimeError("the simulator broke"))
+    live = srl.SafeDeployment(BOLD, env, 0.8, spec=MEASURED, seed=0, probe=False)
+    with pytest.raises(RuntimeError, match="broke"):
+        live.propose(STEADY, 100)
     assert live.gate.widened(MEASURED).seen == (-200, 2)
 
 

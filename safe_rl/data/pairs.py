@@ -25,6 +25,8 @@ _LARGEST_PILOT = 40
 _SMALLEST_PILOT = 10
 _PILOT_COPIES = 8
 _UNPAIRED = "The copies of this env share a generator, so each policy got seeds of its own."
+# The attribute under which an env's error carries its block's finished returns out of a worker.
+_FINISHED_RETURNS = "safe_rl_finished_returns"
 
 Summary = TypeVar("Summary")
 Remember: TypeAlias = Callable[[float, float], None]
@@ -103,7 +105,15 @@ class Pairs:
                 continue
             own_seed = _random.derive(seed, "pilot", number)
             few_copies = source.plain(_PILOT_COPIES)
-            pilot = draw(few_copies, policy, size, own_seed, self.spec, self._n_jobs)
+            pilot = draw(
+                few_copies,
+                policy,
+                size,
+                own_seed,
+                self.spec,
+                self._n_jobs,
+                on_failure=lambda finished: pass_on(self._remember, finished.returns, self.spec),
+            )
             self.assumptions |= dict.fromkeys(pilot.assumptions)
             pass_on(self._remember, pilot.returns, self.spec)
             self.spec = ranges.widened(self.spec, ranges.span(pilot))
@@ -121,7 +131,8 @@ class Pairs:
         size = min(player.source.width for player in self._players)
         starts = range(0, self._episodes, size)
         blocks = (range(start, min(start + size, self._episodes)) for start in starts)
-        n_jobs = self._n_jobs if all(player.source.block for player in self._players) else 1
+        in_workers = all(player.source.runs_in_workers for player in self._players)
+        n_jobs = self._n_jobs if in_workers else 1
         count = len(self._players)
         while some := list(itertools.islice(blocks, _parallel.workers(n_jobs))):
             played = self._play(some, summarise, n_jobs)
@@ -140,8 +151,10 @@ class Pairs:
         try:
             for each in _parallel.imap(play, jobs, n_jobs):
                 played.append(each)
-        except BaseException:
+        except BaseException as error:
             self._note(played)
+            if (returns := vars(error).pop(_FINISHED_RETURNS, None)) is not None:
+                pass_on(self._remember, returns, self.spec)
             raise
         return played
 
@@ -161,5 +174,19 @@ def _play_block(
     player = players[number]
     # Each draws its actions from a stream of its own, since that one is shared among the copies.
     stream = f"actions {number}"
-    data, _ = run_block(player.source, player.policy, player.seed, spec, block, stream)
+    finished: list[Episodes] = []
+    try:
+        data, _ = run_block(
+            player.source,
+            player.policy,
+            player.seed,
+            spec,
+            block,
+            stream,
+            on_failure=finished.append,
+        )
+    except Exception as error:
+        if finished:
+            vars(error)[_FINISHED_RETURNS] = finished[0].returns
+        raise
     return _Played(returns=data.returns, summary=summarise(data), assumptions=data.assumptions)

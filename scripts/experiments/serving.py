@@ -15,6 +15,8 @@ from experiments.trials import Study
 
 ACROBOT = "Acrobot-v1"
 _GOOD_PAST, _DROP = 5000, 0.5
+_TIMED = 64  # episodes a turn: one whole block of the watch
+_TURNS = 10
 
 
 def _value(env: str, file: Path) -> float:
@@ -85,6 +87,29 @@ def delays(study: Study) -> bool:
         figures = (f"{x:.0f}" for x in (np.median(found), min(found), max(found)))
         rows.append([name, *figures, in_flight or 0 < np.median(found) <= 100])
     return study.table("delays", ["Episodes run", "Median delay", "Least", "Greatest"], rows)
+
+
+def tickets(study: Study) -> bool:
+    """The cost of a watched episode after one ticket was lost, over its cost when none was."""
+    clean, after_a_loss = (
+        srl.SafeDeployment(OLD, None, spec=COIN).watch(FLOOR, patience=10_000) for _ in range(2)
+    )
+    after_a_loss.start()
+
+    def report(watch: srl.Watch, episodes: int) -> None:
+        for _ in range(episodes):
+            watch.record(watch.start(), 1)
+
+    rows = []
+    done = 0
+    for episodes in study.size([1000], [1000, 9000]):
+        for watch in (clean, after_a_loss):
+            report(watch, episodes - done)
+        timed = (functools.partial(report, watch, _TIMED) for watch in (after_a_loss, clean))
+        ours, usual = speed.best_times(*timed, repeats=_TURNS)
+        done = episodes + _TIMED * _TURNS
+        rows.append([f"{episodes:,}", f"{ours / usual:.2f}×", ours <= 1.2 * usual])
+    return study.table("tickets", ["Episodes since the lost ticket", "Time"], rows)
 
 
 def _predicting(algorithm: str, env_id: str, deterministic: bool, folder: str) -> list:
