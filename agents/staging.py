@@ -357,7 +357,7 @@ class Trial:
         """Withdraw the candidate now."""
         with self._record.transaction():
             if self._is_running:
-                self._end(self._test())
+                self._end(self._test(), cancelled=True)
 
     def run(self, episodes: int) -> str:
         """Play episodes in the deployment's env, one by one, and return the status.
@@ -429,9 +429,11 @@ class Trial:
             new[arm] = self._store.outcomes(arm, progress.counted, progress.finished)
         return test.update(new)
 
-    def _end(self, test: OnPolicyTest, void: str = "") -> None:
+    def _end(self, test: OnPolicyTest, *, void: str = "", cancelled: bool = False) -> None:
         self._store.save(test)
-        decision = test.conclude(self._owner.gate, self.candidate, notes=[_NOTE], void=void)
+        decision = test.conclude(
+            self._owner.gate, self.candidate, notes=[_NOTE], void=void, cancelled=cancelled
+        )
         self._owner.settle("stage", self.candidate, decision)
 
 

@@ -166,6 +166,19 @@ def test_a_portable_file_keeps_the_values_that_a_trial_has_seen(tmp_path):
     assert trial.status == "promoted"
 
 
+def test_cancelling_never_promotes():
+    limits = [limit_in(["FR", "ES"])]
+    live = srl.SafeDeployment(STEADY, None, 0.3, spec=COIN, constraints=limits, seed=0)
+    trial = live.stage(BOLD)
+    for _ in range(30):
+        trial.record(trial.assign(), 1, signals={"country": "FR"})
+    trial.assign()  # It holds up the next, so the test is not looked at again.
+    assert trial.record(trial.assign(), 1, signals={"country": "ES"}) == "running"
+    trial.cancel()
+    assert trial.status == "withdrawn"
+    assert "cancelled" in trial.decision.remedy
+
+
 def staged_with_a_limit_on_crashes(report, spec=COIN):
     limit = srl.Constraint("crash", statistic="chance", at_most=0.5)
     live = srl.SafeDeployment(STEADY, None, 0.1, spec=spec, constraints=[limit], seed=0)

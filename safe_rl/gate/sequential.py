@@ -301,7 +301,13 @@ class OnPolicyTest:
         return not track.could_clear(best, self.max_episodes, self.delta_each)
 
     def conclude(
-        self, gate: SafetyGate, policy: Policy, notes: Sequence[str] = (), *, void: str = ""
+        self,
+        gate: SafetyGate,
+        policy: Policy,
+        notes: Sequence[str] = (),
+        *,
+        void: str = "",
+        cancelled: bool = False,
     ) -> Decision:
         """Return the gate's verdict on the episodes so far.
 
@@ -311,6 +317,7 @@ class OnPolicyTest:
             notes: What the verdict must say of how the episodes were run.
             void: If a return has broken what the bounds rest on, a sentence that says so. The
                 verdict is then a refusal.
+            cancelled: Whether the test was stopped from outside. That too makes it a refusal.
         """
         next_delta = self.delta_each * gate.delta_for(policy) / self.delta
         checks = [self._check(place, notes, next_delta) for place in range(len(self.tracks))]
@@ -325,6 +332,9 @@ class OnPolicyTest:
                 f"Under a measured range nothing passes before {EPISODES_FOR_A_LOSS_TO_SHOW} "
                 "episodes of the candidate, so that a rare loss can show."
             )
+        elif cancelled and all(check.passed for check in checks):
+            checks[0] = refused(checks[0], TOO_LITTLE_EVIDENCE)
+            remedy = "The test was cancelled before its verdict."
         passed = all(check.passed for check in checks)
         return gate._conclude(
             policy,
