@@ -163,7 +163,7 @@ def test_an_automatic_range_covers_both_and_hides_no_loss():
 
 
 def test_an_env_that_fails_in_mid_test_changes_nothing_but_delta(monkeypatch):
-    live = srl.SafeDeployment(LEFT, Draws, spec=WIDE, seed=0, path="live.db")
+    live = srl.SafeDeployment(LEFT, Draws, spec=WIDE, seed=0, path="live.db", probe=False)
     monkeypatch.setattr(Draws, "fails_at", 400)
     with pytest.raises(RuntimeError, match="incumbent runs on"):
         live.propose(RIGHT, 500, run_candidate=True)
