@@ -107,7 +107,7 @@ class SafeDeployment:
         settings = snapshot.Settings(
             seed=seed,
             gate=gate.to_state()["settings"],
-            spec=known_spec and dataclasses.asdict(known_spec),
+            spec=None if known_spec is None else dataclasses.asdict(known_spec),
             automatic=spec == AUTO,
             worst_return=None if worst_return is None else float(worst_return),
             probe=probe,

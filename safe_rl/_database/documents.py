@@ -78,7 +78,9 @@ class Database:
 
     def damaged(self) -> ValueError:
         """Return the error for a record that fails a check."""
-        return ValueError(f"the record {self.path} is damaged; restore it from a copy")
+        return ValueError(
+            f"the record {self.path} is damaged; restore it from a copy, by moving that into place"
+        )
 
     def _explained(self, error: sqlite3.Error | UnicodeDecodeError) -> Exception:
         # Damaged text, in a value or quoted in SQLite's own message, fails to decode.
