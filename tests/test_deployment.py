@@ -29,7 +29,8 @@ def test_propose_record_rollback_and_restart(tmp_path):
     assert (first.running, second.running) == (BASELINE.fingerprint, BETTER.fingerprint)
     assert second.decision.to_dict() == live.history[1].decision.to_dict()
     assert second.versions["numpy"] == np.__version__
-    assert again.propose(WORSE, episodes=50).delta_spent == pytest.approx(0.15)
+    second_try = 0.05 / (2 * 3)
+    assert again.propose(WORSE, episodes=50).delta_spent == pytest.approx(0.1 + second_try)
     assert (
         again.rollback().fingerprint
         == srl.load_policy(tmp_path / "live").fingerprint

@@ -159,14 +159,14 @@ def _promoted(path: Path, promotions: int) -> tuple[srl.SafeDeployment, int]:
 
 
 def _seconds(path: Path) -> list[float]:
-    """Time `load`, the first `policy_with` for the oldest policy, and a later one."""
+    """Return the CPU time of `load`, of the first `policy_with` the oldest policy, and the next."""
     oldest = coin(0.0).fingerprint
-    moments = [time.perf_counter()]
+    moments = [time.process_time()]
     server = srl.SafeDeployment.load(path)
-    moments.append(time.perf_counter())
+    moments.append(time.process_time())
     for _ in range(2):
         server.policy_with(oldest)
-        moments.append(time.perf_counter())
+        moments.append(time.process_time())
     return list(np.diff(moments))
 
 
