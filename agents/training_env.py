@@ -25,7 +25,7 @@ class TrainingEnv:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._changes = Changes(self._describe)
-        self._changed: set[Path] = set()
+        self._changed = False
         self._is_being_played = False
         self._latest_arguments: dict[str, Any] = {}
         self._has_new_arguments = False
@@ -39,11 +39,8 @@ class TrainingEnv:
         """Whether the env's settings have been changed since this was last asked."""
         self._take_stock()
         changed = self._changed
-        self._changed = set()
-        if not self._copies_follow(changed):
-            self.source.drop_copies()
-            self.after_play()
-        return bool(changed)
+        self._changed = False
+        return changed
 
     def after_play(self) -> None:
         """Note that episodes have been played, which changes an env but not its settings."""
@@ -72,11 +69,16 @@ class TrainingEnv:
         return self.source.kept
 
     def _take_stock(self) -> None:
+        """Look for changes. If the copies do not follow one, play in the env that has it."""
         if self._is_being_played:
             self.after_play()
-        else:
-            self._changed |= self._changes.settings(count_all=self._has_new_arguments)
+            return
+        changed = self._changes.settings(count_all=self._has_new_arguments)
         self._has_new_arguments = False
+        self._changed |= bool(changed)
+        if not self._copies_follow(changed):
+            self.source.drop_copies()
+            self._changes.forget()
 
     def _describe(self) -> Description:
         """The env whose attributes callbacks see, and whatever the copies that play follow."""
@@ -96,11 +98,13 @@ class TrainingEnv:
         if not own or not (source.kept or source.factory):
             return True
         if source.kept:
-            return all((_KEPT, *path) in changed for path in own)
-        with source.new_copy() as fresh:
-            return not own & changes.differing(
-                changes.describe(source.env), changes.describe(fresh)
-            )
+            copied = changes.describe(source.kept[0])
+            # A call may draw at random, and so change each copy in its own way.
+            own = {path for path in own if (_KEPT, *path) not in changed}
+        else:
+            with source.new_copy() as fresh:
+                copied = changes.describe(fresh)
+        return not own & changes.differing(changes.describe(source.env), copied)
 
 
 class _Copies(DummyVecEnv):

@@ -206,6 +206,17 @@ def test_one_such_copy_among_others_and_a_vector_wrapper_are_refused():
             srl.collect(env, EVEN, 40, spec=SPEC, seed=0)
 
 
+def test_a_vector_wrapper_that_changes_the_observations_is_probed_with_its_copies():
+    def flattened(make):
+        return gym.wrappers.vector.FlattenObservation(gym.vector.SyncVectorEnv([make] * 2))
+
+    fair = flattened(Customers)
+    policy = srl.LinearPolicy(fair.single_observation_space, fair.single_action_space)
+    assert srl.collect(fair, policy, 4, spec=SPEC, seed=0).assumptions == ()
+    with pytest.raises(ValueError, match=REFUSAL):
+        srl.collect(flattened(OwnCursor), policy, 4, spec=SPEC, seed=0)
+
+
 def test_state_that_shows_only_in_a_signal_or_in_later_observations():
     class Wearing(gym.Env):
         observation_space = gym.spaces.Box(0, 100, (1,))

@@ -203,7 +203,7 @@ def test_resuming_mends_a_line_that_was_cut_short(train, cli):
 
 def test_a_runs_wrappers_go_with_its_policy(train, cli):
     limit = "{'gymnasium.wrappers.TimeLimit':{'max_episode_steps':3}}"
-    assert train(f"--rho-minus -3 -params env_wrapper:{limit}")[0] == 0
+    assert train(f"--rho-minus -3 --n-episodes 100 -params env_wrapper:{limit}")[0] == 0
     assert srl.Daedalus.load(AGENT).history[0].mean_return == -3
     assert cli("collect", "--policy", RUN, "--episodes", 5, "-o", "log.zip")[0] == 0
     assert set(srl.Episodes.load("log.zip").lengths) == {3}

@@ -65,7 +65,7 @@ _ITERATOR = (
 )
 _ASSUMED = "The env is assumed to keep no state from one episode to the next: "
 _SKIPPED = _ASSUMED + "probe=False skipped that check."
-_OUT_OF_REACH = _ASSUMED + "it could not be probed, since its workers cannot send a copy of it."
+_OUT_OF_REACH = _ASSUMED + "it could not be probed, since no copy of it can leave its workers."
 
 
 class Probed(Protocol):

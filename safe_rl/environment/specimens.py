@@ -42,9 +42,15 @@ def of_factory(factory: Callable[[], gym.Env]) -> Specimen:
 
 def of_env(env: Any) -> list[Specimen]:
     """The specimens of an env object, or of each kind of copy in a vector env or a VecEnv."""
+    if isinstance(env, gym.Env):
+        return [_of_object(env)]
     has_own_wrappers = None in map(wrappers.library_name, wrappers.over_copies(env))
-    is_one_piece = has_own_wrappers or not wrappers.is_made_of_copies(env)
-    if is_one_piece and not wrappers.has_workers(env):
+    # Under a wrapper such as VecFrameStack, the policy cannot play in a single copy.
+    changes_spaces = _spaces(env) != _spaces(wrappers.shell(env)[-1])
+    if wrappers.has_workers(env):
+        if changes_spaces:
+            return [Specimen(env=None, make=None)]
+    elif has_own_wrappers or changes_spaces or not wrappers.is_made_of_copies(env):
         return [_of_object(env)]
     kinds = wrappers.by_copy(env, _kind)
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
@@ -61,18 +67,25 @@ def without_onlookers(env: Any) -> Any:
     return env
 
 
+def _spaces(env: Any) -> tuple[gym.Space, gym.Space]:
+    return env.observation_space, env.action_space
+
+
 def _kind(env: Any) -> tuple[str, ...]:
     return tuple(type(layer).__qualname__ for layer in wrappers.shell(env))
 
 
 def _of_object(env: Any) -> Specimen:
     env = without_onlookers(env)
-    # When it is collected, a copy of such an object would release what the original still uses.
-    if any(
-        hasattr(layer, "__del__") for layer in wrappers.shell(env) if isinstance(layer, gym.Env)
-    ):
+    if _has_finaliser(env):
         return Specimen(env=env, make=None)
     return Specimen(env=env, make=functools.partial(_deep_copy, env))
+
+
+def _has_finaliser(env: Any) -> bool:
+    """Whether a copy, once it is collected, could release what the original still uses."""
+    plain_layers = (layer for layer in wrappers.layers(env) if isinstance(layer, gym.Env))
+    return any(hasattr(layer, "__del__") for layer in plain_layers)
 
 
 def _deep_copy(env: Any) -> Any:
@@ -99,7 +112,7 @@ def _pickled(copies: list[Any], process: int, wanted: int) -> bytes | None:
     import cloudpickle
 
     env = without_onlookers(copies[0])
-    if process != wanted or any(hasattr(layer, "__del__") for layer in wrappers.shell(env)):
+    if process != wanted or _has_finaliser(env):
         return None
     try:
         return cloudpickle.dumps(env)
