@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from safe_rl import _archive, _cells, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
-from safe_rl.data import implied, labelled, ranges
+from safe_rl.data import implied, labelled, long_texts, ranges
 from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
@@ -269,7 +269,7 @@ class Episodes(Ragged, Log["Episodes"]):
         del state["logger"]
         state |= {name: _spaces.to_state(state[name]) for name in _SPACES}
         state |= {name: _trees.to_state(state[name]) for name in ("observations", "columns")}
-        state |= {name: _with_texts_listed(state[name]) for name in _MAY_HOLD_TEXT}
+        state |= {name: long_texts.listed(state[name]) for name in _MAY_HOLD_TEXT}
         return state | {"spec": dataclasses.asdict(self.spec)}
 
     @classmethod
@@ -280,7 +280,7 @@ class Episodes(Ragged, Log["Episodes"]):
             state: What `to_state` gave.
         """
         state = state | {name: _spaces.from_state(state[name]) for name in _SPACES}
-        state |= {name: _with_texts_restored(state[name]) for name in _MAY_HOLD_TEXT}
+        state |= {name: long_texts.restored(state[name]) for name in _MAY_HOLD_TEXT}
         state |= {name: _trees.from_state(state[name]) for name in ("observations", "columns")}
         state |= {"spec": ReturnSpec(**state["spec"]), "assumptions": tuple(state["assumptions"])}
         if state.get("conditions") is not None:
@@ -308,29 +308,6 @@ class Episodes(Ragged, Log["Episodes"]):
             path: A file that `save` wrote.
         """
         return _archive.load(path, {"set of episodes": cls.from_state})
-
-
-def _with_texts_listed(state: Any) -> Any:
-    """Store each array of Python strings as its distinct texts and each cell's place."""
-    if isinstance(state, dict):
-        return {key: _with_texts_listed(value) for key, value in state.items()}
-    if isinstance(state, list):
-        return [_with_texts_listed(value) for value in state]
-    if isinstance(state, np.ndarray) and state.dtype.hasobject:
-        texts, places = _cells.distinct(state.ravel())
-        return {"texts": texts, "places": places.reshape(state.shape)}
-    return state
-
-
-def _with_texts_restored(state: Any) -> Any:
-    """The inverse of `_with_texts_listed`."""
-    if isinstance(state, dict) and "texts" in state:
-        return np.array(state["texts"], dtype=object)[state["places"]]
-    if isinstance(state, dict):
-        return {key: _with_texts_restored(value) for key, value in state.items()}
-    if isinstance(state, list):
-        return [_with_texts_restored(value) for value in state]
-    return state
 
 
 def as_episodes(data: object) -> Episodes:

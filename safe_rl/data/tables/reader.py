@@ -20,10 +20,10 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.ragged import ActionChances, Clipped
 from safe_rl.data.signals import checked_names
-from safe_rl.data.steps import features, units, unused
+from safe_rl.data.steps import features, unused
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.tables import buried, folders, formats, labels, lists, roles, totals
+from safe_rl.data.tables import buried, folders, formats, labels, lists, roles, totals, written
 from safe_rl.data.tables.dialect import Dialect
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
@@ -313,33 +313,13 @@ class Reader:
         """The columns without a use that may be a unit, a weight or a count."""
         return unused.suspects(data, roles.answered(self.named))
 
-    def _take_written_roles(self, steps: Steps) -> float | None:
-        """Take up the units, weights and times that `to_frame` wrote, unless others are named.
-
-        Returns:
-            The largest possible weight, if the table says what that is.
-        """
-        written = {name: steps.others[name] for name in files.ROLE_COLUMNS if name in steps.others}
-        steps.others = {name: x for name, x in steps.others.items() if name not in written}
-        answered = roles.answered(self.named)
-        if files.UNIT_COLUMN in written and "unit" not in answered:
-            steps.unit_hashes = units.hashes_as_written(written[files.UNIT_COLUMN])
-        if files.START_COLUMN in written and "time" not in answered:
-            steps.start_times = written[files.START_COLUMN].astype(float)
-        if files.WEIGHT_COLUMN in written and "weight" not in answered:
-            steps.roles["weight"] = written[files.WEIGHT_COLUMN]
-        is_weighted = "weight" in steps.roles or "pdrop" in steps.roles
-        if is_weighted and files.MAX_WEIGHT_COLUMN in written:
-            return float(written[files.MAX_WEIGHT_COLUMN].astype(float).max())
-        return None
-
     def _assemble(self, steps: Steps, first: pd.DataFrame) -> Episodes:
         """A table that `to_frame` wrote says itself how its clipped actions were scored."""
-        written: set[Any] = set(dict(steps.others).get(files.CLIPPED_COLUMN, ()))
+        scoring: set[Any] = set(dict(steps.others).get(files.CLIPPED_COLUMN, ()))
         steps.others = {k: v for k, v in steps.others.items() if k != files.CLIPPED_COLUMN}
-        if not written and files.is_collected(first):
-            written = {"mass"}
-        written_max_weight = self._take_written_roles(steps)
+        if not scoring and files.is_collected(first):
+            scoring = {"mass"}
+        written_max_weight = written.take_roles(steps, roles.answered(self.named))
         declared = Declared(
             spec=self.spec,
             horizon=self.horizon,
@@ -356,8 +336,8 @@ class Reader:
             signals=self._signals,
             propensities=self.propensities,
         )
-        if self.clipped is None and written in ({"mass"}, {"draw"}):
-            declared = dataclasses.replace(declared, clipped=written.pop())
+        if self.clipped is None and scoring in ({"mass"}, {"draw"}):
+            declared = dataclasses.replace(declared, clipped=scoring.pop())
         data = assemble(Episodes, steps, declared)
         unused.refuse(self.suspects(data))
         if not self.is_whole_log:
