@@ -109,10 +109,14 @@ def _renumbered(sheet: bytes, extent: _Extent, rows: list[int]) -> bytes:
             f"{len(extent.columns):,} columns; clear those outside the table"
         )
 
-    def moved(cell: re.Match[bytes]) -> bytes:
-        return b"%s%s%d" % (cell[1], new_column[cell[2]], new_row[int(cell[3])])
-
-    return _CELL.sub(moved, sheet)
+    renumbered = io.BytesIO()  # `re.sub` would hold every piece at once, at several times the size
+    copied_up_to = 0
+    for cell in _CELL.finditer(sheet):
+        renumbered.write(sheet[copied_up_to : cell.end(1)])
+        renumbered.write(b"%s%d" % (new_column[cell[2]], new_row[int(cell[3])]))
+        copied_up_to = cell.end()
+    renumbered.write(sheet[copied_up_to:])
+    return renumbered.getvalue()
 
 
 def _compacted_ods(archive: zipfile.ZipFile) -> Compacted:
@@ -125,7 +129,7 @@ def _compacted_ods(archive: zipfile.ZipFile) -> Compacted:
 def _with_members(archive: zipfile.ZipFile, replaced: dict[str, bytes]) -> IO[bytes]:
     """A copy of a zip in memory, with some of its members replaced."""
     copy = io.BytesIO()
-    with zipfile.ZipFile(copy, "w") as written:
+    with zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as written:
         for name in archive.namelist():
             written.writestr(name, replaced[name] if name in replaced else archive.read(name))
     return copy
