@@ -11,12 +11,13 @@ Either setting goes along with `env.save` and with SB3's `sync_envs_normalizatio
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from safe_rl.agents import evaluators
 from safe_rl.environment import wrappers
 from safe_rl.policies import Policy
 from safe_rl.policies.adjusted import AdjustedPolicy
@@ -82,7 +83,7 @@ class Normalisation:
     def prepare(self, callback: Any) -> None:
         """Have the env of each `EvalCallback` give the observations that `predict` takes."""
         is_wrapped = self.env is not None or self.takes_normalised
-        for evaluator in _evaluators(callback):
+        for evaluator in evaluators.among(callback):
             if is_wrapped and _vec_normalize(evaluator.eval_env) is None:
                 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -193,13 +194,3 @@ class _NeverClipped(np.ndarray):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)
-
-
-def _evaluators(callback: Any) -> Iterator[Any]:
-    """The callbacks that have an env to evaluate in, however deep in lists and events they are."""
-    if hasattr(callback, "eval_env") and wrappers.is_vec_env(callback.eval_env):
-        yield callback
-    children = callback if isinstance(callback, list) else getattr(callback, "callbacks", [])
-    for child in [*children, getattr(callback, "callback", None)]:
-        if child is not None:
-            yield from _evaluators(child)
