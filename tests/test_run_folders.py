@@ -171,3 +171,18 @@ def test_collect_takes_a_worst_return(cli):
     spec = srl.Episodes.load("log.zip").spec
     assert (spec.low, spec.high > 0.9) == (-1, True)
     assert cli(*command, 0.5, "-o", "other.zip")[0] == 2
+
+
+def test_evaluations_keep_to_the_envs_masks(cli):
+    class Masked(Drifting):
+        def action_masks(self):
+            return np.array([True, False])
+
+    gym.register("MaskedDrifting-v0", Masked)
+    policy = srl.policies.masked(srl.TabularPolicy.from_probs([[0.1, 0.9]]))
+    policy.save("start.zip")
+    flags = ("--env", "MaskedDrifting-v0", "-i", "start.zip", "--eval-freq", 20)
+    assert cli("train", "--n-episodes", 40, *flags)[0] == 0
+    with np.load("logs/daedalus/MaskedDrifting-v0_1/evaluations.npz") as file:
+        assert file["results"].shape == (2, 5)
+        assert file["results"].max() < 0.5  # the forbidden action pays more

@@ -10,6 +10,7 @@ import numpy as np
 from safe_rl import _trees
 from safe_rl.data.drivers import LAST_OBSERVATION, Driver, Pool, Untold
 from safe_rl.data.signals import Wanted
+from safe_rl.policies import heap
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.view import View
@@ -275,6 +276,7 @@ def _by_episode(
         rows = at_tick_0[np.concatenate(playing)] + np.repeat(ticks, list(map(len, playing)))
         for column, *values in _trees.leaves(columns, *parts):
             column[rows] = np.concatenate(values)
+            heap.note_garbage(len(rows) * column[:1].nbytes)
     if columns["log_probs"] is None:
         table, taken = columns["all_log_probs"], columns["actions"]
         columns["log_probs"] = table.take(np.arange(len(taken)) * table.shape[1] + taken)

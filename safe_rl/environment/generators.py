@@ -96,6 +96,8 @@ class Borrowed:
 
 def _engine(generator: Any) -> Any:
     """The object that holds the stream: for NumPy's generators, their bit generator."""
-    if isinstance(generator, np.random.Generator | np.random.RandomState):
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator
+    if isinstance(generator, np.random.RandomState):
         return generator._bit_generator  # RandomState has no public name for it
     return generator

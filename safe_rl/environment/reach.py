@@ -60,7 +60,7 @@ def parts(thing: Any) -> dict[Hashable, Any]:
         case types.GeneratorType() if thing.gi_frame is not None:
             frame = thing.gi_frame
             named = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
-            return {**named, **frame.f_locals}
+            return dict([*named.items(), *frame.f_locals.items()])
         case types.MethodType() | types.BuiltinMethodType() | types.MethodWrapperType():
             return {"__self__": thing.__self__}
         case type():

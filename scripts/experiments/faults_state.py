@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -118,16 +119,6 @@ SCENARIOS: dict[str, Callable[[int], Decision]] = {
 }
 
 
-class Counted(gym.Wrapper):
-    """Counts steps. Under a wrapper of its own, no env is exempt from the probe."""
-
-    steps = 0
-
-    def step(self, action: Any) -> Any:
-        Counted.steps += 1
-        return self.env.step(action)
-
-
 def _stock_ids() -> list[str]:
     """The latest version of each env in Gymnasium's own families."""
     latest = {}
@@ -139,15 +130,18 @@ def _stock_ids() -> list[str]:
 
 
 def probe_stock_env(env_id: str, seed: int) -> list[float]:
-    """Whether the probe refused the env, and the steps and the seconds that it took."""
+    """Whether the probe refused the env, and the seconds that it took."""
 
     def make() -> gym.Env:
-        return Counted(gym.make(env_id))
+        return gym.Wrapper(gym.make(env_id))  # under this, no env is exempt from the probe
 
-    with warnings.catch_warnings(action="ignore"):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),  # MuJoCo writes a log into the current folder
+    ):
         source = Source(make() if seed % 2 else make)  # as an object, or as a factory
         policy = _uninformed(source)
-        Counted.steps = 0
         began = time.perf_counter()
         try:
             source.prober.check_once(source, policy, limits.horizon(source.env), seed)
@@ -155,7 +149,7 @@ def probe_stock_env(env_id: str, seed: int) -> list[float]:
             refused = True
         else:
             refused = False
-    return [refused, Counted.steps, time.perf_counter() - began]
+    return [refused, time.perf_counter() - began]
 
 
 def _uninformed(source: Source) -> srl.Policy:
@@ -167,10 +161,9 @@ def stock_envs(study: Study) -> bool:
     rows = []
     for env_id in _stock_ids():
         # CarRacing draws a picture at each step, and takes as long as all the others together.
-        seeds = study.seeds(1, 2) if "CarRacing" in env_id else study.seeds(2, 10)
+        seeds = study.seeds(1, 2) if "CarRacing" in env_id else study.seeds(2, 6)
         trials = np.array(study.map(probe_stock_env, [(env_id, seed) for seed in seeds], env_id))
         refused = int(trials[:, 0].sum())
-        steps = f"{trials[:, 1].mean():,.0f}"
-        seconds = f"{trials[:, 2].mean():.1f}"
-        rows.append([env_id, f"{refused} of {len(seeds)}", steps, seconds, refused == 0])
-    return study.table("stock_envs", ["Env", "Refused", "Steps of a probe", "Seconds"], rows)
+        seconds = f"{trials[:, 1].mean():.1f}"
+        rows.append([env_id, f"{refused} of {len(seeds)}", seconds, refused == 0])
+    return study.table("stock_envs", ["Env", "Refused", "Seconds a probe"], rows)
