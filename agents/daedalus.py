@@ -304,14 +304,15 @@ class Daedalus:
         calls = self._progress.certificates
         seed = _random.derive(self.settings.seed, "certificate", self.num_episodes)
         self._progress = dataclasses.replace(self._progress, certificates=calls + 1)
-        bound, self._progress = certificate.certify(
-            self._progress,
-            self._source,
-            episodes=episodes,
-            delta=self._gate.delta,
-            seed=_random.derive(seed, "call", calls),
-            n_jobs=self.n_jobs,
-        )
+        with self.monitor.playing():
+            bound, self._progress = certificate.certify(
+                self._progress,
+                self._source,
+                episodes=episodes,
+                delta=self._gate.delta,
+                seed=_random.derive(seed, "call", calls),
+                n_jobs=self.n_jobs,
+            )
         self._gate.aim(self._progress.floor, self.spec)
         return bound
 

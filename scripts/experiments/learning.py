@@ -19,8 +19,8 @@ BASELINE_VALUES = {SIMPLE: -9.12, CAR: -28.5, MARKETING: 0.0432}
 
 
 def _made(env: str) -> gym.Env | str:
-    if env == LARGER_LAKE:
-        return gym.make(LAKE, desc=generate_random_map(size=6, p=0.85, seed=0))
+    if env == LARGER_LAKE:  # the first seed whose map a uniform policy solves 1% of the time
+        return gym.make(LAKE, desc=generate_random_map(size=6, p=0.85, seed=2))
     return gym.make(LAKE) if env == LAKE else env
 
 
