@@ -18,7 +18,7 @@ BOLD = srl.TabularPolicy.from_probs([[0, 1]])
 FLOOR = 0.8
 DELTA = 0.05
 _BATCH = 20
-_TRIES = 10
+_TRIES = 20
 _WATCHED = 600  # episodes
 _PATIENCE = 20
 
@@ -85,8 +85,10 @@ def _passes(decision: srl.Decision) -> list[bool]:
 
 
 def _tried_again(seed: int) -> list[bool]:
-    """A candidate just below the floor is run ten times in one record, at a δ that shows errors."""
-    live = srl.SafeDeployment(STEADY, _Coin, 0.5 + ABOVE, delta=0.3, spec=COIN, seed=seed)
+    """A candidate just below the floor is run 20 times in one record, at a δ that shows errors."""
+    live = srl.SafeDeployment(
+        STEADY, _Coin, 0.5 + ABOVE, delta=0.3, spec=COIN, seed=seed, probe=False
+    )
     passed = any(live.propose(BOLD, 16, run_candidate=True) for _ in range(_TRIES))
     return [passed, passed]
 
@@ -150,7 +152,7 @@ SCENARIOS: dict[str, tuple[Callable[[int], list[bool]], float]] = {
         DELTA,
     ),
     "A rare loss, `stage`, measured range": (_rare_loss_staged, DELTA),
-    "One candidate run ten times in one record, δ = 0.3": (_tried_again, 1.5 * 0.3),
+    "One candidate run 20 times in one record, δ = 0.3": (_tried_again, 1.5 * 0.3),
     "The watch misses losses below a measured range": (_losses_below_the_range, DELTA),
     "The watch misses that half of the episodes never report": (_lost_episodes, DELTA),
     "A false alarm when every episode outlasts the patience": (
