@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm.auto import tqdm
 
 from safe_rl import _console
+from safe_rl.agents import evaluators
 from safe_rl.agents.lanes import Lanes
 from safe_rl.data import rollout
 from safe_rl.data.episodes import Episodes
@@ -87,6 +88,7 @@ class Monitor:
         else:
             env = self._agent.get_env()  # from here on, changes to it are noticed
             self._callback.init_callback(self._agent)
+            evaluators.give_masks(self._callback)
             # As in SB3, the total includes the steps of earlier calls.
             steps = math.inf if limits[1] is None else self._agent.num_timesteps + limits[1]
             names = {

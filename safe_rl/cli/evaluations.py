@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from safe_rl import _archive
+from safe_rl.agents import evaluators
 from safe_rl.policies import load_policy
 
 
@@ -20,22 +21,6 @@ class Copies(CheckpointCallback):
 
     def _on_training_start(self) -> None:
         self.n_calls = self.num_timesteps
-
-
-class _WithMasks:
-    """An agent or a policy that reads the env's action masks, which SB3's evaluation does not."""
-
-    def __init__(self, actor: Any, env: Any) -> None:
-        self._actor = actor
-        self._env = env
-
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self._actor, "policy", self._actor).needs_masks:
-            kwargs["action_masks"] = np.array(self._env.env_method("action_masks"), dtype=bool)
-        return self._actor.predict(observation, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._actor, name)
 
 
 class Evaluations(EvalCallback):
@@ -49,7 +34,6 @@ class Evaluations(EvalCallback):
         self._best_model = folder / "best_model.zip"
 
     def _on_training_start(self) -> None:
-        self.model = _WithMasks(self.model, self.eval_env)  # type: ignore[assignment]
         self.n_calls = self.num_timesteps
         self._read_earlier()
         if not self._best_model.exists():
@@ -57,7 +41,7 @@ class Evaluations(EvalCallback):
         if self.evaluations_results:
             self.best_mean_reward = float(np.mean(self.evaluations_results, axis=1).max())
         else:
-            best = _WithMasks(load_policy(self._best_model), self.eval_env)
+            best = evaluators.with_masks_of(self.eval_env, load_policy(self._best_model))
             mean, _ = evaluate_policy(
                 best, self.eval_env, self.n_eval_episodes, deterministic=False
             )
