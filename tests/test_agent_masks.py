@@ -6,8 +6,10 @@ import pytest
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 
@@ -103,6 +105,15 @@ def test_a_network_that_gains_masks_keeps_its_other_probabilities(actions):
     taken = [[0, 1], [1, 0], [1, 0]]
     found = srl.from_sb3(expected.to_sb3()).log_prob(STATES, taken, action_masks=masks)
     assert found == pytest.approx(expected.log_prob(STATES, taken, action_masks=masks), abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [EvalCallback, MaskableEvalCallback])
+def test_an_evaluation_callback_keeps_to_its_envs_masks(kind):
+    options = {"n_eval_episodes": 50, "eval_freq": 20, "deterministic": False, "verbose": 0}
+    callback = kind(make_vec_env(Shop, 2), best_model_save_path="best", **options)
+    srl.SafePPO("MlpPolicy", Shop, seed=0).learn(1, callback)
+    assert 0.25 < callback.last_mean_reward < 0.75  # Shop itself fails at a forbidden action
+    assert srl.load_policy("best/best_model.zip").needs_masks
 
 
 def test_improve_takes_a_step_of_ppo_within_a_logs_masks():

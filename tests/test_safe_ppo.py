@@ -54,7 +54,7 @@ def test_an_sb3_script_with_the_name_changed():
     model = srl.SafePPO("MlpPolicy", make_vec_env("CartPole-v1", 4), gamma=0.98, seed=0)
     with pytest.warns(UserWarning, match="deterministic"):
         model.learn(
-            8000, callback=EvalCallback(make_vec_env("CartPole-v1"), eval_freq=4000, verbose=0)
+            8000, callback=EvalCallback(make_vec_env("CartPole-v1"), eval_freq=1000, verbose=0)
         )
     assert torch.equal(state, torch.get_rng_state())
     model.save("model")
