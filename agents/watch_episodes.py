@@ -65,18 +65,28 @@ class WatchedEpisodes:
     def begin(self, ticket: str) -> Demand | None:
         """Add an episode that has just begun. An earlier one may thereby become overdue."""
         number = self.timeline.next
-        index = number // BLOCK
+        if not self._append(ticket):
+            return self._advance(changed=None)
+        broken = self._advance(changed=number)  # this gives the next block its true statistic
+        self._drop_old_blocks()
+        return broken
+
+    def begin_uncounted(self, ticket: str) -> None:
+        """Add an episode that begins during an alarm, only so that its ticket is kept."""
+        if self._append(ticket):
+            self._drop_old_blocks()
+
+    def _append(self, ticket: str) -> bool:
+        """Give a ticket the next slot, and return whether that filled its block."""
+        index = self.timeline.next // BLOCK
         block = self.backlog.block(index)
         block.slots.append(ticket)
         self.backlog.put_block(index, block)
         self.timeline.next += 1
-        if len(block.slots) < BLOCK:
-            return self._advance(changed=None)
-        # The next block gets its true statistic when this one is replayed.
-        self.backlog.put_block(index + 1, Block(block.log_r, slots=[]))
-        broken = self._advance(changed=number)
-        self._drop_old_blocks()
-        return broken
+        is_full = len(block.slots) == BLOCK
+        if is_full:
+            self.backlog.put_block(index + 1, Block(block.log_r, slots=[]))
+        return is_full
 
     def change(self, number: int, slot: Slot) -> Demand | None:
         """Take in what is now known of an episode."""

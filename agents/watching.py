@@ -24,7 +24,6 @@ OK = "ok"
 ALARM = "alarm"
 _CURRENT = f"{PREFIX}current"
 _TIMELINE = f"{PREFIX}timeline"
-_DURING_ALARM = "-alarm"  # ends the ticket of an episode that cannot count, and so is not kept
 _NUMBERED_TICKET = re.compile(r"[0-9a-f]{32}-(?P<number>[0-9]{1,18})")
 
 
@@ -123,15 +122,18 @@ class Watch:
         with self._changing() as (current, timeline):
             if not current.terms:
                 raise ValueError("this watch was cancelled; start another with live.watch(...)")
-            if current.alarm:
-                return uuid.uuid4().hex + _DURING_ALARM
             episodes = self._episodes(current, timeline)
-            if self._counts(current.period)["started"] >= episodes.rules.terms.episodes:
+            period_is_over = (
+                self._counts(current.period)["started"] >= episodes.rules.terms.episodes
+            )
+            if period_is_over and not current.alarm:
                 self._open_period(current)
             ticket = f"{uuid.uuid4().hex}-{timeline.next}"
             self._backlog.open(ticket, period=current.period, number=timeline.next)
-            self._add_to_counts(current.period, started=1, unreported=1)
-            if broken := episodes.begin(ticket):
+            self._add_to_counts(current.period, started=0 if current.alarm else 1, unreported=1)
+            if current.alarm:
+                episodes.begin_uncounted(ticket)
+            elif broken := episodes.begin(ticket):
                 self._sound(current, episodes, broken)
         return ticket
 
@@ -141,7 +143,7 @@ class Watch:
         Args:
             ticket: What `start` gave, or the id of a trial's assignment.
         """
-        return str(ticket).endswith(_DURING_ALARM) or self._backlog.is_open(str(ticket))
+        return self._backlog.is_open(str(ticket))
 
     def record(self, ticket: str, outcome: ArrayLike, *, signals: Signals | None = None) -> str:
         """Report an episode, exactly once and from any process, and return the status.
@@ -176,7 +178,7 @@ class Watch:
             if spec.automatic and not objection:
                 outcomes.remember_if_outside(self._owner.gate, value, spec)
                 timeline.lowest_return = min(timeline.lowest_return, value)
-            if self._backlog.is_open(ticket):
+            if not too_late:
                 self._take_in(current, timeline, ticket, value, outcome, signals)
         if objection:
             raise ValueError(f"{objection}. The episode has been recorded")
@@ -281,7 +283,8 @@ class Watch:
     def _add_to_counts(self, period: int, *, started: int = 0, unreported: int) -> None:
         counts = self._counts(period)
         counts["started"] += started
-        counts["unreported"] += unreported
+        # Format 2 did not count the tickets that it gave out during an alarm.
+        counts["unreported"] = max(counts["unreported"] + unreported, 0)
         self._database.put(f"{PREFIX}{period}", counts)
 
     def _start_afresh(self, current: _Current, timeline: Timeline) -> None:

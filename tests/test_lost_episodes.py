@@ -159,6 +159,19 @@ def test_lost_tickets_are_removed_in_the_end():
         assert live.record(lost, 1) == "ok"
 
 
+def test_a_ticket_from_during_an_alarm_is_good_once_and_counts_for_no_later_watch():
+    live = deployment()
+    watch = live.watch()
+    while watch.record(watch.start(), 0) == "ok":
+        pass
+    first, *others = [watch.start() for _ in range(2 * BLOCK)]
+    assert watch.record(first, 0) == "alarm"
+    with pytest.raises(ValueError, match="exactly once"):
+        watch.record(first, 0)
+    watch = live.watch(0.7)
+    assert {watch.record(ticket, 0) for ticket in others} == {"ok"}
+
+
 def test_a_watch_of_format_2_goes_on_with_its_statistic_and_its_tickets():
     needed = next(n for n in range(1, 100) if sounds([0] * n, 100_000))
     settled = np.zeros(needed - 2)
