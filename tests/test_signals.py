@@ -111,7 +111,8 @@ def table(**changes):
     rng = np.random.default_rng(0)
     country = np.repeat(rng.choice(["DE", "FR", "NA"], 400), 2)
     columns = {"episode": np.repeat(np.arange(400), 2), "click": 1.0 * (country == "DE")}
-    columns |= {"age": np.repeat(rng.integers(2, size=400), 2), "pick": 0, "Country": country}
+    columns |= {"age": np.repeat(rng.integers(2, size=400), 2), "Country": country}
+    columns |= {"pick": np.arange(800) % 2}
     columns |= {"action_prob": 0.5, "new": 0.5, "complaint": "False"}
     names = {"reward": "click", "action": "pick", "obs": ["age"]}
     frame = pd.DataFrame(columns | changes)
