@@ -4,6 +4,7 @@ import itertools
 import warnings
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 import safe_rl as srl
 from experiments.audit import within_delta
 from experiments.trials import Study
+from safe_rl.agents import setbacks
 
 _HORIZON, _STATES, _BATCH = 3, 4, 10
 _LAX = "`SafePPO` with δ = 0.95, which must exceed 0.05"
+_GOING_BACK = '`SafePPO`, `"best"`, free to go back'
 _LUCK = 0.3  # standard deviations: about what a level takes off the first batch's mean
 _LEARNER = {"n_steps": 32, "batch_size": 64, "n_epochs": 3, "learning_rate": 0.02}
 # Each arm's chances of the rewards. No policy is better than the uniform one by much, or at all.
@@ -25,6 +28,7 @@ AGENTS: dict[str, dict[str, Any]] = {
     '`SafePPO`, `"best"`': {"search": "sb3", "rho_minus": "best"},
     '`SafePPO`, `"initial"`': {"search": "sb3", "rho_minus": "initial"},
     '`Daedalus`, `"best"`': {"search": "gradient", "rho_minus": "best"},
+    _GOING_BACK: {"search": "sb3", "rho_minus": "best"},
     _LAX: {"search": "sb3", "rho_minus": "best", "delta": 0.95},
 }
 
@@ -64,8 +68,16 @@ def limited(name: str, luck: float = 0.0) -> gym.Env:
 def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
     """Tests, passes, and false passes by the clipped and by the raw return; then tempting tests.
 
-    A test is tempting if the running policy is itself below the floor.
+    A test is tempting if the running policy is itself below the floor. An agent would soon go back
+    or measure such a floor again, and leave the gate little to refuse. So all but one may not.
     """
+    if agent == _GOING_BACK:
+        return _count_passes(name, agent, seeds)
+    with mock.patch.object(setbacks, "find", return_value=None):
+        return _count_passes(name, agent, seeds)
+
+
+def _count_passes(name: str, agent: str, seeds: range) -> np.ndarray:
     counts, arms = np.zeros(5, dtype=int), Arms(name)
     for seed in seeds:
         learns = AGENTS[agent]["search"] == "sb3"
