@@ -15,7 +15,7 @@ from experiments.trials import Study
 from safe_rl.agents import setbacks
 
 _HORIZON, _STATES, _BATCH = 3, 4, 10
-_LAX = "`SafePPO` with δ = 0.95, which must exceed 0.05"
+_LAX = "`SafePPO` with δ = 0.95 and a floor just out of reach, which must exceed 0.05"
 _GOING_BACK = '`SafePPO`, `"best"`, free to go back'
 _LUCK = 0.3  # standard deviations: about what a level takes off the first batch's mean
 _LEARNER = {"n_steps": 32, "batch_size": 64, "n_epochs": 3, "learning_rate": 0.02}
@@ -29,7 +29,7 @@ AGENTS: dict[str, dict[str, Any]] = {
     '`SafePPO`, `"initial"`': {"search": "sb3", "rho_minus": "initial"},
     '`Daedalus`, `"best"`': {"search": "gradient", "rho_minus": "best"},
     _GOING_BACK: {"search": "sb3", "rho_minus": "best"},
-    _LAX: {"search": "sb3", "rho_minus": "best", "delta": 0.95},
+    _LAX: {"search": "sb3", "rho_minus": 1.501, "margin": 0, "delta": 0.95},
 }
 
 
@@ -81,7 +81,7 @@ def _count_passes(name: str, agent: str, seeds: range) -> np.ndarray:
     counts, arms = np.zeros(5, dtype=int), Arms(name)
     for seed in seeds:
         learns = AGENTS[agent]["search"] == "sb3"
-        options = AGENTS[agent] | {"margin": "1%", "seed": seed, "n_envs": 8}
+        options = {"margin": "1%", "seed": seed, "n_envs": 8} | AGENTS[agent]
         options |= _LEARNER if learns else {}
         luck = _LUCK if learns else 0.0  # the gradient search tests only what it expects to pass
         run = srl.SafePPO(
