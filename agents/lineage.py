@@ -51,8 +51,10 @@ class Tenure:
     @classmethod
     def from_state(cls, state: dict[str, Any], policies: Mapping[str, Policy]) -> "Tenure":
         """Rebuild a tenure from what `to_state` gave."""
-        rebuilt = {"policy": policies[state["policy"]], "returns": Tally(**state["returns"])}
-        return cls(**state | rebuilt)
+        fields = dict(state)
+        fields["policy"] = policies[state["policy"]]
+        fields["returns"] = Tally(**state["returns"])
+        return cls(**fields)
 
 
 Lineage: TypeAlias = tuple[Tenure, ...]
