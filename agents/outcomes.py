@@ -62,7 +62,11 @@ def objection(value: float, spec: ReturnSpec) -> str:
 
 def remember_if_outside(gate: SafetyGate, value: float, spec: ReturnSpec) -> None:
     """Make the gate remember a return that lies outside a measured range."""
-    if spec.automatic and not spec.low <= value <= spec.high and not objection(value, spec):
+    if not spec.automatic or spec.low <= value <= spec.high:
+        return
+    if value < spec.low:
+        gate.remember_return(value)
+    if not objection(value, spec):
         gate.remember(value, value)
 
 

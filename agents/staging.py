@@ -243,7 +243,9 @@ class Trial:
         test = self._store.load()
         if not (self._spec.automatic and self._is_running):
             return test
-        low, high = self._owner.gate.widened(self._spec).seen or (0.0, 0.0)
+        # A trial must stay readable after a report has broken the worst return.
+        as_measured = replace(self._spec, worst_return=None)
+        low, high = self._owner.gate.widened(as_measured).seen or (0.0, 0.0)
         return test.covering(low, high, self._store.history)
 
     def assign(self) -> Assignment:

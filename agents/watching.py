@@ -175,8 +175,8 @@ class Watch:
             spec = ReturnSpec(**current.spec)
             value = outcomes.episode_return(outcome, spec)
             objection = outcomes.objection(value, spec)
+            outcomes.remember_if_outside(self._owner.gate, value, spec)
             if spec.automatic and not objection:
-                outcomes.remember_if_outside(self._owner.gate, value, spec)
                 timeline.lowest_return = min(timeline.lowest_return, value)
             if not too_late:
                 self._take_in(current, timeline, ticket, value, outcome, signals)

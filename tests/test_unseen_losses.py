@@ -223,6 +223,19 @@ def test_a_return_below_the_worst_is_an_error_that_withdraws_the_candidate():
         live.propose(BOLD, 320, run_candidate=True)
 
 
+def test_no_later_test_rests_on_a_worst_return_that_a_report_has_broken():
+    live = deployment(Script(*PILOT), spec=AT_WORST_MINUS_1)
+    trial = live.stage(BOLD)
+    watch = live.watch()
+    with pytest.raises(ValueError, match="below worst_return"):
+        watch.record(watch.start(), -200)
+    trial.cancel()
+    with pytest.raises(ValueError, match="-200 is below worst_return"):
+        live.stage(BOLD)
+    with pytest.raises(ValueError, match="-200 is below worst_return"):
+        live.propose(BOLD, 50, run_candidate=True)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("huge", [-1e300, -1.7e308, [-1e308, -1e308]])
 def test_a_huge_loss_is_a_clear_error_that_does_not_spoil_the_record(huge):

@@ -1,7 +1,6 @@
 """What a gate remembers: the δ spent, the episodes and candidates tested, and the returns seen."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,7 +36,7 @@ class Memory:
         looks: By a hash of what was tested, and how.
         tries: How often each candidate has been tested, by its name.
         seen: Under measured ranges, the span of the returns and running totals that tests saw.
-        lowest_return: The least return in those tests' logs, which no `worst_return` may exceed.
+        lowest_return: The least return that was logged or reported, which no `worst_return` may exceed.
     """
 
     tests: int = 0
@@ -63,6 +62,8 @@ class Memory:
                 left = list(self.unsettled)
                 left.remove(entry["delta"])
                 return dataclasses.replace(self, unsettled=tuple(left))
+            case "lowest return":
+                return dataclasses.replace(self, lowest_return=entry["return"])
             case "test":
                 return self._after_test(entry)
         return self
@@ -89,9 +90,6 @@ class Memory:
         changes: dict[str, Any] = {
             "tested": (*self.tested[:at], entry["identities"], *self.tested[at + 1 :])
         }
-        if (lowest := entry.get("lowest_return")) is not None:
-            before = math.inf if self.lowest_return is None else self.lowest_return
-            changes["lowest_return"] = min(lowest, before)
         if entry["key"] is not None:
             changes["looks"] = self.looks | {
                 entry["key"]: Look(at, entry["samples"], entry["delta"])

@@ -35,6 +35,7 @@ from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.results import Bound
 from safe_rl.returns import ReturnSpec
+from safe_rl.statistics import RETURN
 
 _REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
 _PATIENCE = 3600  # seconds: another job's test of a large log takes a while
@@ -319,13 +320,13 @@ class SafetyGate:
                 "key": key,
                 "samples": key and looks.digest(found),
                 "further": look is not None,
-                "lowest_return": found[0].extremes[0] if spec.automatic else None,
             }
             name = names[details.get("choice", 0)]
             decision = self._decision(policy, memory=memory.after(entry), name=name, **details)
             self._enter(entry, decision)
             if spec.seen is not None:
                 self.remember(*ranges.hull(spec.seen, found[0].extremes))
+                self.remember_return(found[0].extremes[0])
         return decision, kept.found[0]
 
     def _delta_of_try(self, number: int) -> float:
@@ -343,7 +344,9 @@ class SafetyGate:
     def widened(self, spec: ReturnSpec) -> ReturnSpec:
         """Widen a measured range to the returns that this gate remembers.
 
-        Its upper end moves only if the gate compares two policies. A declared range stays as it is.
+        Its upper end moves only where cutting wins down could flatter a candidate: in a comparison,
+        or under a limit from above. A declared range stays as it is, and a `worst_return` that a
+        remembered return has broken is an error.
 
         Args:
             spec: That of the episodes to test.
@@ -354,10 +357,11 @@ class SafetyGate:
         if memory.seen is None:
             return spec
         low, high = memory.seen
+        has_ceiling = any(c.outcome == RETURN and c.at_most is not None for c in self.constraints)
         return ranges.covering(
             spec,
             low=low if spec.conditional else math.inf,
-            high=high if self._compares else -math.inf,
+            high=high if self._compares or has_ceiling else -math.inf,
         )
 
     def remember(self, low: float, high: float) -> None:
@@ -371,6 +375,17 @@ class SafetyGate:
         if seen is None or low < seen[0] or high > seen[1]:
             with self._budget.transaction():
                 self._budget.enter({"type": "seen", "low": float(low), "high": float(high)})
+
+    def remember_return(self, value: float) -> None:
+        """Remember a return, so that no later test can rest on a `worst_return` above it.
+
+        Args:
+            value: An episode's return.
+        """
+        with self._budget.transaction():
+            lowest = self._budget.memory.lowest_return
+            if lowest is None or value < lowest:
+                self._budget.enter({"type": "lowest return", "return": float(value)})
 
     def _logged_by(self, incumbent: PolicyLike | None, data: Log) -> Log:
         if incumbent is None:
