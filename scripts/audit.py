@@ -9,7 +9,10 @@ from experiments import (
     audit_live,
     audit_tables,
     faults,
+    faults_agents,
+    faults_live,
     faults_samples,
+    faults_serving,
     trials,
 )
 
@@ -23,6 +26,9 @@ PARTS = {
     "faults": faults.faults,
     "clean": faults_samples.clean,
     "tries": faults_samples.tries,
+    "unseen": faults_live.unseen,
+    "going-back": faults_agents.going_back,
+    "routes": faults_serving.routes,
 }
 
 if __name__ == "__main__":

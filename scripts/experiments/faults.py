@@ -5,7 +5,16 @@ import warnings
 
 import numpy as np
 
-from experiments import faults_envs, faults_gate, faults_logs, faults_policies, faults_samples
+from experiments import (
+    faults_agents,
+    faults_envs,
+    faults_gate,
+    faults_logs,
+    faults_policies,
+    faults_samples,
+    faults_serving,
+    faults_tables,
+)
 from experiments.audit import within_delta
 from experiments.trials import Study
 
@@ -15,6 +24,9 @@ SCENARIOS = (
     | faults_envs.SCENARIOS
     | faults_gate.SCENARIOS
     | faults_samples.SCENARIOS
+    | faults_tables.SCENARIOS
+    | faults_serving.SCENARIOS
+    | faults_agents.SCENARIOS
 )
 _OUTCOMES = ("error", "refused", "approximate", "exact")
 _BATCH = 20

@@ -64,7 +64,7 @@ def _train(env: str, episodes: int, per_iteration: int, seed: int) -> dict[str, 
 
 def learning(study: Study) -> bool:
     """The value of the policy that runs at the end."""
-    rows, seeds = [], study.seeds(4, 20)
+    rows = []
     for env, episodes, per_iteration, statistic, target in (
         (SIMPLE, 700, 100, np.mean, -6.2),
         (CAR, 1000, 100, np.median, -8),
@@ -73,6 +73,8 @@ def learning(study: Study) -> bool:
         (LAKE, 20_000, 100, np.median, 0.5),
         (LARGER_LAKE, 20_000, 100, np.median, 0.5),
     ):
+        is_sparse = env in (LAKE, LARGER_LAKE)  # a run on these takes a minute or two
+        seeds = study.seeds(1, 5) if is_sparse else study.seeds(4, 20)
         runs = study.map(_train, [(env, episodes, per_iteration, seed) for seed in seeds], env)
         values = np.array([run["value"] for run in runs])
         certified = sum(run["passes"] > 0 for run in runs)
