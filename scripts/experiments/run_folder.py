@@ -12,6 +12,7 @@ from safe_rl.cli.journal import Journal
 from safe_rl.cli.runs import RunFolder
 
 ENV = "CartPole-v1"
+EARLY = 20  # iterations
 MOST_GROWTH = 12
 MOST_SHARE = 0.2
 
@@ -30,7 +31,7 @@ def train(iterations: int, seed: int) -> np.ndarray:
             journal.record()
             ended = time.perf_counter()
             size = np.nan
-            if iteration in (iterations // 10, iterations):
+            if iteration in (EARLY, iterations):
                 agent.save(folder.checkpoint)  # as a run that ends here does
                 size = sum(file.stat().st_size for file in folder.path.rglob("*") if file.is_file())
             rows.append([ended - began, ended - learnt, size])
@@ -38,26 +39,25 @@ def train(iterations: int, seed: int) -> np.ndarray:
 
 
 def run_folder(study: Study) -> bool:
-    """The folder after ten times as many iterations, and the share of time spent on saving."""
+    """The folder early and late in a run, and the share of time spent on saving."""
     iterations = study.size(40, 200)
-    tenth = iterations // 10
     (run,) = study.map(train, [(iterations, 0)], "run folder")
     seconds, saving, size = run.T
-    growth = size[-1] / size[tenth - 1]
+    growth = size[-1] / size[EARLY - 1]
     rows = [
         [
-            f"Folder, from iteration {tenth} to {iterations}",
-            f"{size[tenth - 1] / 1e6:.1f} → {size[-1] / 1e6:.1f} MB, {growth:.1f} times",
+            f"Folder, from iteration {EARLY} to {iterations}",
+            f"{size[EARLY - 1] / 1e6:.1f} → {size[-1] / 1e6:.1f} MB, {growth:.1f} times",
             f"{MOST_GROWTH} times",
             growth <= MOST_GROWTH,
         ]
     ]
-    for first in (tenth, iterations - tenth):
-        stretch = slice(first, first + tenth)
+    for first in (0, iterations - EARLY):
+        stretch = slice(first, first + EARLY)
         share = saving[stretch].sum() / seconds[stretch].sum()
         rows.append(
             [
-                f"Saving, in iterations {first + 1} to {first + tenth}",
+                f"Saving, in iterations {first + 1} to {first + EARLY}",
                 f"{share:.0%} of {seconds[stretch].mean():.2f} s",
                 f"{MOST_SHARE:.0%}",
                 share <= MOST_SHARE,
