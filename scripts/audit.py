@@ -13,6 +13,7 @@ from experiments import (
     faults_live,
     faults_samples,
     faults_serving,
+    faults_state,
     trials,
 )
 
@@ -25,6 +26,7 @@ PARTS = {
     "live": audit_live.live,
     "faults": faults.faults,
     "clean": faults_samples.clean,
+    "stock-envs": faults_state.stock_envs,
     "tries": faults_samples.tries,
     "unseen": faults_live.unseen,
     "going-back": faults_agents.going_back,

@@ -36,7 +36,7 @@ class Memory:
         looks: By a hash of what was tested, and how.
         tries: How often each candidate has been tested, by its name.
         seen: Under measured ranges, the span of the returns and running totals that tests saw.
-        lowest_return: The least return that was logged or reported, which no `worst_return` may exceed.
+        lowest_return: The least return logged or reported, which no `worst_return` may exceed.
     """
 
     tests: int = 0

@@ -13,6 +13,7 @@ from experiments import (
     faults_policies,
     faults_samples,
     faults_serving,
+    faults_state,
     faults_tables,
 )
 from experiments.audit import within_delta
@@ -27,6 +28,7 @@ SCENARIOS = (
     | faults_tables.SCENARIOS
     | faults_serving.SCENARIOS
     | faults_agents.SCENARIOS
+    | faults_state.SCENARIOS
 )
 _OUTCOMES = ("error", "refused", "approximate", "exact")
 _BATCH = 20
