@@ -14,6 +14,7 @@ from experiments import (
     levels,
     limits,
     peers,
+    rollbacks,
     run_folder,
     scale,
     sepsis,
@@ -57,6 +58,8 @@ PARTS = {
     "growth": growth.growth,
     "run-folder": run_folder.run_folder,
     "images": images.images,
+    "rollbacks": rollbacks.rollbacks,
+    "promotions": rollbacks.promotions,
     "kills": durability.kills,
     "histories": durability.histories,
 }
