@@ -8,6 +8,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in two processes
 gc.set_threshold(50_000)  # with torch loaded, frequent collections are slow
 
 
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    """Keep whatever a test writes by a relative name out of the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def cli(capsys):
     """Run `safe-rl` in this process, and return its exit code, output and errors."""

@@ -104,7 +104,7 @@ def test_json_and_the_verdict_survive_noisy_workers_and_exit_handlers(folder):
     handlers = "atexit.register(os._exit, 0)\natexit.register(print, 'bye', flush=True)"
     (folder / "moody.py").write_text(MODULE + handlers)
     noise = "step:print('PRINTED'); os.write(1, b'WRITTEN')"
-    result = process("--json", "--n-jobs", "2", "--env-kwargs", noise, episodes=300)
+    result = process("--json", "--n-jobs", "2", "--no-probe", "--env-kwargs", noise, episodes=300)
     assert (result.returncode, json.loads(result.stdout)["passed"]) == (1, False)
     assert (result.stderr.count("PRINTED"), result.stderr.count("WRITTEN")) == (300, 300)
 
