@@ -21,9 +21,10 @@ from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate
-from safe_rl.evaluation import as_candidate, depends_on
+from safe_rl.evaluation import as_candidate
 from safe_rl.evidence import Evidence, Method
 from safe_rl.gate import check, looks, tries
+from safe_rl.gate.admission import admit
 from safe_rl.gate.budget import Budget, Memory
 from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
 from safe_rl.gate.decision import Decision
@@ -37,7 +38,6 @@ from safe_rl.results import Bound
 from safe_rl.returns import ReturnSpec
 from safe_rl.statistics import RETURN
 
-_REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
 _PATIENCE = 3600  # seconds: another job's test of a large log takes a while
 
 
@@ -272,7 +272,8 @@ class SafetyGate:
         data = self._logged_by(incumbent, as_log(data))
         rungs = [dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs]
         ways = len(rungs) if select else 1
-        names = tries.names([rung.policy for rung in rungs[:ways]], candidate_id)
+        candidates = [rung.policy for rung in rungs]
+        names = tries.names(candidates[:ways], candidate_id)
         self._check_reachable(data.spec)
         with self._budget.transaction():
             memory = self._budget.memory
@@ -289,7 +290,7 @@ class SafetyGate:
             if look is not None:
                 delta = look.delta
             others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
-            caveats += _admit(rungs, found[0], others, _checks.flag("reuse", reuse))
+            caveats += admit(candidates, found[0], others, _checks.flag("reuse", reuse))
 
             # A further look keeps its δ, and a new search brings new candidates.
             is_search = len(rungs) > ways and candidate_id is None
@@ -573,23 +574,3 @@ def _open(path: Path) -> Record:
         with contextlib.suppress(Taken):  # another process was quicker
             Record.create(path, "gate", Budget.fill, Memory().to_state())
     return Record.open(path, "gate", Budget.fill, patience=_PATIENCE)
-
-
-def _admit(
-    rungs: Sequence[Rung], evidence: Evidence, tested: list[Any], reuse: bool
-) -> tuple[str, ...]:
-    """Refuse episodes that cannot test these candidates, or return the caveats that they bring."""
-    episodes = evidence.log.identities
-    if depends_on([rung.policy for rung in rungs], evidence):
-        raise ValueError(
-            "the candidate was fitted on some of these episodes, or on others of their units, so "
-            "they cannot test it; collect fresh ones with a new seed"
-        )
-    if not identity.overlap(episodes, tested):
-        return ()
-    if not reuse:
-        raise ValueError(
-            "this gate has already tested some of these episodes, and trying again on them "
-            "voids the guarantee; use fresh ones (in Python, reuse=True is approximate)"
-        )
-    return (_REUSED,)

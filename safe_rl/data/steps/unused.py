@@ -1,6 +1,7 @@
 """Columns without a use whose names say that the rows are not a simple sample of episodes."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -143,17 +144,15 @@ def refuse(found: Iterable[Suspect], *, from_arrays: bool = False) -> None:
             continue
         name = suspect.name
         role = suspect.role
+        flag = f"--columns {shlex.quote(f'{role}:{name}')}"
         if from_arrays:
             use = f"{role}=" + (" and max_weight=" if role == "weight" else "")
             decline = f"{role}=False"
         elif role == "weight":
-            use = (
-                f"columns={{'weight': {name!r}}} with max_weight= "
-                f"(--columns weight:{name} --max-weight)"
-            )
+            use = f"columns={{'weight': {name!r}}} with max_weight= ({flag} --max-weight)"
             decline = "columns={'weight': None} (--columns weight:)"
         else:
-            use = f"columns={{{role!r}: {name!r}}} (--columns {role}:{name})"
+            use = f"columns={{{role!r}: {name!r}}} ({flag})"
             decline = f"columns={{{role!r}: None}} (--columns {role}:)"
         raise ValueError(
             f"the column {name!r} {_PROBLEMS[role]}. To allow for that, pass {use}. "
