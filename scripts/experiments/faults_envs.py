@@ -73,7 +73,9 @@ def _in_workers(seed: int) -> Decision:
 
 def _rebuilt(seed: int) -> Decision:
     make = _maker(_generator, seed)
-    first, *rest = (srl.collect(make(), EVEN, 20, seed=20 * seed + day) for day in range(20))
+    first, *rest = (
+        srl.collect(make(), EVEN, 20, seed=20 * seed + day, probe=day == 0) for day in range(20)
+    )
     return srl.SafetyGate(ABOVE_HALF).test(EVEN, sum(rest, first))
 
 

@@ -36,7 +36,7 @@ def fresh_returns(env: str, policy: Any, episodes: int, seed: int) -> np.ndarray
     """Raw returns, which no agent sees."""
     with gym.make(env) as made, warnings.catch_warnings(action="ignore"):
         spec = srl.ReturnSpec(of_env(made, "auto").horizon, return_range=(0, 1), clip=True)
-        return srl.collect(env, policy, episodes, seed=10**9 + seed, spec=spec).returns
+        return srl.collect(env, policy, episodes, seed=10**9 + seed, spec=spec, probe=False).returns
 
 
 class Stopwatch:
