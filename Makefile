@@ -19,9 +19,9 @@ test: $(READY)
 # Files and records on the newest Python, with the newest libraries. No network is built, so the
 # gigabytes of PyTorch are left out.
 test-newest: $(NEWEST)/.ready
-	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider tests/test_format_2.py \
-		tests/test_release.py::test_a_deployment_with_a_running_trial \
-		tests/test_release.py::test_a_record_of_the_commands \
+	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider tests/release/test_format_2.py \
+		tests/release/test_format_1.py::test_a_deployment_with_a_running_trial \
+		tests/release/test_format_1.py::test_a_record_of_the_commands \
 		-k "not SafePPO and not run_folder and not to_sb3"
 
 lint: $(READY)

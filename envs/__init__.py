@@ -9,8 +9,8 @@ from safe_rl._types import EnvLike
 if TYPE_CHECKING:
     import pandas as pd
 
+    from safe_rl.data.returns import ReturnSpec
     from safe_rl.policies import Policy
-    from safe_rl.returns import ReturnSpec
 
 __all__ = [
     "baseline_policy",
@@ -50,8 +50,8 @@ def baseline_policy(env: EnvLike) -> "Policy":
         >>> srl.baseline_policy("SafeRL/Gridworld-v0").probs[0].tolist()
         [0.25, 0.25, 0.25, 0.25]
     """
-    from safe_rl.data.source import Source
-    from safe_rl.environment.wrappers import by_copy
+    from safe_rl.data.collect.source import Source
+    from safe_rl.env_checks.wrappers import by_copy
     from safe_rl.policies import LinearPolicy, TabularPolicy
 
     source = Source(env)
@@ -77,8 +77,8 @@ def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = N
         >>> round(srl.envs.exact_value(env, srl.baseline_policy(env)), 2)
         -9.12
     """
-    from safe_rl.data.source import Source
-    from safe_rl.environment.wrappers import by_copy
+    from safe_rl.data.collect.source import Source
+    from safe_rl.env_checks.wrappers import by_copy
 
     source = Source(env)
     if not by_copy(source.env, _has, "exact_value")[0]:
@@ -123,8 +123,8 @@ def best_policy(env: EnvLike, *, at_most: float) -> "Policy":
 
 
 def _of_road(env: EnvLike, method: str, argument: Any) -> Any:
-    from safe_rl.data.source import Source
-    from safe_rl.environment.wrappers import by_copy
+    from safe_rl.data.collect.source import Source
+    from safe_rl.env_checks.wrappers import by_copy
 
     if (found := by_copy(Source(env).env, _ask, method, argument)[0]) is None:
         raise ValueError("only SafeRL/HazardRoad-v0 has exact costs; collect with signals=['cost']")

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.policies import Policy
-from safe_rl.returns import ReturnSpec
 
 
 class Domain(gym.Env):

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.envs.base import Domain
 from safe_rl.policies import Policy, TabularPolicy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec
 
 UP, DOWN, LEFT, RIGHT = range(4)
 _PI3_SHARE = 0.71016  # makes π2 worth −2.2

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.envs.base import Domain
 from safe_rl.policies import Policy, TabularPolicy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec
 
 LENGTH, LANES = 10, 3
 SLOWER, SAME, FASTER = range(3)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.envs.base import Domain
 from safe_rl.policies import LinearPolicy, Policy
-from safe_rl.returns import ReturnSpec
 
 OFFER, STORY = range(2)
 # How each feature leans a user towards offers. Feature 0 is their engagement.

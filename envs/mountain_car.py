@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium import spaces
 
 from safe_rl import _checks
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.envs.base import Domain
 from safe_rl.policies import LinearPolicy, Policy
-from safe_rl.returns import ReturnSpec
 
 _LEFT, _GOAL, _TOP_SPEED = -1.2, 0.5, 0.07
 

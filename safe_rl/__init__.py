@@ -16,21 +16,21 @@ with guarded_import():
 if TYPE_CHECKING:
     from safe_rl import bounds
     from safe_rl._types import EnvLike
-    from safe_rl.agents.callback import SafetyCallback
-    from safe_rl.agents.daedalus import Daedalus, Daedalus2
-    from safe_rl.agents.deployment import SafeDeployment
-    from safe_rl.agents.history import Event
-    from safe_rl.agents.progress import Iteration
-    from safe_rl.agents.safe_ppo import SafePPO
-    from safe_rl.agents.staging import Assignment, Trial
-    from safe_rl.agents.watching import Watch
-    from safe_rl.constraints import Constraint
+    from safe_rl.agents.deployment.callback import SafetyCallback
+    from safe_rl.agents.deployment.history import Event
+    from safe_rl.agents.deployment.safe_deployment import SafeDeployment
+    from safe_rl.agents.deployment.staging import Assignment, Trial
+    from safe_rl.agents.deployment.watching import Watch
+    from safe_rl.agents.learning.daedalus import Daedalus, Daedalus2
+    from safe_rl.agents.learning.progress import Iteration
+    from safe_rl.agents.learning.safe_ppo import SafePPO
+    from safe_rl.data.collect.rollout import collect
     from safe_rl.data.episodes import Episodes
-    from safe_rl.data.rollout import collect
+    from safe_rl.data.returns import ReturnSpec
     from safe_rl.data.shards import Shards
     from safe_rl.data.tables import read_episodes
-    from safe_rl.distribution import Band, return_band
-    from safe_rl.evaluation import (
+    from safe_rl.evaluation.band import Band, return_band
+    from safe_rl.evaluation.off_policy import (
         confidence,
         estimate,
         hcope,
@@ -38,8 +38,10 @@ if TYPE_CHECKING:
         predicted_bound,
         risk_curve,
     )
+    from safe_rl.evaluation.results import Bound, Clipping, RiskCurve, UpperBound
     from safe_rl.gate import Check, Decision, SafetyGate
     from safe_rl.improvement import improve
+    from safe_rl.objectives.constraints import Constraint
     from safe_rl.policies import (
         LinearPolicy,
         Mixture,
@@ -51,34 +53,32 @@ if TYPE_CHECKING:
     from safe_rl.policies.base import PolicyLike, Step
     from safe_rl.policies.rows.function import from_function
     from safe_rl.policies.sb3 import from_sb3
-    from safe_rl.results import Bound, Clipping, RiskCurve, UpperBound
-    from safe_rl.returns import ReturnSpec
 
 _HOMES = {
     "_types": "EnvLike",
-    "agents.callback": "SafetyCallback",
-    "agents.deployment": "SafeDeployment",
-    "agents.daedalus": "Daedalus Daedalus2",
-    "agents.history": "Event",
-    "agents.progress": "Iteration",
-    "agents.safe_ppo": "SafePPO",
-    "agents.staging": "Assignment Trial",
-    "agents.watching": "Watch",
-    "constraints": "Constraint",
+    "agents.deployment.callback": "SafetyCallback",
+    "agents.deployment.safe_deployment": "SafeDeployment",
+    "agents.learning.daedalus": "Daedalus Daedalus2",
+    "agents.deployment.history": "Event",
+    "agents.learning.progress": "Iteration",
+    "agents.learning.safe_ppo": "SafePPO",
+    "agents.deployment.staging": "Assignment Trial",
+    "agents.deployment.watching": "Watch",
+    "objectives.constraints": "Constraint",
     "data.episodes": "Episodes",
-    "data.rollout": "collect",
+    "data.collect.rollout": "collect",
     "data.shards": "Shards",
     "data.tables": "read_episodes",
-    "distribution": "Band return_band",
-    "evaluation": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
+    "evaluation.band": "Band return_band",
+    "evaluation.off_policy": "confidence estimate hcope hcope_upper predicted_bound risk_curve",
     "gate": "Check Decision SafetyGate",
     "improvement": "improve",
     "policies": "LinearPolicy Mixture MlpPolicy Policy TabularPolicy load_policy",
     "policies.base": "PolicyLike Step",
     "policies.rows.function": "from_function",
     "policies.sb3": "from_sb3",
-    "results": "Bound Clipping RiskCurve UpperBound",
-    "returns": "ReturnSpec",
+    "evaluation.results": "Bound Clipping RiskCurve UpperBound",
+    "data.returns": "ReturnSpec",
 }
 
 __all__ = [

@@ -7,13 +7,13 @@ import numpy as np
 
 from safe_rl import _checks, _random, identity
 from safe_rl import search as searches
-from safe_rl.constraints import ConstraintsLike
 from safe_rl.data import implied, ranges
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.labelled import check_labels, has_features
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate import Decision, Rung, SafetyGate
+from safe_rl.objectives.constraints import ConstraintsLike
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation

@@ -1,8 +1,14 @@
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
 import safe_rl as srl
+
+ROOT = Path(__file__).parents[1]
+V1 = ROOT / "tests" / "release" / "v1"
+V2 = ROOT / "tests" / "release" / "v2"
 
 SIMPLE, GRID = "SafeRL/SimpleGridworld-v0", "SafeRL/Gridworld-v0"
 CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safe_rl import _archive, constraints
-from safe_rl.returns import AUTO, ReturnSpec, SpecLike
+from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
+from safe_rl.objectives import constraints
+from safe_rl.storage import archive
 
 
 def literal(value: Any) -> Any:
@@ -139,7 +140,7 @@ def add_record(parser: argparse.ArgumentParser) -> None:
 
 def record_from(args: argparse.Namespace) -> Path:
     """The file that those name."""
-    return _archive.existing(args.file or args.record)
+    return archive.existing(args.file or args.record)
 
 
 def add_spec(parser: argparse.ArgumentParser) -> None:

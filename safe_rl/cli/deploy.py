@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 
 from safe_rl import _parallel
-from safe_rl.agents.deciding import Proposal, prepare_proposal
-from safe_rl.agents.deployment import SafeDeployment, resume_or_start
-from safe_rl.agents.proposals import Grounds
+from safe_rl.agents.deployment.deciding import Proposal, prepare_proposal
+from safe_rl.agents.deployment.proposals import Grounds
+from safe_rl.agents.deployment.safe_deployment import SafeDeployment, resume_or_start
 from safe_rl.cli import arguments, models, verdict
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.returns import AUTO, unmeasured
 from safe_rl.gate import Decision
-from safe_rl.returns import AUTO, unmeasured
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,8 @@ from safe_rl import _checks, _random
 from safe_rl.cli import arguments
 from safe_rl.cli.models import EnvFactory
 from safe_rl.cli.runs import RunFolder, env_factory, numbered
-from safe_rl.data.drivers import Baselines, Driver, Pool
-from safe_rl.environment.wrappers import is_vec_env
+from safe_rl.data.collect.drivers import Baselines, Driver, Pool
+from safe_rl.env_checks.wrappers import is_vec_env
 from safe_rl.policies import Policy, load_policy
 
 

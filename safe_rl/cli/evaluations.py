@@ -11,9 +11,9 @@ import numpy as np
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from safe_rl import _archive
-from safe_rl.agents import evaluators
+from safe_rl.agents.learning import evaluators
 from safe_rl.policies import load_policy
+from safe_rl.storage import archive
 
 
 class Copies(CheckpointCallback):
@@ -70,7 +70,7 @@ class Evaluations(EvalCallback):
         self.log_path = content  # type: ignore[assignment]
         best_before = self.best_mean_reward
         go_on = super()._on_step()
-        with _archive.atomic(self._file) as scratch:
+        with archive.atomic(self._file) as scratch:
             scratch.write_bytes(content.getvalue())
         if self.best_mean_reward > best_before:  # after its score, so that no worse one follows it
             self.model.save(self._best_model)

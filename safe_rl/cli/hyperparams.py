@@ -11,13 +11,15 @@ from typing import Any
 
 import gymnasium as gym
 
-from safe_rl import _archive, _checks, agents, constraints
-from safe_rl.agents.daedalus import Daedalus
+from safe_rl import _checks, agents
+from safe_rl.agents.learning.daedalus import Daedalus
 from safe_rl.cli import arguments
-from safe_rl.environment import recipes
+from safe_rl.data.returns import ReturnSpec
+from safe_rl.env_checks import recipes
+from safe_rl.objectives import constraints
 from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import ReturnSpec
 from safe_rl.search.ppo.settings import DEFAULTS as PPO_ARGUMENTS
+from safe_rl.storage import archive
 
 LENGTHS = ("n_episodes", "n_timesteps")
 RUN_KEYS = (*LENGTHS, "env_kwargs", "env_wrapper")
@@ -74,7 +76,7 @@ def from_flags(args: argparse.Namespace) -> dict[str, Any]:
 def _from_files(args: argparse.Namespace) -> dict[str, Any]:
     shipped = Path(agents.__file__).with_name("hyperparams")
     files = [shipped / f"{algo}.yml" for algo in (*_ALSO_READ.get(args.algo, ()), args.algo)]
-    files = [_archive.existing(args.conf_file)] if args.conf_file else files
+    files = [archive.existing(args.conf_file)] if args.conf_file else files
     entries = {str(key): entry for file in files for key, entry in zoo.read_yaml(file).items()}
     env_id = args.env.rpartition(":")[2]
     names = [name for name in entries if name.rpartition(":")[2] == env_id]

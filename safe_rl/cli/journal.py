@@ -14,11 +14,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from safe_rl import _archive
-from safe_rl.agents.daedalus import Daedalus
-from safe_rl.agents.progress import Iteration
+from safe_rl.agents.learning.daedalus import Daedalus
+from safe_rl.agents.learning.progress import Iteration
 from safe_rl.cli.runs import RunFolder
 from safe_rl.gate.check import NOT_TESTED
+from safe_rl.storage import archive
 
 Line = dict[str, Any]
 
@@ -71,7 +71,7 @@ class Journal:
                 return kept["text"]
         bound = agent.certify(episodes=episodes)
         content = subject | {"text": str(bound), "bound": dataclasses.asdict(bound)}
-        _archive.write_text(file, json.dumps(content, indent=2) + "\n")
+        archive.write_text(file, json.dumps(content, indent=2) + "\n")
         self.save_checkpoint()
         return str(bound)
 
@@ -121,7 +121,7 @@ class Journal:
         return self._folder.path / "policies" / f"iteration_{number}.zip"
 
     def _rewrite_decisions(self) -> None:
-        _archive.write_text(self._decisions, _as_text(self._lines))
+        archive.write_text(self._decisions, _as_text(self._lines))
 
 
 def _line(number: int, record: Iteration) -> Line:

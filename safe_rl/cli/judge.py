@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safe_rl import _parallel
 from safe_rl.cli import arguments, logs, models, verdict
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate import Decision, SafetyGate
 
 Test = Callable[[], tuple[Decision, Evidence]]

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from safe_rl import _archive
 from safe_rl.cli import arguments
+from safe_rl.data.returns import AUTO, SpecLike, of_env
 from safe_rl.data.shards import Shards
 from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
-from safe_rl.environment.recipes import make_env
+from safe_rl.env_checks.recipes import make_env
 from safe_rl.policies.rows.policy import RowPolicy
-from safe_rl.returns import AUTO, SpecLike, of_env
+from safe_rl.storage import archive
 
 _STREAM_FROM = 5_000_000  # rows
 
@@ -63,11 +63,11 @@ def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool)
     Without `--features`, it has those that the policies read.
     """
     spec, horizon = _spec_and_horizon(args)
-    path = _archive.existing(args.log)
+    path = archive.existing(args.log)
     worst_return = args.worst_return
     here = Path.cwd()
     arguments.import_packages(args.gym_packages)
-    if spec in (None, AUTO) and args.env and horizon is None and not _archive.kind(path):
+    if spec in (None, AUTO) and args.env and horizon is None and not archive.kind(path):
         own = of_env(make_env(args.env, **args.env_kwargs or {}), spec, worst_return)
         if own.automatic:
             horizon = own.horizon
@@ -78,7 +78,7 @@ def read(args: argparse.Namespace, policies: Sequence[Any], *, may_stream: bool)
     given = {name: getattr(args, name) for name in ReadOptions.__annotations__}
     given |= {"horizon": horizon, "worst_return": worst_return}
     known = [name for p in policies if isinstance(p, RowPolicy) for name in p.features]
-    known = [] if _archive.kind(path) else known
+    known = [] if archive.kind(path) else known
     given["features"] = tuple(name for item in args.features for name in item.split(",")) or tuple(
         known
     )

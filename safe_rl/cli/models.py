@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safe_rl import _archive
 from safe_rl.cli import arguments
-from safe_rl.environment import recipes
+from safe_rl.env_checks import recipes
 from safe_rl.policies import Policy
 from safe_rl.policies.sb3 import as_policy, from_sb3, zoo
+from safe_rl.storage import archive
 
 
 def add_sb3(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def load(path: str, args: argparse.Namespace, vec_normalize: Path | str | None =
     `vec_normalize` is this model's own flag, and goes before `--vec-normalize`.
     """
     statistics = vec_normalize or args.vec_normalize
-    if _archive.kind(zoo.locate(path)[0]):
+    if archive.kind(zoo.locate(path)[0]):
         if statistics:
             warnings.warn(f"{path} is a saved policy, and keeps its own statistics", stacklevel=1)
         policy = as_policy(path)

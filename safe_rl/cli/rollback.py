@@ -5,11 +5,11 @@ import json
 import warnings
 from pathlib import Path
 
-from safe_rl import _archive
-from safe_rl.agents import status
-from safe_rl.agents.store import Store
+from safe_rl.agents.deployment import status
+from safe_rl.agents.deployment.store import Store
 from safe_rl.cli import arguments, verdict
 from safe_rl.gate.record import Entry
+from safe_rl.storage import archive
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             was_running = store.roll_back(leave) if trial is None else _withdraw(store, trial)
             if args.output:
                 running = store.record.shelf.stored(store.record.running_key)
-                _archive.save(drafts.path_for(args.output), "policy", running)
+                archive.save(drafts.path_for(args.output), "policy", running)
         args.committed_code = 0
 
     if not was_running:

@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from safe_rl import _archive
-from safe_rl.agents.daedalus import Daedalus
+from safe_rl.agents.learning.daedalus import Daedalus
 from safe_rl.cli.models import EnvFactory
-from safe_rl.environment import recipes
+from safe_rl.env_checks import recipes
 from safe_rl.policies.sb3 import zoo
+from safe_rl.storage import archive
 
 
 def folder_name(env_id: str) -> str:
@@ -60,7 +60,7 @@ class RunFolder:
         with tempfile.TemporaryDirectory(dir=parent, prefix=".") as scratch:
             draft = cls(Path(scratch, "run"), args, config)
             for file, settings in (("args.yml", args), ("config.yml", config)):
-                _archive.write_text(draft.path / name / file, yaml.safe_dump(settings))
+                archive.write_text(draft.path / name / file, yaml.safe_dump(settings))
             agent.save(draft.checkpoint)
             suffix = f"_{uuid.uuid4()}" if args["uuid"] else ""
             while True:

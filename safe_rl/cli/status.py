@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from safe_rl.agents import status
-from safe_rl.agents.store import Store
+from safe_rl.agents.deployment import status
+from safe_rl.agents.deployment.store import Store
 from safe_rl.cli import arguments
 
 

@@ -10,18 +10,19 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from safe_rl import _archive, _checks, _parallel, _random
-from safe_rl.agents.daedalus import Daedalus, Daedalus2
-from safe_rl.agents.safe_ppo import SafePPO
+from safe_rl import _checks, _parallel, _random
+from safe_rl.agents.learning.daedalus import Daedalus, Daedalus2
+from safe_rl.agents.learning.safe_ppo import SafePPO
 from safe_rl.cli import arguments, hyperparams, models
 from safe_rl.cli.collect import add_probe
 from safe_rl.cli.journal import Journal
 from safe_rl.cli.runs import RunFolder, env_factory, folder_name
-from safe_rl.environment.wrappers import is_vec_env
+from safe_rl.data.returns import AUTO, ReturnSpec
+from safe_rl.env_checks.wrappers import is_vec_env
 from safe_rl.policies.sb3 import zoo
-from safe_rl.returns import AUTO, ReturnSpec
 from safe_rl.search.ppo.settings import DEFAULTS as PPO_ARGUMENTS
 from safe_rl.search.ppo.settings import storable
+from safe_rl.storage import archive
 
 Values = dict[str, Any]
 
@@ -138,7 +139,7 @@ def _start(args: argparse.Namespace) -> RunFolder:
                 "spec must be auto, or map horizon and reward_range to their values"
             ) from error
     start = args.trained_agent
-    saved = start and _archive.kind(_archive.existing(start)) == "agent"
+    saved = start and archive.kind(archive.existing(start)) == "agent"
     if (saved or not start) and (unused := [name for name in _SB3_FLAGS if name in args.typed]):
         raise ValueError(f"{_flag(unused[0])} goes with -i and an SB3 model; leave it out")
     if start and "policy" in (args.hyperparams or {}):

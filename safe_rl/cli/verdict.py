@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safe_rl import _archive
 from safe_rl.cli import arguments
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
+from safe_rl.storage import archive
 
 NO_RECORD = (
     "Without --record, this command cannot see earlier tries of this candidate, and each of them "
@@ -45,7 +45,7 @@ def check_outputs(outputs: list[Any], record: Path | None, inputs: list[Any]) ->
             raise ValueError(f"{path} is an input or a folder; write to a file of another name")
         taken.add(Path(path).resolve())
         if path is not record:
-            _archive.check_writable(path)
+            archive.check_writable(path)
 
 
 class Drafts(contextlib.ExitStack):
@@ -56,7 +56,7 @@ class Drafts(contextlib.ExitStack):
 
     def path_for(self, path: Path) -> Path:
         """Where to write what becomes `path` when the block ends well."""
-        return self.enter_context(_archive.atomic(path))
+        return self.enter_context(archive.atomic(path))
 
     def add_policy(self, decision: Decision, path: Path | None) -> None:
         """The certified policy, if there is one and it is wanted."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from safe_rl import _archive, _cells, _spaces, _trees, identity
+from safe_rl import _cells, _spaces, _trees, identity
 from safe_rl._trees import Tree
 from safe_rl._types import Observation, PathLike
 from safe_rl.data import implied, labelled, long_texts, ranges
@@ -16,9 +16,10 @@ from safe_rl.data.log import Log
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, Clipped, Ragged
 from safe_rl.data.ragged import outside as outside
 from safe_rl.data.ragged import step_indices as step_indices
-from safe_rl.environment import conditions
+from safe_rl.data.returns import ReturnSpec, SpecLike
+from safe_rl.env_checks import conditions
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec, SpecLike
+from safe_rl.storage import archive
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -298,7 +299,7 @@ class Episodes(Ragged, Log["Episodes"]):
         Args:
             path: The file to write.
         """
-        _archive.save(path, "set of episodes", self.to_state())
+        archive.save(path, "set of episodes", self.to_state())
 
     @classmethod
     def load(cls, path: PathLike) -> "Episodes":
@@ -307,7 +308,7 @@ class Episodes(Ragged, Log["Episodes"]):
         Args:
             path: A file that `save` wrote.
         """
-        return _archive.load(path, {"set of episodes": cls.from_state})
+        return archive.load(path, {"set of episodes": cls.from_state})
 
 
 def as_episodes(data: object) -> Episodes:

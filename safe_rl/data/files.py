@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from safe_rl import _archive, identity
+from safe_rl import identity
 from safe_rl.data.labelled import has_features
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import units
+from safe_rl.storage import archive
 
 CLIPPED_COLUMN = "clipped_action_scoring"  # holds `Episodes.clipped`, for real-valued actions
 ESTIMATED_COLUMN = "action_prob_is_estimated"
@@ -83,7 +84,7 @@ def is_collected(frame: pd.DataFrame) -> bool:
 
 def write(frame: pd.DataFrame, path: Path) -> None:
     """Write a `.csv` or `.parquet` file atomically."""
-    with _archive.atomic(path) as scratch:
+    with archive.atomic(path) as scratch:
         if path.suffix.lower() in (".parquet", ".pq"):
             frame.to_parquet(scratch, index=False)
         else:

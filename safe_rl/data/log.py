@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec
 
 T = TypeVar("T")
 Part = TypeVar("Part")  # `Episodes`, which is itself a log

@@ -9,9 +9,9 @@ from gymnasium import Space, spaces
 
 from safe_rl import _trees, identity
 from safe_rl._cells import Cell
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
-from safe_rl.returns import ReturnSpec
 
 BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
 BY_EPISODE = (

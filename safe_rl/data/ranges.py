@@ -8,7 +8,7 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.data.ragged import Ragged
-from safe_rl.returns import ReturnSpec, Span
+from safe_rl.data.returns import ReturnSpec, Span
 
 Data = TypeVar("Data", bound=Ragged)
 _SHARE, _FEWEST, _MOST = 0.1, 5, 2000  # of the episodes of a log that are set aside

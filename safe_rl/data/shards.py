@@ -16,11 +16,11 @@ from safe_rl._types import PathLike
 from safe_rl.data import implied, ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
+from safe_rl.data.returns import ReturnSpec, SpecLike
 from safe_rl.data.steps import actions, starts, times, unused
 from safe_rl.data.tables import folders, formats
 from safe_rl.data.tables.reader import Reader, ReadOptions
 from safe_rl.policies.base import Policy
-from safe_rl.returns import ReturnSpec, SpecLike
 
 T = TypeVar("T")
 _Span = dict[str, tuple[Any, Any]]  # the first and last start, by time column

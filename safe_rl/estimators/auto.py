@@ -12,6 +12,7 @@ from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
 from safe_rl.data.labelled import has_features
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.budgeted import Budgeted, corrections, for_caps
 from safe_rl.estimators.design import Design
@@ -24,9 +25,8 @@ from safe_rl.estimators.stopped import Stopped, stop
 from safe_rl.estimators.survey import Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import weighted_mean
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
-from safe_rl.statistics import Statistic
+from safe_rl.objectives.outcomes import Outcome
+from safe_rl.objectives.statistics import Statistic
 
 _LEAST_FOR_PILOT, _LEAST_IN_GROUP, _LEAST_FOR_MODEL = 100, 20, 200
 _CLEAR_GAIN = 0.75  # another estimator must cut the predicted loss to this share of the default's

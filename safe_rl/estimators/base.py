@@ -13,13 +13,13 @@ import numpy as np
 from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data import ranges
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.signals import Group
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.survey import Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import relative_weights
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.outcomes import Outcome
 
 UNCOVERED = "The candidate takes actions that the logging policy never does (missing support), so "
 

@@ -9,7 +9,7 @@ from safe_rl.estimators.importance import IS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.stopped import Corrected
 from safe_rl.estimators.trace import Trace, capped
-from safe_rl.outcomes import Outcome
+from safe_rl.objectives.outcomes import Outcome
 
 _BLOCK = 1 << 20  # numbers in the tables of the steps that are worked through at a time
 

@@ -12,6 +12,7 @@ import numpy as np
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators import models
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.budgeted import corrections
@@ -19,8 +20,7 @@ from safe_rl.estimators.importance import IS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.estimators.weighted import Weighted
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.outcomes import Outcome
 
 _MOST_ACTIONS = 32  # with more, or with unlisted ones, the model knows the situation alone
 

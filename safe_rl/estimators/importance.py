@@ -5,7 +5,7 @@ import numpy as np
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
-from safe_rl.outcomes import Outcome
+from safe_rl.objectives.outcomes import Outcome
 
 
 class Importance(Estimator):

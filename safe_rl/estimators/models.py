@@ -9,7 +9,7 @@ from safe_rl import _parallel, identity
 from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import running_sum
-from safe_rl.outcomes import Outcome
+from safe_rl.objectives.outcomes import Outcome
 from safe_rl.policies.rows.encoding import Encoding
 
 _MOST_ROWS, _MOST_COLUMNS = 50_000, 100

@@ -3,12 +3,12 @@
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.models import so_far
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.outcomes import Outcome
 
 
 def _weighted_steps(spec: ReturnSpec, max_ratio: float) -> float:

@@ -5,12 +5,12 @@ import warnings
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators import weighted
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Ratio
 from safe_rl.estimators.trace import Trace
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.outcomes import Outcome
 
 
 class Whole(Estimator):

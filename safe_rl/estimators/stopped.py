@@ -6,11 +6,11 @@ import numpy as np
 
 from safe_rl import _checks
 from safe_rl.bounds.base import BoundMethod
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped, running_sum
-from safe_rl.outcomes import Outcome
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.outcomes import Outcome
 
 
 @dataclass(frozen=True)

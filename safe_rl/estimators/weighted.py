@@ -11,7 +11,7 @@ from safe_rl.bounds import bca
 from safe_rl.bounds.base import RESAMPLES
 from safe_rl.data.episodes import step_indices
 from safe_rl.estimators.trace import Trace
-from safe_rl.outcomes import Outcome
+from safe_rl.objectives.outcomes import Outcome
 
 _LOG_ZERO = -1e300
 _BLOCK = 1 << 18

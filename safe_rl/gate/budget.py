@@ -8,9 +8,9 @@ from typing import Any
 
 from safe_rl import identity
 from safe_rl.data import ranges
+from safe_rl.data.returns import Span
 from safe_rl.gate.record import Entry, Record
 from safe_rl.gate.tries import Tries
-from safe_rl.returns import Span
 
 
 @dataclass(frozen=True)

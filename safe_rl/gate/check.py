@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from safe_rl import constraints
-from safe_rl.constraints import Constraint, Demand
-from safe_rl.results import Bound, Clipping
-from safe_rl.returns import ReturnSpec
+from safe_rl.data.returns import ReturnSpec
+from safe_rl.evaluation.results import Bound, Clipping
+from safe_rl.objectives import constraints
+from safe_rl.objectives.constraints import Constraint, Demand
 
 PASSED, NOT_TESTED, CLOSER = "passed", "not_tested", "closer_to_limit"
 LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"

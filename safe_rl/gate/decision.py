@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from safe_rl.constraints import BEST, INITIAL, Constraint, Demand
+from safe_rl.evaluation.results import Bound
 from safe_rl.gate import check as checking
 from safe_rl.gate.check import (
     CLOSER,
@@ -17,8 +17,8 @@ from safe_rl.gate.check import (
     TOO_LITTLE_EVIDENCE,
     Check,
 )
+from safe_rl.objectives.constraints import BEST, INITIAL, Constraint, Demand
 from safe_rl.policies import Policy
-from safe_rl.results import Bound
 
 SINGLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
 _CAUSES = {

@@ -10,10 +10,10 @@ from safe_rl.bounds.classical import STUDENT
 from safe_rl.data import implied
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import capped
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate.check import LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE
-from safe_rl.outcomes import Return
-from safe_rl.statistics import Sum
+from safe_rl.objectives.outcomes import Return
+from safe_rl.objectives.statistics import Sum
 
 _MOST_EPISODES = 10**9
 _ENOUGH_TO_JUDGE = 100_000

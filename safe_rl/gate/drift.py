@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
 
 _LATEST = (1 / 2, 1 / 4, 1 / 8)  # shares of the episodes, by their start times
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _checks, identity
-from safe_rl.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.returns import ReturnSpec, Span
 from safe_rl.gate.gate import SafetyGate
+from safe_rl.objectives.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
 from safe_rl.policies import Policy
-from safe_rl.returns import ReturnSpec, Span
 
 _PER_CENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
 

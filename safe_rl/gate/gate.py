@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from safe_rl import _checks, identity
-from safe_rl import constraints as limits
 from safe_rl._cells import find
 from safe_rl._types import PathLike
-from safe_rl.constraints import Constraint, ConstraintsLike, Demand
 from safe_rl.data import ranges
 from safe_rl.data.behavior import declare, tag
 from safe_rl.data.log import Log, as_log
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.signals import after_acting
 from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Candidate
-from safe_rl.evaluation import as_candidate
-from safe_rl.evidence import Evidence, Method
+from safe_rl.evaluation.evidence import Evidence, Method
+from safe_rl.evaluation.gathering import Question, gather
+from safe_rl.evaluation.off_policy import as_candidate
+from safe_rl.evaluation.results import Bound
 from safe_rl.gate import check, looks, tries
 from safe_rl.gate.admission import admit
 from safe_rl.gate.budget import Budget, Memory
@@ -30,13 +31,12 @@ from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.ladder import Rung, Tested, Tuning, chosen, climbed
 from safe_rl.gate.record import Record, Taken
-from safe_rl.gathering import Question, gather
+from safe_rl.objectives import constraints as limits
+from safe_rl.objectives.constraints import Constraint, ConstraintsLike, Demand
+from safe_rl.objectives.statistics import RETURN
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.sb3 import as_policy
-from safe_rl.results import Bound
-from safe_rl.returns import ReturnSpec
-from safe_rl.statistics import RETURN
 
 _PATIENCE = 3600  # seconds: another job's test of a large log takes a while
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from safe_rl import identity
-from safe_rl.constraints import Demand
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.results import Bound
 from safe_rl.gate.check import (
     CLOSER,
     DRIFTING,
@@ -23,7 +23,7 @@ from safe_rl.gate.check import (
 )
 from safe_rl.gate.diagnosis import Diagnosis, diagnose
 from safe_rl.gate.drift import has_drifted
-from safe_rl.results import Bound
+from safe_rl.objectives.constraints import Demand
 
 _MIX = (
     "Run the candidate in a simulator (run_candidate=True, --run-candidate), or try a mixture with "

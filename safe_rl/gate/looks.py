@@ -10,7 +10,7 @@ import numpy as np
 
 from safe_rl import _random, identity
 from safe_rl.estimators.trace import Candidate
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate.budget import Look, Memory
 
 NOTE = (

@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from safe_rl import _archive, _database
-from safe_rl._database import Database, forks
-from safe_rl._database.views import NONCE, Entry, View, entry_key
 from safe_rl._types import CustomObjects, PathLike
 from safe_rl.gate.shelf import Shelf
 from safe_rl.policies import Policy
+from safe_rl.storage import archive, database
+from safe_rl.storage.database import Database, forks
+from safe_rl.storage.database.views import NONCE, Entry, View, entry_key
 
 T = TypeVar("T")
 Fill = Callable[["Record", Any], None]  # writes what a portable file holds into a new record
@@ -99,17 +99,17 @@ class Record:
             kept = path.with_name(f"{path.name}.original")
             while kept.exists() and kept.read_bytes() != path.read_bytes():
                 kept = kept.with_name(f"{kept.name}.original")
-            with _archive.atomic(kept) as scratch:
+            with archive.atomic(kept) as scratch:
                 shutil.copy(path, scratch)
             cls._install(path, kind, fill, state)
 
         with _exclusive(path):
-            if not _database.is_record(path):  # else another process was quicker
-                _archive.load(path, {kind: replace_the_zip})
+            if not database.is_record(path):  # else another process was quicker
+                archive.load(path, {kind: replace_the_zip})
 
     @classmethod
     def _install(cls, path: Path, kind: str, fill: Fill, state: Any) -> "Record":
-        with _archive.atomic(path.resolve()) as scratch:
+        with archive.atomic(path.resolve()) as scratch:
             draft = cls._filled(scratch, kind, fill, state)
             draft.database.close()
             if path.exists():
@@ -165,7 +165,7 @@ class Record:
             try:
                 stack.enter_context(self.database.transaction(writing=writing))
             except ValueError:
-                if self.path is None or _archive.kind(self.path) != self.kind:
+                if self.path is None or archive.kind(self.path) != self.kind:
                     raise
                 self._migrate(self.path, self.kind, self._fill)  # restored from a saved zip
                 stack.enter_context(self.database.transaction(writing=writing))
@@ -262,9 +262,9 @@ class Record:
 def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
     """Return a portable file's content, or None if the file is a record or has just become one."""
     try:
-        return None if _database.is_record(path) else _archive.load(path, {kind: dict})
+        return None if database.is_record(path) else archive.load(path, {kind: dict})
     except ValueError:
-        if _database.is_record(path):
+        if database.is_record(path):
             return None
         raise
 

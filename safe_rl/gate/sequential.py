@@ -17,15 +17,15 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.betting import BETTING
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
+from safe_rl.evaluation.results import Bound, Clipping
 from safe_rl.gate.check import HIDDEN_LOSS, LOOKS_WORSE, TOO_LITTLE_EVIDENCE, Check, judge, refused
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.gate import SafetyGate
 from safe_rl.gate.running_mean import SKIPPED
 from safe_rl.gate.tracks import CANDIDATE, Track
 from safe_rl.policies import Policy
-from safe_rl.results import Bound, Clipping
-from safe_rl.returns import ReturnSpec
 
 Outcomes: TypeAlias = Mapping[str, np.ndarray]
 """Each arm's normalised outcomes, with a row an episode and a column a constraint."""

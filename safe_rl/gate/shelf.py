@@ -6,9 +6,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from safe_rl._database import Database
 from safe_rl._types import CustomObjects
 from safe_rl.policies import Policy, storage
+from safe_rl.storage.database import Database
 
 # Enough for the running policy, a candidate on trial, and two whose last episodes are still ending.
 _MOST_RECENT = 4

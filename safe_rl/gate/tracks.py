@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.constraints import Demand
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.samples import Samples
 from safe_rl.gate.running_mean import SKIPPED, MeanBounds, Sums, clipped
-from safe_rl.returns import ReturnSpec
+from safe_rl.objectives.constraints import Demand
 
 INCUMBENT = "incumbent"
 CANDIDATE = "candidate"

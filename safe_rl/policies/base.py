@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from safe_rl import _archive, _cells, _spaces, _trees, identity
+from safe_rl import _cells, _spaces, _trees, identity
 from safe_rl._types import CustomObjects, PathLike, SB3Model
 from safe_rl.policies import point, probes
 from safe_rl.policies.acting import Actor
 from safe_rl.policies.acting import Step as Step
 from safe_rl.policies.probes import probe_inputs as probe_inputs
+from safe_rl.storage import archive
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -165,7 +166,7 @@ class Policy(Actor):
         Args:
             path: The file to write.
         """
-        _archive.save(path, "policy", self.to_state())
+        archive.save(path, "policy", self.to_state())
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
         """A plain SB3 model that acts alike on raw observations, however it is called.

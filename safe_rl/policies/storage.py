@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from safe_rl import _archive, _spaces
+from safe_rl import _spaces
 from safe_rl._types import CustomObjects, PathLike
 from safe_rl.policies import probes
 from safe_rl.policies.adjusted import AdjustedPolicy
@@ -18,6 +18,7 @@ from safe_rl.policies.mixture import Mixture, Shifted
 from safe_rl.policies.rows.function import FunctionPolicy
 from safe_rl.policies.rows.policy import RowPolicy
 from safe_rl.policies.tabular import TabularPolicy
+from safe_rl.storage import archive
 
 _CLASSES: dict[str, type[Policy]] = {
     kind.__name__: kind
@@ -59,7 +60,7 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
     def running(state: dict[str, Any]) -> Policy:
         return read(state["policies"][state["running"]])
 
-    return _archive.load(path, {"policy": read, "agent": running, "deployment": running})
+    return archive.load(path, {"policy": read, "agent": running, "deployment": running})
 
 
 def from_state(stored: dict[str, Any], custom_objects: CustomObjects | None) -> Policy:

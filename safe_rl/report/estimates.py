@@ -9,8 +9,8 @@ from safe_rl.estimators.doubly_robust import DR, WDR
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.self_normalised import CWPDIS, WIS
 from safe_rl.estimators.trace import trace
-from safe_rl.evaluation import point_estimate
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.off_policy import point_estimate
 
 _MOST_STEPS = 300_000
 _NAMES = {

@@ -10,19 +10,19 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from safe_rl import _archive
 from safe_rl._version import __version__
-from safe_rl.distribution import of_own_returns, return_band
 from safe_rl.estimators.trace import capped
-from safe_rl.evaluation import curve
-from safe_rl.evidence import Evidence
+from safe_rl.evaluation.band import of_own_returns, return_band
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.off_policy import curve
 from safe_rl.gate import Decision
 from safe_rl.gate.sequential import Runs
 from safe_rl.report import columns, estimates, plots
+from safe_rl.storage import archive
 
 
 def write_report(
-    path: _archive.PathLike,
+    path: archive.PathLike,
     decision: Decision,
     evidence: Evidence | Runs,
     inputs: Mapping[str, str],
@@ -47,7 +47,7 @@ def write_report(
         version=__version__,
         time=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
-    _archive.write_text(path, page)
+    archive.write_text(path, page)
 
 
 def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], dict[str, Any]]:

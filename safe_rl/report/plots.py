@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from safe_rl import _archive
-from safe_rl.distribution import Band
-from safe_rl.evidence import Evidence
-from safe_rl.results import RiskCurve
+from safe_rl.evaluation.band import Band
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.results import RiskCurve
+from safe_rl.storage import archive
 
 BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
 
@@ -25,9 +25,9 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def save(figure: Figure, path: _archive.PathLike) -> None:
+def save(figure: Figure, path: archive.PathLike) -> None:
     """Write a figure atomically, in the format of the path's suffix."""
-    with _archive.atomic(path) as scratch:
+    with archive.atomic(path) as scratch:
         figure.savefig(scratch, format=Path(path).suffix.lstrip(".") or "png", dpi=130)
 
 

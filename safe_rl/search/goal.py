@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.samples import Samples
@@ -13,7 +14,6 @@ from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung, SafetyGate
 from safe_rl.gate.ladder import Tuning
-from safe_rl.returns import ReturnSpec
 from safe_rl.search.standing import Standing
 
 EXPLORE = "More episodes, or a logging policy that explores more, would help."

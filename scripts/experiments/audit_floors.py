@@ -12,7 +12,7 @@ import numpy as np
 import safe_rl as srl
 from experiments.audit import within_delta
 from experiments.trials import Study
-from safe_rl.agents import setbacks
+from safe_rl.agents.learning import setbacks
 
 _HORIZON, _STATES, _BATCH = 3, 4, 10
 _LAX = "`SafePPO` with δ = 0.95 and a floor just out of reach, which must exceed 0.05"

@@ -15,7 +15,7 @@ from experiments.trials import Study
 from safe_rl import _parallel
 
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["safe_rl.agents.deployment", __name__])
+PROCESSES.set_forkserver_preload(["safe_rl.agents.deployment.safe_deployment", __name__])
 _OLD, _NEW = (srl.TabularPolicy.from_probs([row]) for row in ([1, 0], [0, 1]))
 
 

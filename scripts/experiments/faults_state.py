@@ -15,8 +15,8 @@ import numpy as np
 import safe_rl as srl
 from experiments.trials import Study
 from safe_rl import Decision
-from safe_rl.data.source import Source
-from safe_rl.environment import limits
+from safe_rl.data.collect.source import Source
+from safe_rl.env_checks import limits
 
 NEVER = srl.TabularPolicy.from_probs([[1.0, 0.0]])
 ALWAYS = srl.TabularPolicy.from_probs([[0.0, 1.0]])

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import safe_rl as srl
 from experiments.trials import Study
-from safe_rl.agents.holding import MAX_TRAIN_BYTES
+from safe_rl.agents.learning.holding import MAX_TRAIN_BYTES
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 FRAME_BYTES = int(np.prod(FRAMES.shape))

@@ -11,9 +11,9 @@ import numpy as np
 
 import safe_rl as srl
 from experiments.trials import Study
+from safe_rl.data.returns import of_env
 from safe_rl.policies.sb3 import zoo
 from safe_rl.report import plots
-from safe_rl.returns import of_env
 from safe_rl.search.ppo.settings import DEFAULTS
 
 LANDER, HOPPER = "LunarLander-v3", "Hopper-v5"

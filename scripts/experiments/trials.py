@@ -10,7 +10,8 @@ from typing import Any
 import joblib
 from tqdm.auto import tqdm
 
-from safe_rl import _archive, _parallel
+from safe_rl import _parallel
+from safe_rl.storage import archive
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class Study:
         )
         with tqdm(desc=label, total=len(cases), initial=len(cases) - len(todo)) as bar:
             for (_, file), result in zip(todo, results, strict=True):
-                _archive.save(file, "trial", result)
+                archive.save(file, "trial", result)
                 bar.update()
-        return [_archive.load(file, {"trial": lambda content: content}) for file in files]
+        return [archive.load(file, {"trial": lambda content: content}) for file in files]
 
     def table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bool:
         """Print a Markdown table, and keep it as `<name>.md`. Returns whether no row missed.
@@ -53,7 +54,7 @@ class Study:
         rows, width = list(rows), len(header)
         lines = [header, ["---"] * width, *(row[:width] for row in rows)]
         text = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
-        _archive.write_text(self.out / f"{name}.md", text)
+        archive.write_text(self.out / f"{name}.md", text)
         missed = [f"MISSED: {row[0]}\n" for row in rows if not all(row[width:])]
         print(f"\n{text}", *missed, sep="", flush=True)
         return not missed

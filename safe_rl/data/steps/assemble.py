@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from safe_rl import _cells, _checks, _trees, returns
-from safe_rl.data import implied, ranges, signals
+from safe_rl import _cells, _checks, _trees
+from safe_rl.data import implied, ranges, returns, signals
 from safe_rl.data.behavior import Data, declare
 from safe_rl.data.ragged import Clipped, has_fractions, outside, step_indices
+from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.data.steps import (
     actions,
     order,
@@ -24,7 +25,6 @@ from safe_rl.data.steps import (
 from safe_rl.data.steps.cells import Steps, as_arrays
 from safe_rl.data.steps.identities import identify
 from safe_rl.policies.base import Policy
-from safe_rl.returns import AUTO, ReturnSpec, SpecLike
 
 _UNCHECKED_REUSE = (
     "These rows were not used before. Without an episode column, a row is recognised only by its "

@@ -9,11 +9,12 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from safe_rl import _archive, identity
+from safe_rl import identity
 from safe_rl._cells import fold
 from safe_rl._types import PathLike
 from safe_rl.data.tables import formats
 from safe_rl.data.tables.dialect import Dialect
+from safe_rl.storage import archive
 
 # What lies beside logs and cannot be one: notes, pictures, code, and the companions of a record.
 _BESIDE = re.compile(
@@ -55,7 +56,7 @@ class LogFile:
 
 def find(path: PathLike) -> list[LogFile]:
     """The file itself, or the tables in a folder and below it, without hidden ones."""
-    root = _archive.existing(path)
+    root = archive.existing(path)
     files: list[LogFile] = []
     for file in [root] if root.is_file() else sorted(root.rglob("*")):
         parts = file.relative_to(root).parts
@@ -85,7 +86,7 @@ def _is_ours(path: Path) -> bool:
     """Whether it is a policy or a record, which the commands may have written beside the log."""
     if path.suffix.lower() != ".zip" and formats.find(path):
         return False
-    return _archive.kind(path) not in (None, "set of episodes")
+    return archive.kind(path) not in (None, "set of episodes")
 
 
 def in_natural_order(files: list[LogFile]) -> list[LogFile]:

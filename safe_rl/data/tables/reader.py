@@ -12,13 +12,14 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 import pandas as pd
 
-from safe_rl import _archive, _checks
+from safe_rl import _checks
 from safe_rl._cells import find
 from safe_rl._types import PathLike
 from safe_rl.data import files
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.ragged import ActionChances, Clipped
+from safe_rl.data.returns import AUTO, SpecLike
 from safe_rl.data.signals import checked_names
 from safe_rl.data.steps import features, unused
 from safe_rl.data.steps.assemble import Declared, assemble
@@ -28,7 +29,7 @@ from safe_rl.data.tables.dialect import Dialect
 from safe_rl.data.tables.folders import LogFile
 from safe_rl.identity.layout import FILE_BITS
 from safe_rl.policies.base import Policy
-from safe_rl.returns import AUTO, SpecLike
+from safe_rl.storage import archive
 
 
 class ReadOptions(TypedDict, total=False):
@@ -113,7 +114,7 @@ def read_episodes(
         >>> srl.read_episodes(log, spec=srl.ReturnSpec(2, (0, 1)), columns=names)
         <Episodes: 2 episodes, 3 steps>
     """
-    if isinstance(source, str | os.PathLike) and _archive.kind(path := _archive.existing(source)):
+    if isinstance(source, str | os.PathLike) and archive.kind(path := archive.existing(source)):
         return _as_saved(path, spec, options)
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ValueError(f"got a {type(source).__name__}; pass a path or a pandas DataFrame")

@@ -11,7 +11,7 @@ import torch
 from torch.distributions import Distribution
 from torch.torch_version import TorchVersion
 
-from safe_rl import _archive, _trees
+from safe_rl import _trees
 from safe_rl._types import PathLike
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Factored
@@ -20,6 +20,7 @@ from safe_rl.policies.onnx.graph import Graph, is_mixture_of_actions
 from safe_rl.policies.point import Point
 from safe_rl.policies.probes import probe_inputs
 from safe_rl.policies.view import View
+from safe_rl.storage import archive
 
 if TYPE_CHECKING:
     import onnx
@@ -33,7 +34,7 @@ def export(policy: Policy, path: PathLike) -> None:
     """Write the file, once onnxruntime has given the policy's own outputs from it."""
     _check_packages()
     content = _checked_model(policy)
-    with _archive.atomic(path) as scratch:
+    with archive.atomic(path) as scratch:
         scratch.write_bytes(content)
 
 

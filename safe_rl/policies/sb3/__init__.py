@@ -3,11 +3,11 @@
 import os
 from typing import TYPE_CHECKING, Literal
 
-from safe_rl import _archive
 from safe_rl._types import CustomObjects, PathLike, SB3Model
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import zoo
 from safe_rl.policies.storage import load_policy
+from safe_rl.storage import archive
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecNormalize
@@ -62,7 +62,7 @@ def from_sb3(
 def is_sb3_model(policy: PolicyLike) -> bool:
     """Whether it is a model of SB3's or the path of one, and not a policy or a file of ours."""
     if isinstance(policy, str | os.PathLike):
-        return not _archive.kind(zoo.locate(policy)[0])
+        return not archive.kind(zoo.locate(policy)[0])
     return hasattr(policy, "policy_class")
 
 
@@ -74,7 +74,7 @@ def as_policy(policy: PolicyLike) -> Policy:
         return inner
     if isinstance(policy, str | os.PathLike):
         file, run = zoo.locate(policy)
-        if not _archive.kind(file):
+        if not archive.kind(file):
             return from_sb3(file)
         loaded = load_policy(file)
         if run and not loaded.env_recipe and (run.recipe["kwargs"] or run.recipe["env_wrapper"]):

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from safe_rl import _archive, _checks
-from safe_rl.environment.wrappers import is_a, shell
+from safe_rl import _checks
+from safe_rl.env_checks.wrappers import is_a, shell
 from safe_rl.policies.base import probe_inputs
 from safe_rl.policies.sb3 import files, inputs, normalisers, standalone, zoo
 from safe_rl.policies.sb3.network import Blueprint, is_recurrent
 from safe_rl.policies.sb3.policy import SB3Policy
 from safe_rl.policies.sb3.recurrent import RecurrentPolicy
+from safe_rl.storage import archive
 
 
 def convert(
@@ -51,7 +52,7 @@ def convert(
         depth = run.frame_stack if run else 1
     blueprint = Blueprint.of(attributes, weights)
     if isinstance(normaliser, str | os.PathLike):
-        normaliser = files.read_pickle(_archive.existing(normaliser))
+        normaliser = files.read_pickle(archive.existing(normaliser))
     raw = normaliser is None or normaliser is False
     statistics = None if raw else inputs.statistics_of(normaliser)
     is_copy = live

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from safe_rl import _archive
 from safe_rl._types import PathLike
-from safe_rl.environment import recipes
-from safe_rl.environment.recipes import check_recipe as check_recipe
+from safe_rl.env_checks import recipes
+from safe_rl.env_checks.recipes import check_recipe as check_recipe
+from safe_rl.storage import archive
 
 
 class _Loader(yaml.SafeLoader):
@@ -55,7 +55,7 @@ class Run:
 
 def locate(path: PathLike) -> tuple[Path, Run | None]:
     """The model's file that a path stands for, and its run if it has one."""
-    run = read_run(found := _archive.existing(path))
+    run = read_run(found := archive.existing(path))
     return run.model if run else found, run
 
 

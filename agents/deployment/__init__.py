@@ -1,0 +1,1 @@
+"""Serving a policy, and testing, staging, watching and rolling back its successors."""

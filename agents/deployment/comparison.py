@@ -1,0 +1,82 @@
+"""Running the on-policy test on paired episodes, in a simulator."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from safe_rl.data.collect.pairs import Pairs
+from safe_rl.data.episodes import Episodes
+from safe_rl.estimators.base import Quantity
+from safe_rl.gate.sequential import (
+    GroupValues,
+    OnPolicyTest,
+    Outcomes,
+    Runs,
+    outcomes_of,
+    values_in,
+)
+from safe_rl.gate.tracks import CANDIDATE, INCUMBENT
+
+# A look costs time in proportion to the episodes so far, so the next waits until they have grown
+# by this factor. The test then runs at most 3% longer than it had to.
+_GROWTH = 1.03
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What the test needs of a block of one policy's episodes."""
+
+    returns: np.ndarray
+    outcomes: np.ndarray
+    group_values: GroupValues
+
+
+def _summarise(quantities: Sequence[Quantity], data: Episodes) -> _Summary:
+    return _Summary(
+        returns=data.returns,
+        outcomes=outcomes_of(quantities, data),
+        group_values=values_in(quantities, data),
+    )
+
+
+def compare(test: OnPolicyTest, pairs: Pairs) -> tuple[OnPolicyTest, Runs]:
+    """Run the pairs, whose first policy is the candidate, until the test is settled."""
+    counted: list[list[_Summary]] = []
+    waiting: list[list[_Summary]] = []
+    looks = []
+    episodes = 0
+    for block in pairs.blocks(functools.partial(_summarise, test.quantities)):
+        waiting.append(block)
+        episodes += len(block[0].returns)
+        for summary in block:
+            test = test.having_seen(summary.group_values)
+        if episodes < min(_GROWTH * test.episodes, test.max_episodes):
+            continue
+        returns = _returns(waiting)
+        test = test.update(_outcomes(waiting))
+        counted += waiting
+        waiting = []
+        test = test.covering(
+            low=float(returns.min()),
+            high=float(returns.max()),
+            history=functools.partial(_outcomes, counted),
+        )
+        looks.append([episodes, *test.limits()])
+        if test.is_settled:
+            break
+    return test, Runs(spec=test.spec, returns=_returns(counted), looks=np.array(looks))
+
+
+def _returns(blocks: list[list[_Summary]]) -> np.ndarray:
+    """Return a row for each episode, with a column for each policy."""
+    return np.concatenate([np.column_stack([each.returns for each in block]) for block in blocks])
+
+
+def _outcomes(blocks: list[list[_Summary]]) -> Outcomes:
+    arms = (CANDIDATE, INCUMBENT)[: len(blocks[0])]
+    return {
+        arm: np.concatenate([block[place].outcomes for block in blocks])
+        for place, arm in enumerate(arms)
+    }

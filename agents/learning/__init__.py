@@ -1,0 +1,1 @@
+"""Agents that learn, and replace their policy only with one that the gate has passed."""

@@ -1,0 +1,296 @@
+"""Transactions on an SQLite database, in a file or in memory.
+
+Each transaction on a file begins with the file that then has its name, and with no page cached.
+So nothing is remembered from a file that has since been restored from a copy.
+"""
+
+import os
+import sqlite3
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safe_rl.storage.database import forks, header
+from safe_rl.storage.database.header import FORMAT_VERSION
+from safe_rl.storage.database.turns import Turn
+
+T = TypeVar("T")
+# A commit holds its lock for about a millisecond, so the first pauses are shorter than that.
+# The longest is what a long wait costs in delay, once the lock is free.
+_FIRST_PAUSE = 0.0002
+_LONGEST_PAUSE = 0.004
+
+
+class Transaction:
+    """A connection that has begun a transaction. Create it while forks are postponed.
+
+    Args:
+        connection: The connection.
+        writing: Whether it holds the right to write.
+        undo: Undoes whatever has not been committed, and lets go of the connection's locks.
+
+    Attributes:
+        inherited: Whether this process is a child that was forked during the transaction.
+    """
+
+    def __init__(
+        self, connection: sqlite3.Connection, *, writing: bool, undo: Callable[[], None]
+    ) -> None:
+        self.writing = writing
+        self.inherited = False
+        self._connection = connection
+        self._undo = undo
+        self._changes_before = connection.total_changes
+        self._may_have_a_journal = False
+        self._postpones_forks = False
+        forks.child_cleanups.add(self._leave_to_parent)
+        if not writing:  # a commit that a fork waits for may itself be waiting for this reader
+            self._postpone_forks()
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether any row has been written."""
+        return self._connection.total_changes != self._changes_before
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Return the rows of one statement."""
+        if self.inherited:
+            raise sqlite3.OperationalError("the transaction belongs to the parent process")
+        if self.writing and not statement.startswith("SELECT"):
+            self._postpone_forks()
+            self._may_have_a_journal = True
+        if self._postpones_forks:
+            return self._connection.execute(statement, values).fetchall()
+        with forks.postponed:
+            return self._connection.execute(statement, values).fetchall()
+
+    def end(self) -> None:
+        """Undo whatever has not been committed."""
+        self._postpone_forks()
+        try:
+            if not self.inherited:
+                forks.child_cleanups.discard(self._leave_to_parent)
+                with suppress(sqlite3.Error):  # the journal undoes it at the next use anyway
+                    self._undo()
+        finally:
+            forks.postponed.__exit__()
+
+    def _postpone_forks(self) -> None:
+        if not self._postpones_forks:
+            forks.postponed.__enter__()
+            self._postpones_forks = True
+
+    def _leave_to_parent(self) -> None:
+        """Drop a child's copy. One that has written stays open: its journal is the parent's."""
+        self.inherited = True
+        if not self._may_have_a_journal:
+            forks.child_cleanups.discard(self._leave_to_parent)
+            self._undo()
+
+
+class InMemory:
+    """A database in memory: one connection, which threads take in turn."""
+
+    def __init__(self) -> None:
+        self._connection = header.connect("file::memory:")
+        self._lock = forks.ProcessLock()
+        weakref.finalize(self, self._connection.close)
+
+    @contextmanager
+    def transaction(self, *, writing: bool) -> Iterator[Transaction]:
+        """Yield a transaction, and commit it if the block ends well."""
+        with self._lock.own():
+            with forks.postponed:
+                if writing:
+                    self._connection.execute("BEGIN")
+                undo = self._connection.rollback
+                transaction = Transaction(self._connection, writing=writing, undo=undo)
+            try:
+                yield transaction
+                if writing:
+                    transaction.execute("COMMIT")
+            finally:
+                transaction.end()
+
+
+class _ReadOnlyConnection:
+    """A connection that is kept between transactions, since opening one costs more than a read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._open: dict[tuple[int, ...], sqlite3.Connection] = {}  # one, by process and inode
+        weakref.finalize(self, _close_all, self._open)
+
+    def get(self) -> sqlite3.Connection:
+        """Return the connection, to the file that now has the name and with an empty cache."""
+        key = (os.getpid(), *_file_state(self._path)[:1])
+        if key not in self._open:
+            self.close()
+            self._open[key] = header.connect(f"{header.uri(self._path)}?mode=ro")
+        # SQLite trusts its cache if the count of commits is the same, as a copy's may well be.
+        self._open[key].execute("PRAGMA shrink_memory")
+        return self._open[key]
+
+    def close(self) -> None:
+        """Close the connection, so that the next transaction opens another."""
+        with forks.postponed:
+            _close_all(self._open)
+
+
+def _close_all(connections: dict[Any, sqlite3.Connection]) -> None:
+    while connections:
+        connections.popitem()[1].close()
+
+
+class InFile:
+    """A database in a file.
+
+    Readers do not queue behind a thread that writes, or that waits to. They do queue behind each
+    other: SQLite lets the readers of one process share a lock, and if they overlapped without a
+    pause, no other process could ever commit.
+
+    Args:
+        path: The file's absolute path.
+        patience: The seconds to wait for another process.
+        shared: Whether other processes may know the file's name. A draft needs no turns.
+    """
+
+    def __init__(self, path: Path, *, patience: float, shared: bool) -> None:
+        self._path = path
+        self._uri = header.uri(path)
+        self._patience = patience
+        self._shared = shared
+        self._reader = _ReadOnlyConnection(path)
+        self._reader_lock = forks.ProcessLock()
+        self._writer_lock = forks.ProcessLock()
+
+    def transaction(self, *, writing: bool) -> AbstractContextManager[Transaction]:
+        """Return a context that yields a transaction, and commits it if the block ends well."""
+        return self._writing() if writing else self._reading()
+
+    def close(self) -> None:
+        """Let go of the file until the next transaction. Windows cannot rename an open file."""
+        with self._reader_lock.own():
+            self._reader.close()
+
+    @contextmanager
+    def _reading(self) -> Iterator[Transaction]:
+        deadline = time.monotonic() + self._patience
+        with self._reader_lock.own():
+            transaction = _when_free(self._begin_reading, deadline)
+            try:
+                yield transaction
+            except BaseException:
+                transaction.end()
+                self._reader.close()  # it may have read the schema of a file that was half copied
+                raise
+            transaction.end()
+
+    def _begin_reading(self) -> Transaction:
+        with forks.postponed:
+            try:
+                connection = self._reader.get()
+                connection.execute("BEGIN")
+                self._checked_version(connection)  # the first read takes the lock
+            except BaseException as error:
+                self._reader.close()
+                if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_READONLY_ROLLBACK:
+                    self._recover()
+                    raise BlockingIOError("a commit was left unfinished") from error
+                raise
+            return Transaction(connection, writing=False, undo=connection.rollback)
+
+    def _recover(self) -> None:
+        """Let SQLite undo the commit of a process that died, which a read-only connection can't."""
+        turn = Turn(self._path)
+        turn.take()
+        try:
+            with closing(header.connect(f"{self._uri}?mode=rw")) as connection:
+                connection.execute("PRAGMA user_version")
+        finally:
+            turn.release()
+
+    @contextmanager
+    def _writing(self) -> Iterator[Transaction]:
+        with self._writer_lock.own(), ExitStack() as held:
+            deadline = time.monotonic() + self._patience
+            if self._shared:
+                turn = Turn(self._path)
+                _when_free(turn.take, deadline)
+                held.callback(turn.release)
+            transaction, version, began_on = _when_free(self._begin_writing, deadline)
+            held.callback(transaction.end)
+            try:
+                yield transaction
+            except Exception:
+                self._require_unchanged(began_on)  # else that is the cause of the error
+                raise
+            if version < FORMAT_VERSION and transaction.has_changes:
+                transaction.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+            def commit() -> None:
+                self._require_unchanged(began_on)
+                transaction.execute("COMMIT")
+
+            _when_free(commit, time.monotonic() + self._patience)
+
+    def _begin_writing(self) -> tuple[Transaction, int, tuple[int, ...]]:
+        """Return a transaction, the format version, and the state of the file that it began on."""
+        began_on = _file_state(self._path)
+        with forks.postponed:
+            connection = header.connect(f"{self._uri}?mode=rw")
+            try:
+                connection.execute("PRAGMA synchronous = EXTRA")
+                # Until the commit, the file then stays as it is, and others can read it.
+                connection.execute("PRAGMA cache_spill = OFF")
+                connection.execute("BEGIN IMMEDIATE")
+                version = self._checked_version(connection)
+                if _file_state(self._path) != began_on:  # it may have opened one that is now gone
+                    raise BlockingIOError("the file keeps changing")
+            except BaseException:
+                connection.close()
+                raise
+            return Transaction(connection, writing=True, undo=connection.close), version, began_on
+
+    def _checked_version(self, connection: sqlite3.Connection) -> int:
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{self._path} has format version {version}; upgrade daedalus-rl to read it"
+            )
+        return version
+
+    def _require_unchanged(self, began_on: tuple[int, ...]) -> None:
+        if _file_state(self._path) != began_on:
+            raise OSError(
+                f"the record {self._path} was replaced during this call, so nothing took effect; "
+                "call again to go on from the file that is there now"
+            )
+
+
+def _file_state(path: Path) -> tuple[int, ...]:
+    """Return what changes if the file is written to, or if another takes its name."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return ()
+    return (found.st_ino, found.st_size, found.st_mtime_ns)
+
+
+def _when_free(attempt: Callable[[], T], deadline: float) -> T:
+    """Repeat an attempt for as long as it finds a lock held, up to the deadline."""
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            return attempt()
+        except BlockingIOError as error:
+            if time.monotonic() > deadline:
+                raise sqlite3.OperationalError("database is locked") from error
+        except sqlite3.Error as error:
+            if header.primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
