@@ -17,8 +17,8 @@ from safe_rl.objectives.constraints import ConstraintsLike
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import as_policy
 from safe_rl.search import imitation
-from safe_rl.search.base import Nearby, Search
-from safe_rl.search.goal import Goal
+from safe_rl.search.base import LocalSearch, Search
+from safe_rl.search.goal import TestForecast
 from safe_rl.search.standing import standings
 
 _FOR_FEATURES = 0.5  # of a log, to search on
@@ -101,7 +101,7 @@ def improve(
 
 
 @dataclass(frozen=True)
-class Found:
+class Candidates:
     """What a search proposed, and the episodes that it has not seen."""
 
     rungs: list[Rung]
@@ -130,12 +130,12 @@ def find(
     seed: int,
     train_fraction: float | None = None,
     n_jobs: int | None = None,
-) -> Found:
+) -> Candidates:
     """Split the log, and search its training side from a policy or a class's name."""
     data = as_episodes(data)
     usual = (
         _FOR_FEATURES
-        if has_features(data) and isinstance(search, Nearby)
+        if has_features(data) and isinstance(search, LocalSearch)
         else search.train_fraction
     )
     fraction = usual if train_fraction is None else train_fraction
@@ -155,13 +155,13 @@ def find(
         test = dataclasses.replace(test, spec=spec)
     check_labels(start, data, whole=True)
     policy = imitation.imitate(start, train) if isinstance(start, str) else start
-    goal = Goal.of(gate, test.spec, test.behaviors, standings(gate, policy, train))
+    goal = TestForecast.of(gate, test.spec, test.behaviors, standings(gate, policy, train))
     policy = search.start_for(policy, train)
     train = implied.with_logger_table(policy, train)
     proposal = search.propose(policy, train, goal, _random.derive(seed, "search"), n_jobs)
     if not proposal.rungs:
         raise ValueError(f"there is no candidate to test: {proposal.obstacle}")
-    return Found(fitted(proposal.rungs, (train.identities,)), test, caveats)
+    return Candidates(fitted(proposal.rungs, (train.identities,)), test, caveats)
 
 
 def _split(

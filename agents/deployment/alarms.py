@@ -7,7 +7,7 @@ import numpy as np
 
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import detector
-from safe_rl.objectives.constraints import Demand
+from safe_rl.objectives.constraints import MeanFloor
 from safe_rl.objectives.outcomes import Outcome
 
 # A CVaR's pivots, as shares of the way from its limit to the best value. They are dense near the
@@ -69,7 +69,7 @@ class Alarm:
     detectors: tuple[Detector, ...]
 
     @classmethod
-    def of(cls, demand: Demand, spec: ReturnSpec, lowest_return: float) -> "Alarm":
+    def of(cls, demand: MeanFloor, spec: ReturnSpec, lowest_return: float) -> "Alarm":
         """Return the alarm for a constraint.
 
         A CVaR that meets its limit does so at some pivot, so all of them must be refuted. A pivot

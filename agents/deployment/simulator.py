@@ -15,7 +15,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.env_checks import limits, recipes
 from safe_rl.estimators.trace import Trace
-from safe_rl.objectives.constraints import Constraint, Demand, wanted
+from safe_rl.objectives.constraints import Constraint, MeanFloor, wanted
 from safe_rl.policies import Policy
 
 _FOR_PIVOTS = (30, 200)  # episodes
@@ -107,7 +107,7 @@ class Simulator:
         Args:
             remember: Hears of those episodes' returns, if the range is a measured one.
         """
-        quantities = [Demand(constraint).quantity(spec) for constraint in self._constraints]
+        quantities = [MeanFloor(constraint).quantity(spec) for constraint in self._constraints]
         if self.env is not None and any(each.outcome.needs_tuning for each in quantities):
             size = int(np.clip(episodes // 5, *_FOR_PIVOTS))
             own_seed = _random.derive(seed, "pivots")

@@ -11,7 +11,7 @@ from safe_rl.agents.deployment.backlog import BLOCK, Backlog, Block, Slot, stret
 from safe_rl.agents.deployment.timeline import Timeline
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import detector
-from safe_rl.objectives.constraints import Constraint, Demand, from_state
+from safe_rl.objectives.constraints import Constraint, MeanFloor, from_state
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class Rules:
 
     terms: Terms
     spec: ReturnSpec
-    demands: list[Demand]
+    demands: list[MeanFloor]
     alarms: list[Alarm]
 
     @classmethod
     def of(cls, terms: Terms, spec: ReturnSpec, lowest_return: float) -> "Rules":
         """Return the rules under which a lost episode counts as `lowest_return`."""
         floor = Constraint("return", at_least=terms.rho_minus)
-        demands = [Demand(each) for each in (floor, *map(from_state, terms.constraints))]
+        demands = [MeanFloor(each) for each in (floor, *map(from_state, terms.constraints))]
         alarms = [Alarm.of(demand, spec, lowest_return) for demand in demands]
         return cls(terms=terms, spec=spec, demands=demands, alarms=alarms)
 
@@ -48,7 +48,7 @@ class Rules:
 class WatchedEpisodes:
     """The episodes of a watch during one transaction. Its methods change the timeline in place.
 
-    Those that return a `Demand` do so if its alarm sounds.
+    Those that return a `MeanFloor` do so if its alarm sounds.
     """
 
     backlog: Backlog
@@ -62,7 +62,7 @@ class WatchedEpisodes:
         at_rest = [alarm.at_rest.tolist() for alarm in self.rules.alarms]
         self.backlog.put_block(index, Block(at_rest, slots=[]))
 
-    def begin(self, ticket: str) -> Demand | None:
+    def begin(self, ticket: str) -> MeanFloor | None:
         """Add an episode that has just begun. An earlier one may thereby become overdue."""
         number = self.timeline.next
         if not self._append(ticket):
@@ -88,7 +88,7 @@ class WatchedEpisodes:
             self.backlog.put_block(index + 1, Block(block.log_r, slots=[]))
         return is_full
 
-    def change(self, number: int, slot: Slot) -> Demand | None:
+    def change(self, number: int, slot: Slot) -> MeanFloor | None:
         """Take in what is now known of an episode."""
         self.backlog.put_slot(number, slot)
         return self._advance(changed=number)
@@ -99,7 +99,7 @@ class WatchedEpisodes:
         overdue = range(self.timeline.counted_from, self.timeline.overdue)
         return self._first_unreported(overdue) is not None
 
-    def _advance(self, changed: int | None) -> Demand | None:
+    def _advance(self, changed: int | None) -> MeanFloor | None:
         """Work out the statistic anew from the first episode that has changed or become overdue."""
         passed = self.timeline.move_overdue(self.rules.terms.patience)
         changes = [changed, self._first_unreported(passed)]
@@ -116,7 +116,7 @@ class WatchedEpisodes:
                     return number
         return None
 
-    def replay(self, first: int) -> Demand | None:
+    def replay(self, first: int) -> MeanFloor | None:
         """Run the detectors from the block of episode number `first` to the latest episode."""
         terms = self.rules.terms
         alarms = self.rules.alarms

@@ -18,7 +18,7 @@ from safe_rl.agents.deployment.watch_episodes import Rules, Terms, WatchedEpisod
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import SafetyGate
 from safe_rl.gate.record import Record
-from safe_rl.objectives.constraints import Demand, from_state
+from safe_rl.objectives.constraints import MeanFloor, from_state
 
 OK = "ok"
 ALARM = "alarm"
@@ -225,7 +225,7 @@ class Watch:
                 f"{spec.high:g}]; pass one inside that range, in the env's own units"
             )
         for constraint in map(from_state, terms.constraints):
-            Demand(constraint).check_reachable(spec)
+            MeanFloor(constraint).check_reachable(spec)
         # The range itself is not widened: that would raise its top too, and dull the detector.
         seen = self._owner.gate.widened(spec).seen if spec.conditional else None
         with self._changing() as (current, timeline):
@@ -342,7 +342,7 @@ class Watch:
                 if broken := episodes.change(number, FAILED + ticket):
                     self._sound(current, episodes, broken)
 
-    def _sound(self, current: _Current, episodes: WatchedEpisodes, broken: Demand) -> None:
+    def _sound(self, current: _Current, episodes: WatchedEpisodes, broken: MeanFloor) -> None:
         terms = episodes.rules.terms
         if broken is episodes.rules.demands[0]:
             cause = f"The running policy's returns are below the floor of {terms.rho_minus:g}."

@@ -88,7 +88,7 @@ def training_window(
     count = max(min(count, _episodes_within(outline, settings.max_train_steps)), _MIN_EPISODES)
     affordable_steps = MAX_TRAIN_BYTES // bytes_per_step(outline.observation_space)
     count = min(count, max(_episodes_within(outline, affordable_steps), _MIN_LARGE_EPISODES))
-    return dataclasses.replace(latest(parts, count), in_start_order=False, logger=None)
+    return dataclasses.replace(latest(parts, count), in_start_order=False, behavior_policy=None)
 
 
 def max_test_steps(settings: Settings, observation_space: Space) -> int:

@@ -8,19 +8,19 @@ from safe_rl.agents.learning.progress import Progress
 from safe_rl.agents.learning.settings import Settings
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate import SafetyGate
-from safe_rl.search.goal import Goal
-from safe_rl.search.standing import Standing
+from safe_rl.search.goal import TestForecast
+from safe_rl.search.standing import ConstraintEstimate
 
 _SURE = 2.5  # standard errors
 _SHARE, _MOST_WAITING = 0.08, 50  # near a limit, a test's share of the run; in iterations at most
 
 
-def on_its_way(running: Tenure) -> bool:
+def is_recovering(running: Tenure) -> bool:
     """Whether the running policy was deployed, but is not known to meet every limit."""
     return running.depth > 0 and not running.within_limits
 
 
-def outside(standings: Sequence[Standing], running: Tenure) -> list[int]:
+def outside(standings: Sequence[ConstraintEstimate], running: Tenure) -> list[int]:
     """The places of the limits that the running policy is taken to break.
 
     One that was certified must be plainly outside. Any other must be inside by more than the
@@ -35,7 +35,7 @@ def outside(standings: Sequence[Standing], running: Tenure) -> list[int]:
     ]
 
 
-def waits_for_room(goal: Goal, now: Progress, settings: Settings) -> bool:
+def waits_for_room(goal: TestForecast, now: Progress, settings: Settings) -> bool:
     """Only larger tests let a policy come nearer to a limit, so they grow with the run."""
     held_back = any(limit.need > -limit.room for limit in goal.limits) and not goal.recovering
     most = min(
@@ -46,7 +46,7 @@ def waits_for_room(goal: Goal, now: Progress, settings: Settings) -> bool:
     return bool(held_back and settings.train_fraction and goal.size < due)
 
 
-def lacking(gate: SafetyGate, test: Episodes) -> str:
+def undersized_subgroup(gate: SafetyGate, test: Episodes) -> str:
     """Why a subgroup cannot be tested yet, if one cannot. That does not depend on any action."""
     for group in filter(None, (demand.quantity(test.spec).group for demand in gate._demands)):
         if group.members(test).sum() < max(2, gate.method.bound.least_samples):

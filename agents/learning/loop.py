@@ -19,7 +19,7 @@ from safe_rl.identity.runs import as_runs
 from safe_rl.objectives.outcomes import Return
 from safe_rl.policies import Policy
 from safe_rl.search.base import Search
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import Proposal, TestForecast
 from safe_rl.search.standing import standings
 
 _KEPT = "The test set is kept between tests, as in the thesis, so the error rate may exceed δ."
@@ -154,10 +154,10 @@ class Loop:
         with gate.easing(limits.outside(found, progress.running)):
             if gate.compares and always_tests:  # such a set holds earlier policies' episodes
                 test = test[test.behaviors == tag(progress.policy)]
-            if why := limits.lacking(gate, test):
+            if why := limits.undersized_subgroup(gate, test):
                 return self._decline(progress, why)
-            goal = Goal.of(gate, progress.spec, test.behaviors, found)
-            goal = dataclasses.replace(goal, on_its_way=limits.on_its_way(progress.running))
+            goal = TestForecast.of(gate, progress.spec, test.behaviors, found)
+            goal = dataclasses.replace(goal, is_recovering=limits.is_recovering(progress.running))
             if not always_tests and limits.waits_for_room(goal, progress, self.settings):
                 return self._wait(progress, test)
             train = gate.with_behavior_policy(train, progress.policy)

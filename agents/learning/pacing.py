@@ -5,7 +5,7 @@ import math
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import Decision
 from safe_rl.gate.floors import Tally
-from safe_rl.search.standing import Standing
+from safe_rl.search.standing import ConstraintEstimate
 
 FEWEST, FIRST = 6, 24
 _MOST_STEPS, _FOR_LIMITS = 100_000, 10  # an iteration's; and how many times that with constraints
@@ -31,7 +31,7 @@ def needed(returns: Tally, threshold: float, spec: ReturnSpec, delta: float) -> 
     return -math.log(delta) * (_UNSEEN * unseen + _NOISE * noise)
 
 
-def for_limit(standing: Standing, delta: float, size: int, so_far: int) -> float:
+def for_limit(standing: ConstraintEstimate, delta: float, size: int, so_far: int) -> float:
     """The same for a constraint. Near its limit or outside, enough to show a modest change.
 
     Only larger tests let a policy come nearer to a limit, so while one holds it back they grow

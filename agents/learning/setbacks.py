@@ -20,7 +20,7 @@ from safe_rl.data.episodes import Episodes, concatenate
 from safe_rl.estimators.trace import trace
 from safe_rl.gate.check import CLOSER
 from safe_rl.gate.floors import MovingGate, counted_returns
-from safe_rl.objectives.constraints import Constraint, Demand
+from safe_rl.objectives.constraints import Constraint, MeanFloor
 from safe_rl.policies import Policy
 from safe_rl.search.base import Search
 
@@ -165,7 +165,7 @@ def _floor_in_force(progress: Progress, gate: MovingGate) -> float | None:
 
 
 def _outside_limit(constraint: Constraint, sample: list[Episodes]) -> Setback | None:
-    demand = Demand(constraint)
+    demand = MeanFloor(constraint)
     largest = max(sample, key=len)
     quantity = demand.quantity(largest.spec)
     outcome = quantity.outcome

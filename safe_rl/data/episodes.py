@@ -70,7 +70,7 @@ class Episodes(Ragged, Log["Episodes"]):
         max_weight: With `sampling_weights`, the largest one that an episode could have had.
         start_times: When each episode began, or NaN, if the log has times. Date-times are
             seconds since 1970, and other times are the log's own numbers.
-        logger: The one policy that is known to have run them, if it is at hand. It is not saved.
+        behavior_policy: The one policy that ran these episodes, if it is known. It is not saved.
 
     Examples:
         >>> import safe_rl as srl
@@ -267,7 +267,7 @@ class Episodes(Ragged, Log["Episodes"]):
     def to_state(self) -> dict[str, Any]:
         """Everything that `save` stores."""
         state = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
-        del state["logger"]
+        del state["behavior_policy"]
         state |= {name: _spaces.to_state(state[name]) for name in _SPACES}
         state |= {name: _trees.to_state(state[name]) for name in ("observations", "columns")}
         state |= {name: long_texts.listed(state[name]) for name in _MAY_HOLD_TEXT}

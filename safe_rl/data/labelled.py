@@ -67,7 +67,7 @@ def renumbered(data: Data, labels: Sequence[Cell]) -> Data:
         action_labels=(*labels, *others),
         all_log_probs=moved(data.all_log_probs, -np.inf) if listed else None,
         masks=None if data.masks is None else moved(data.masks, False),
-        logger=None,
+        behavior_policy=None,
     )
 
 

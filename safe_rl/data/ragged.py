@@ -70,7 +70,7 @@ class Ragged:
     sampling_weights: np.ndarray | None = None
     max_weight: float | None = None
     start_times: np.ndarray | None = None
-    logger: Policy | None = None
+    behavior_policy: Policy | None = None
 
     def __post_init__(self) -> None:
         for name in (*BY_STEP, *BY_EPISODE, "offsets", "columns"):

@@ -216,7 +216,7 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
         if candidate.action_labels is not None:
             data = readable(candidate, data)
         taken, largest = np.empty(len(data.rewards)), np.empty(len(data.rewards))
-        kept, own, logger = [], [], data.logger if tables else None
+        kept, own, logger = [], [], data.behavior_policy if tables else None
         rng = logger and np.random.default_rng(identity.digest(data.identities))
         for rows, distribution in replay(candidate, data):
             taken[rows], block, table = ratios(distribution, data, rows)

@@ -8,7 +8,7 @@ from typing import Any
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.evaluation.results import Bound, Clipping
 from safe_rl.objectives import constraints
-from safe_rl.objectives.constraints import Constraint, Demand
+from safe_rl.objectives.constraints import Constraint, MeanFloor
 
 PASSED, NOT_TESTED, CLOSER = "passed", "not_tested", "closer_to_limit"
 LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
@@ -79,7 +79,10 @@ class Check:
 
 
 def judge(
-    demand: Demand, bound: Bound, spec: ReturnSpec | None = None, reason: str = TOO_LITTLE_EVIDENCE
+    demand: MeanFloor,
+    bound: Bound,
+    spec: ReturnSpec | None = None,
+    reason: str = TOO_LITTLE_EVIDENCE,
 ) -> Check:
     """The check of a lower bound on the demand's quantity.
 

@@ -17,7 +17,7 @@ from safe_rl.gate.check import (
     TOO_LITTLE_EVIDENCE,
     Check,
 )
-from safe_rl.objectives.constraints import BEST, INITIAL, Constraint, Demand
+from safe_rl.objectives.constraints import BEST, INITIAL, Constraint, MeanFloor
 from safe_rl.policies import Policy
 
 SINGLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
@@ -238,7 +238,7 @@ class Decision:
         checks = list(map(checking.from_dict, plain.get("checks", ())))
         if not checks:
             margin = 0.0 - plain["threshold"] if bound.relative else 0.0
-            demand = Demand(Constraint._floor(rho_minus, margin))
+            demand = MeanFloor(Constraint._floor(rho_minus, margin))
             checks = [checking.judge(demand, bound, reason=plain["reason"])]
         fields = {key: plain[key] for key in _KEYS if key in plain}
         shipped = policy if plain["passed"] or plain["reason"] == CLOSER else None

@@ -14,7 +14,7 @@ from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec, Span
 from safe_rl.gate.gate import SafetyGate
-from safe_rl.objectives.constraints import BEST, INCUMBENT, INITIAL, Constraint, Demand
+from safe_rl.objectives.constraints import BEST, INCUMBENT, INITIAL, Constraint, MeanFloor
 from safe_rl.policies import Policy
 
 _PER_CENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
@@ -199,8 +199,8 @@ class MovingGate(SafetyGate):
         return super().to_state() | memory.to_state()
 
     @property
-    def _demands(self) -> list[Demand]:
-        return [Demand(c, at in self._eased) for at, c in enumerate(self.constraints)]
+    def _demands(self) -> list[MeanFloor]:
+        return [MeanFloor(c, at in self._eased) for at, c in enumerate(self.constraints)]
 
     def _may_be_out_of_reach(self, spec: ReturnSpec) -> bool:
         return self.moves or super()._may_be_out_of_reach(spec)

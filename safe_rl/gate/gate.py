@@ -32,7 +32,7 @@ from safe_rl.gate.decision import Decision
 from safe_rl.gate.ladder import Rung, Tested, Tuning, chosen, climbed
 from safe_rl.gate.record import Record, Taken
 from safe_rl.objectives import constraints as limits
-from safe_rl.objectives.constraints import Constraint, ConstraintsLike, Demand
+from safe_rl.objectives.constraints import Constraint, ConstraintsLike, MeanFloor
 from safe_rl.objectives.statistics import RETURN
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
@@ -131,9 +131,9 @@ class SafetyGate:
         return any(demand.eased or demand.constraint.relative for demand in self._demands)
 
     @property
-    def _demands(self) -> list[Demand]:
+    def _demands(self) -> list[MeanFloor]:
         """Each constraint as a floor under a mean, the return's first."""
-        return list(map(Demand, self.constraints))
+        return list(map(MeanFloor, self.constraints))
 
     @property
     def terms(self) -> dict[str, object]:
@@ -401,7 +401,7 @@ class SafetyGate:
     def _with_logger(self, data: Any, policy: Policy) -> Any:
         """A limit's outcome lies near its ceiling, where the weights' noise must be taken off."""
         if len(self.constraints) > 1 and data.in_memory() and (data.behaviors == tag(policy)).all():
-            return dataclasses.replace(data, logger=policy)
+            return dataclasses.replace(data, behavior_policy=policy)
         return data
 
     def _gather(

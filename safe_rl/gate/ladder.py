@@ -23,7 +23,7 @@ from safe_rl.gate.check import (
 )
 from safe_rl.gate.diagnosis import Diagnosis, diagnose
 from safe_rl.gate.drift import has_drifted
-from safe_rl.objectives.constraints import Demand
+from safe_rl.objectives.constraints import MeanFloor
 
 _MIX = (
     "Run the candidate in a simulator (run_candidate=True, --run-candidate), or try a mixture with "
@@ -70,7 +70,7 @@ class Tested:
     """
 
     rung: Rung
-    demands: Sequence[Demand]
+    demands: Sequence[MeanFloor]
     found: list[Evidence]
     delta: float
     next_delta: float

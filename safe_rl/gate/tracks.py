@@ -10,7 +10,7 @@ from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.samples import Samples
 from safe_rl.gate.running_mean import SKIPPED, MeanBounds, Sums, clipped
-from safe_rl.objectives.constraints import Demand
+from safe_rl.objectives.constraints import MeanFloor
 
 INCUMBENT = "incumbent"
 CANDIDATE = "candidate"
@@ -47,13 +47,13 @@ class Track:
         bounds: The bounds on each arm's mean. Paired episodes have a single entry.
     """
 
-    demand: Demand
+    demand: MeanFloor
     quantity: Quantity
     sums: Mapping[str, Sums]
     bounds: Mapping[str, MeanBounds]
 
     @classmethod
-    def start(cls, demand: Demand, quantity: Quantity, *, paired: bool) -> "Track":
+    def start(cls, demand: MeanFloor, quantity: Quantity, *, paired: bool) -> "Track":
         """Return a track that has seen no episode."""
         if paired:
             bounds = {_PAIRS: MeanBounds(samples=np.empty(0))}

@@ -257,7 +257,7 @@ STATISTICS = {
 
 
 @dataclass(frozen=True)
-class Demand:
+class MeanFloor:
     """A constraint as a floor under a mean, which is all that the bounds know of.
 
     Attributes:

@@ -15,7 +15,7 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.masks import masked
 from safe_rl.policies.parametric import Parametric, searchable
 from safe_rl.search import rows
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import Proposal, TestForecast
 
 
 class Search(ABC):
@@ -69,7 +69,7 @@ class Search(ABC):
 
     @abstractmethod
     def propose(
-        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
     ) -> Proposal:
         """Candidates to replace `policy`, in the order in which to test them."""
 
@@ -78,12 +78,14 @@ def _reads_rows(policy: Policy) -> bool:
     return isinstance(policy.observation_space, Rows)
 
 
-class Nearby(Search):
+class LocalSearch(Search):
     """A search over the parameters of the policy, or of a correction to it."""
 
     def __init__(
         self,
-        find: Callable[[Parametric, Episodes, Goal, np.random.Generator, int | None], Proposal],
+        find: Callable[
+            [Parametric, Episodes, TestForecast, np.random.Generator, int | None], Proposal
+        ],
         train_fraction: float,
         *,
         climbs: bool = False,
@@ -99,7 +101,7 @@ class Nearby(Search):
 
     @_parallel.one_thread()
     def propose(
-        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
     ) -> Proposal:
         start = rows.movable(policy, train, goal) if _reads_rows(policy) else searchable(policy)
         return self._find(start, readable(start, train), goal, np.random.default_rng(seed), n_jobs)

@@ -10,7 +10,7 @@ from safe_rl.policies import Policy
 from safe_rl.policies.mixture import towards
 from safe_rl.search import ladder
 from safe_rl.search.base import Search
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import Proposal, TestForecast
 
 _WEIGHTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 _STAGE = (
@@ -28,7 +28,7 @@ class Blend(Search):
         self.candidate = candidate
 
     def propose(
-        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
     ) -> Proposal:
         sides = towards(policy, self.candidate, 0.5)  # each within the size that a mixture allows
         ends = [trace(side, train) for side in (sides.base, sides.other)]

@@ -25,7 +25,7 @@ from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes
 from safe_rl.search.forecast import Forecast, for_limit, forecast
-from safe_rl.search.goal import EXPLORE, Goal, Proposal
+from safe_rl.search.goal import EXPLORE, Proposal, TestForecast
 
 GENERATIONS = 10
 _SIGMA = 0.2  # in legs
@@ -52,7 +52,7 @@ def _best(*points: Point) -> Point:
 class Objective:
     """The mixed policies μ(λ, π₀, π₀ moved by a step) of §5.4.2, on fixed episodes."""
 
-    def __init__(self, policy: Parametric, data: Episodes, goal: Goal) -> None:
+    def __init__(self, policy: Parametric, data: Episodes, goal: TestForecast) -> None:
         self.data, self.goal, self.size = data, goal, policy.n_parameters
         self._near = policy.neighbourhood(behavior.view(policy, data))
         self._start = self._near.at()
@@ -95,7 +95,7 @@ class Objective:
         return legs
 
 
-def assess(step: np.ndarray, scored: Trace, goal: Goal, like: Point | None = None) -> Point:
+def assess(step: np.ndarray, scored: Trace, goal: TestForecast, like: Point | None = None) -> Point:
     """The prospects of a step with that trace. While a limit is eased, gain means nearing it."""
     # Levelled weights flatter the budgeted estimator, so `auto` is not offered it for the return.
     plain = scored if goal.asked.needs_tables else dataclasses.replace(scored, tables=())
@@ -157,7 +157,11 @@ def maximise(
 
 
 def search(
-    policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator, mixing: float = 1.0
+    policy: Parametric,
+    train: Episodes,
+    goal: TestForecast,
+    rng: np.random.Generator,
+    mixing: float = 1.0,
 ) -> Proposal:
     """Algorithm 5.4, or lines 2 and 3 of Algorithm 5.5 for a given λ."""
     objective = Objective(policy, train, goal)
@@ -172,7 +176,11 @@ def search(
 
 
 def search_kfold(
-    policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator, n_jobs: int | None
+    policy: Parametric,
+    train: Episodes,
+    goal: TestForecast,
+    rng: np.random.Generator,
+    n_jobs: int | None,
 ) -> Proposal:
     """Algorithm 5.5. The folds' held-out episodes are scored together: one fold's are too few."""
     k = min(_FOLDS, len(train) // 2)
@@ -194,7 +202,10 @@ def search_kfold(
 
 
 def _validate(
-    policy: Parametric, train: Episodes, goal: Goal, job: tuple[np.ndarray, np.random.Generator]
+    policy: Parametric,
+    train: Episodes,
+    goal: TestForecast,
+    job: tuple[np.ndarray, np.random.Generator],
 ) -> list[tuple[Any, ...]]:
     """One fold of Algorithm 5.6: for every λ, the columns of the held-out episodes' trace.
 

@@ -16,7 +16,7 @@ from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.self_normalised import WIS
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.estimators.weighted import effective_sample_size, relative_weights, weighted_mean
-from safe_rl.search.goal import Goal
+from safe_rl.search.goal import TestForecast
 
 _LEAST_SUPPORT = 2.0  # episodes
 _OPTIMISM = 0.5  # standard errors that an estimate is taken to owe to the search's choosing it
@@ -96,7 +96,7 @@ def collapsed(x: np.ndarray, delta: float, size: int) -> tuple[float, float]:
     return cut.cut_at(x, delta, c, tested), float(np.minimum(x, c).std() / np.sqrt(tested))
 
 
-def _predicted(samples: Samples, goal: Goal) -> tuple[float, float]:
+def _predicted(samples: Samples, goal: TestForecast) -> tuple[float, float]:
     """The test's bound, and its standard error."""
     bound, delta, size = goal.plan.bound, goal.plan.delta, goal.tested
     if bound.collapses:
@@ -106,7 +106,7 @@ def _predicted(samples: Samples, goal: Goal) -> tuple[float, float]:
     return lower, float(samples.values.std() / np.sqrt(size))
 
 
-def forecast(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
+def forecast(trace: Trace, estimator: Estimator, goal: TestForecast) -> Forecast:
     """The prospects of the candidate with this trace on training episodes."""
     log_weights = np.add.reduceat(trace.log_ratios, trace.data.offsets[:-1])
     count = support(log_weights)
@@ -121,7 +121,7 @@ def forecast(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
     return Forecast(value - needed, lower - needed, float(np.hypot(noise, doubt)), count)
 
 
-def for_limit(trace: Trace, estimator: Estimator, goal: Goal) -> Forecast:
+def for_limit(trace: Trace, estimator: Estimator, goal: TestForecast) -> Forecast:
     """The same against a constraint. Its error is capped, or noise would pass for a chance."""
     samples = goal.samples(goal.within(trace), estimator if estimator.exact else WIS)
     if (count := support(samples.log_weights)) < _LEAST_SUPPORT:

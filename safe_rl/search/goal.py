@@ -14,7 +14,7 @@ from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung, SafetyGate
 from safe_rl.gate.ladder import Tuning
-from safe_rl.search.standing import Standing
+from safe_rl.search.standing import ConstraintEstimate
 
 EXPLORE = "More episodes, or a logging policy that explores more, would help."
 _ROOM = 1.6  # widths of its bound by which a search aims inside a limit
@@ -38,7 +38,7 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class Goal:
+class TestForecast:
     """All that a search knows of the test: its settings, size and logging policies, but no episode.
 
     Attributes:
@@ -48,7 +48,7 @@ class Goal:
         limits: The same for each further constraint.
         standing: With those, how the running policy stands to this one.
         eased: Whether the test asks only for a step towards the limit.
-        on_its_way: Whether the running policy was such a step, and has yet to pass.
+        is_recovering: Whether the running policy was such a step, and has yet to pass.
     """
 
     plan: Plan
@@ -56,10 +56,10 @@ class Goal:
     threshold: float
     size: int
     behaviors: np.ndarray
-    limits: tuple["Goal", ...] = ()
-    standing: Standing | None = None
+    limits: tuple["TestForecast", ...] = ()
+    standing: ConstraintEstimate | None = None
     eased: bool = False
-    on_its_way: bool = False
+    is_recovering: bool = False
 
     @classmethod
     def of(
@@ -67,8 +67,8 @@ class Goal:
         gate: SafetyGate,
         spec: ReturnSpec,
         behaviors: np.ndarray,
-        standings: Sequence[Standing] = (),
-    ) -> "Goal":
+        standings: Sequence[ConstraintEstimate] = (),
+    ) -> "TestForecast":
         """The gate's next test, on one episode for each entry of `behaviors`."""
         first, *others = gate._demands
         plan = Plan(first.quantity(spec), gate.method.bound, gate.next_delta)
@@ -85,7 +85,7 @@ class Goal:
     @property
     def recovering(self) -> bool:
         """Whether the running policy looks outside a limit, so that the return may have to fall."""
-        return self.on_its_way or any(
+        return self.is_recovering or any(
             limit.eased or (limit.standing and limit.standing.slack < -limit.standing.error)
             for limit in self.limits
         )

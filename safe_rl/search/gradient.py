@@ -14,7 +14,7 @@ from safe_rl.policies import network
 from safe_rl.policies.layered import Parametric
 from safe_rl.search import critic, ladder, tables, tradeoff
 from safe_rl.search.fisher import Fisher, Slopes, pieces
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import Proposal, TestForecast
 
 # A step of 1 gives episodes' log-weights a standard deviation of about 1.
 _STEPS = [0.125 * 2 ** (rung / 2) for rung in range(15)]
@@ -24,7 +24,9 @@ _LARGEST_RATIO = 2.0
 _TRUST = 0.2  # in what a gradient does to the episodes that fitted it, beside the held-out ones
 
 
-def search(policy: Parametric, train: Episodes, goal: Goal, rng: np.random.Generator) -> Proposal:
+def search(
+    policy: Parametric, train: Episodes, goal: TestForecast, rng: np.random.Generator
+) -> Proposal:
     """Fit a direction on all the training episodes, and forecast it by cross-fitting.
 
     A forecast on the episodes that fitted the direction would flatter it, and waste tests.
@@ -69,7 +71,7 @@ class _Gradients:
         policy: Parametric,
         train: Episodes,
         alike: np.ndarray,
-        goal: Goal,
+        goal: TestForecast,
         rng: np.random.Generator,
     ) -> None:
         inputs, log_probs, slopes = [], [], []

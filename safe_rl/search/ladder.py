@@ -9,7 +9,7 @@ from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung
 from safe_rl.policies import Policy
-from safe_rl.search.goal import EXPLORE, Goal, Proposal
+from safe_rl.search.goal import EXPLORE, Proposal, TestForecast
 
 _LEAST_ESS = 3  # beyond this the training episodes say nothing about a longer step
 
@@ -23,7 +23,7 @@ class _Forecast:
     effective_size: float
 
     @classmethod
-    def of(cls, goal: Goal, scored: Trace, value: float | None = None) -> "_Forecast":
+    def of(cls, goal: TestForecast, scored: Trace, value: float | None = None) -> "_Forecast":
         estimator, scored = goal.estimator(scored), goal.within(scored)
         value, samples = (
             goal.value(scored) if value is None else value,
@@ -45,7 +45,7 @@ def lay(
     steps: Sequence[float],
     forecast: Callable[[float], Trace],
     build: Callable[[float], Policy],
-    goal: Goal,
+    goal: TestForecast,
     *,
     climbing: bool,
     value_of: Callable[[Trace], float] | None = None,

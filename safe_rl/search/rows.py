@@ -14,7 +14,7 @@ from safe_rl.policies.parametric import Parametric, searchable
 from safe_rl.policies.rows.encoding import Category, Encoding
 from safe_rl.policies.rows.forest import Forest
 from safe_rl.policies.rows.policy import RowPolicy
-from safe_rl.search.goal import Goal
+from safe_rl.search.goal import TestForecast
 from safe_rl.search.tradeoff import as_rewards
 
 _MOST_ACTIONS, _MOST_ROWS = 200, 200_000
@@ -64,7 +64,7 @@ def uninformed(train: Episodes, *, table: bool, hidden: int) -> RowPolicy:
     )
 
 
-def movable(policy: Policy, train: Episodes, goal: Goal) -> Parametric:
+def movable(policy: Policy, train: Episodes, goal: TestForecast) -> Parametric:
     """A policy that acts alike, and is linear in forests' predictions of the advantages."""
     inner = policy.original if isinstance(policy, Masked) else policy
     if isinstance(inner, RowPolicy) and inner.encoding.cells is not None:

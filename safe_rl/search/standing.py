@@ -15,7 +15,7 @@ from safe_rl.policies import Policy
 
 
 @dataclass(frozen=True)
-class Standing:
+class ConstraintEstimate:
     """In the normalised units of `quantity`.
 
     Attributes:
@@ -55,7 +55,7 @@ class Standing:
         return float(1.3 * log * self.value / n + self.deviation * (log / n) ** 0.5)
 
 
-def standings(gate: SafetyGate, policy: Policy, train: Episodes) -> tuple[Standing, ...]:
+def standings(gate: SafetyGate, policy: Policy, train: Episodes) -> tuple[ConstraintEstimate, ...]:
     """One for each of the gate's constraints, the return's first; none if that is the only one."""
     if len(gate.constraints) == 1:
         return ()
@@ -73,5 +73,5 @@ def standings(gate: SafetyGate, policy: Policy, train: Episodes) -> tuple[Standi
             samples = IS.samples(inside, quantity.outcome)
             figures = (samples.steady, float(samples.outcomes.std()), samples.effective_size)
         share = (len(inside.data) + 1) / (len(scored.data) + 1)
-        found.append(Standing(quantity, demand.level(quantity), *figures, share))
+        found.append(ConstraintEstimate(quantity, demand.level(quantity), *figures, share))
     return tuple(found)

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
-from safe_rl.search.goal import Goal
+from safe_rl.search.goal import TestForecast
 
 
-def as_rewards(goal: Goal, data: Episodes) -> Episodes:
+def as_rewards(goal: TestForecast, data: Episodes) -> Episodes:
     """The episodes with the goal's outcome for rewards, scaled so that their mean is normalised."""
     outcome, group = goal.plan.quantity.outcome, goal.plan.quantity.group
     steps = outcome.per_step(data) / outcome.spec.span

@@ -187,7 +187,7 @@ def test_drawn_actions_quieten_the_weights_of_real_valued_ones():
     both = spaces.Discrete(1), spaces.Box(-1, 1, (2,))
     old, new = (srl.LinearPolicy(*both, weights=[[x, x, 0, -x], [0] * 4]) for x in (0, 0.1))
     data = srl.collect(lambda: AnySpaces(*both), old, 3000, seed=0)
-    scored = trace(new, dataclasses.replace(data, logger=old))
+    scored = trace(new, dataclasses.replace(data, behavior_policy=old))
     plain = table.named("is").samples(scored, Return(data.spec)).values
     samples = Budgeted(3, 0.55).samples(scored, Return(data.spec))
     assert_mean(samples.values - plain, 0)

@@ -13,7 +13,7 @@ from experiments.audit_limits import CANDIDATE, KINDS, LOGGERS, just_past
 from experiments.limits import COST, ROAD, driver, exact
 from helpers import assert_mean
 from safe_rl.envs.hazard_road import HazardRoad
-from safe_rl.objectives.constraints import Demand
+from safe_rl.objectives.constraints import MeanFloor
 
 KEPT = {"signals": ["cost"], "groups": ["lane"]}
 NEAR = LOGGERS["near"]
@@ -53,7 +53,7 @@ def test_each_bound_lies_just_on_the_safe_side_of_the_exact_value(kind):
     limit = KINDS[kind]
     truth = exact(limit, CANDIDATE) - limit.relative * exact(limit, NEAR)
     check = judge(limit, delta=0.001).checks[1]
-    gap = (truth - check.value) * Demand(limit).sign
+    gap = (truth - check.value) * MeanFloor(limit).sign
     assert 0 < gap < (1.6 if limit.statistic == "cvar" else 0.3 if limit.limits else 0.07)
     assert not judge(just_past(kind, NEAR), delta=0.001)
     assert judge(just_past(kind, NEAR, -1.3 * gap), delta=0.001)

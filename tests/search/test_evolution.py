@@ -12,7 +12,7 @@ from safe_rl.estimators.self_normalised import CWPDIS
 from safe_rl.estimators.trace import Trace
 from safe_rl.search import evolution, forecast
 from safe_rl.search.forecast import Forecast
-from safe_rl.search.goal import Goal
+from safe_rl.search.goal import TestForecast
 
 CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"
 START = srl.baseline_policy(CAR)
@@ -26,7 +26,7 @@ def car_value(policy):
 
 
 def goal_for(data, rho_minus, size, options):
-    return Goal.of(srl.SafetyGate(rho_minus, **options), data.spec, np.zeros(size))
+    return TestForecast.of(srl.SafetyGate(rho_minus, **options), data.spec, np.zeros(size))
 
 
 def with_weights(data, log_weights):

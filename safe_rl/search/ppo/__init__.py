@@ -15,7 +15,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.masks import Masked
 from safe_rl.search.base import Search
-from safe_rl.search.goal import Goal, Proposal
+from safe_rl.search.goal import Proposal, TestForecast
 from safe_rl.search.ppo import multipliers, settings
 
 # The learner looks back on this many times the last policy's steps, within limits.
@@ -88,7 +88,7 @@ class PPOSearch(Search):
 
     @_parallel.one_thread()
     def propose(
-        self, policy: Policy, train: Episodes, goal: Goal, seed: int, n_jobs: int | None
+        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
     ) -> Proposal:
         from safe_rl.search.ppo import model, steps, update
 

@@ -8,7 +8,7 @@ import dataclasses
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
-from safe_rl.search.goal import Goal
+from safe_rl.search.goal import TestForecast
 from safe_rl.search.tradeoff import as_rewards
 
 _PROPORTIONAL, _INTEGRAL, _MOST = 0.7, 0.15, 3.0  # of log(1 + multiplier)
@@ -17,7 +17,7 @@ RESTRAINTS = (np.inf, 2.0, 1.4, 1.0, 0.7)
 
 
 def shaped(
-    train: Episodes, goal: Goal, sums: list[float] | None, restraint: float
+    train: Episodes, goal: TestForecast, sums: list[float] | None, restraint: float
 ) -> tuple[Episodes, list[float], list[float]]:
     """The episodes to learn from, each multiplier, and the integrals for the next call.
 

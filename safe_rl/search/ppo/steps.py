@@ -12,7 +12,7 @@ from safe_rl.estimators.trace import Trace, trace
 from safe_rl.gate import Rung
 from safe_rl.policies.distributions import listed
 from safe_rl.policies.sb3.policy import SB3Policy
-from safe_rl.search.goal import EXPLORE, Goal
+from safe_rl.search.goal import EXPLORE, TestForecast
 from safe_rl.search.ppo.update import Update
 
 # A rung's height is the standard deviation that it gives an episode's log-weight.
@@ -23,10 +23,10 @@ _MOST_TRIES = 40
 _ROWS, _FEWEST = 6000, 10  # the latest steps, and episodes, on which heights are measured
 
 
-def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> list[Rung]:
+def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: TestForecast) -> list[Rung]:
     """Rungs of growing height, up to twice the learner's own step."""
     data, rungs, share = _as_if_played_by(policy, train), [], _FURTHEST
-    data, heights = dataclasses.replace(data, logger=policy if goal.limits else None), []
+    data, heights = dataclasses.replace(data, behavior_policy=policy if goal.limits else None), []
     wasteful: list[bool] = []
     for _ in range(_MOST_TRIES):
         try:
@@ -51,19 +51,19 @@ def ladder(policy: SB3Policy, update: Update, train: Episodes, goal: Goal) -> li
     return rungs[::-1]
 
 
-def _change(scored: Trace, goal: Goal) -> float:
+def _change(scored: Trace, goal: TestForecast) -> float:
     """What a step is estimated to do to the goal's outcome, on the running policy's episodes."""
     samples = IS.samples(goal.within(scored), goal.plan.quantity.outcome)
     return samples.steady - samples.logged
 
 
-def _overshoots(scored: Trace, goal: Goal) -> bool:
+def _overshoots(scored: Trace, goal: TestForecast) -> bool:
     """Whether a step gives up return, though it does all that the limits need."""
     enough = goal.limits and all(_change(scored, limit) >= limit.need for limit in goal.limits)
     return bool(enough and _change(scored, goal) < 0)
 
 
-def keeps_floor(rung: Rung, policy: SB3Policy, train: Episodes, goal: Goal) -> bool:
+def keeps_floor(rung: Rung, policy: SB3Policy, train: Episodes, goal: TestForecast) -> bool:
     """Whether the return that a rung is estimated to lose still leaves it room to pass."""
     scored = trace(rung.policy, _as_if_played_by(policy, train))
     return _change(scored, goal) >= min(goal.need, 0)
