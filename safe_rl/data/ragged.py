@@ -9,6 +9,7 @@ from gymnasium import Space, spaces
 
 from safe_rl import _trees, identity
 from safe_rl._cells import Cell
+from safe_rl.data.offsets import step_indices
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
@@ -146,11 +147,6 @@ class Ragged:
         if not np.isfinite(self.log_probs).all():
             raise ValueError("a logged action has probability 0 or NaN; fix the logging policy")
         return self
-
-
-def step_indices(offsets: np.ndarray) -> np.ndarray:
-    """Each row's index in its episode."""
-    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
 
 
 def outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
