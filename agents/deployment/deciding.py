@@ -63,6 +63,9 @@ class Proposal:
         return self.test()
 
 
+PendingProposal = Proposal
+
+
 def prepare_proposal(
     live: proposals.Host,
     candidate: PolicyLike,

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
+import types
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -129,6 +131,7 @@ class SafeDeployment:
         self.seed = store.settings.seed
         self.path = store.record.path
         self._server = Server()
+        self.proposer = types.SimpleNamespace(prepare=functools.partial(prepare_proposal, self))
 
     @property
     def gate(self) -> SafetyGate:

@@ -16,6 +16,7 @@ from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate.budget import Budget
 from safe_rl.gate.record import Entry, Record, read_zip
 from safe_rl.policies import Policy
+from safe_rl.storage import archive
 from safe_rl.storage.database.views import View
 
 
@@ -156,6 +157,14 @@ class Store:
         """Return a stored event, with the policy that it passed."""
         key = stored["policy"]
         return Event.from_dict(stored, key and self.record.shelf.get(key, in_use=False))
+
+    def candidate_fingerprint(self, trial: Entry) -> str:
+        """Return the fingerprint of a staged rollout's candidate."""
+        return self.record.fingerprint(trial["candidate"])
+
+    def save_running_policy(self, path: Path) -> None:
+        """Write the running policy to a file, without building it."""
+        archive.save(path, "policy", self.record.shelf.stored(self.record.running_key))
 
     def next_seed(self) -> int:
         """Return a seed for collecting episodes that no process has had."""
