@@ -1,4 +1,8 @@
-"""The columns that episodes are held in, and what follows from them."""
+"""The fields of a set of episodes, and the quantities that follow from them.
+
+Episodes differ in length, so they are stored as ragged columns: each column has one row for every
+step, the episodes lie end to end, and `offsets` says where each episode begins.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +18,7 @@ from safe_rl.data.returns import ReturnSpec
 from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
 
+# The fields that have a row for each step, and those that have a row for each episode.
 BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
 BY_EPISODE = (
     "identities",
@@ -23,22 +28,36 @@ BY_EPISODE = (
     "sampling_weights",
     "start_times",
 )
-SIGNAL = "signal"
-_TOLERANCE = 1e-6  # of a range's width: room for float32 rewards
+SPACE_FIELDS = ("observation_space", "action_space")
+SIGNAL = "signal"  # the entry in `roles` of a column that constraints can limit
+GROUP = "group"  # the entry in `roles` of a column that was collected to define subgroups
+
+# A value may lie outside its range by this share of the range's width. That leaves room for the
+# rounding of float32 rewards, which is about 1e-7.
+_TOLERANCE = 1e-6
 
 Column: TypeAlias = np.ndarray | Any
-"""An array with a row a step, a dict or tuple of them for such observations, or None."""
+"""An array with one row a step, a dict or tuple of such arrays, or None if nothing was logged."""
 
 Clipped: TypeAlias = Literal["mass", "draw"]
-"""How a clipped action was scored: by the mass of all draws that give it, or the draw's density."""
+"""How the log scored an action that was clipped to the edge of a Box.
+
+"mass" is the probability of all the draws that are clipped to that action. "draw" is the density
+of the one raw draw.
+"""
 
 ActionChances: TypeAlias = tuple[tuple[Cell, float | None], ...]
-"""Each action that a whole log shows, with its probability, or with None if that varies."""
+"""Each action that occurs in a log, with its probability, or with None if that varies."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Ragged:
-    """The fields of `Episodes`, for the code that builds, checks and writes them."""
+    """`Ragged` holds the fields of `Episodes`, whose docstring describes each of them.
+
+    The modules that build, check, join and write episodes depend on this base class, so that
+    `Episodes` can call those modules without an import circle. The names of the fields are keys of
+    the stored format.
+    """
 
     spec: ReturnSpec
     offsets: np.ndarray
@@ -87,12 +106,12 @@ class Ragged:
 
     @cached_property
     def steps(self) -> np.ndarray:
-        """Each row's index in its episode."""
+        """The time step t of each row, counted from 0 within the row's episode."""
         return _trees.frozen(step_indices(self.offsets))
 
     @cached_property
     def discounted_rewards(self) -> np.ndarray:
-        """γᵗ·rₜ for each row."""
+        """The discounted reward γᵗ·rₜ of each row."""
         if self.spec.gamma == 1:
             return self.rewards
         return _trees.frozen(self.rewards * self.spec.discounts[self.steps])
@@ -104,23 +123,25 @@ class Ragged:
 
     @property
     def fingerprint(self) -> str:
-        """16 hex digits for this set of episodes, whatever their order."""
+        """A hash of this set of episodes as 16 hex digits. Their order does not change it."""
         return f"{identity.digest(self.identities):016x}"
 
     @property
     def signals(self) -> dict[str, np.ndarray]:
-        """Those of `columns` that were collected or read as signals."""
-        return {name: x for name, x in self.columns.items() if self.roles.get(name) == SIGNAL}
+        """The entries of `columns` that were collected or read as signals."""
+        return {
+            name: values for name, values in self.columns.items() if self.roles.get(name) == SIGNAL
+        }
 
     @property
     def has_densities(self) -> bool:
-        """Whether the actions are real numbers, so that `log_probs` may exceed 0."""
+        """Whether the actions are real numbers. `log_probs` then holds log-densities."""
         if self.action_space is not None:
             return isinstance(self.action_space, spaces.Box)
         return self.clipped is not None or has_fractions(self.actions)
 
     def view(self, rows: slice, memory: int) -> View:
-        """What a policy saw at some rows.
+        """Return the observations and masks that a policy saw at some steps.
 
         Args:
             rows: The steps to look at.
@@ -130,31 +151,40 @@ class Ragged:
         return View.of_rows(self.observations, self.masks, steps, rows, memory)
 
     def check(self) -> Self:
-        """Refuse rewards, returns and probabilities that break the declared limits."""
+        """Return these episodes, after checking their rewards, returns and probabilities.
+
+        Raises:
+            ValueError: If a value is not finite, or breaks the limits in `spec`.
+        """
         spec = self.spec
         if not np.isfinite(self.rewards).all():
             raise ValueError("a reward is NaN or infinite; fix the env or the log")
-        for name, values, (low, high) in (
-            ("reward", self.rewards, spec.step_limits),
-            ("return", self.returns, (-np.inf, np.inf) if spec.clip else (spec.low, spec.high)),
-        ):
-            if (wrong := outside(values, low, high)).any():
-                raise ValueError(
-                    f"a {name} of {values[wrong][0]:g} is outside the declared range "
-                    f"[{low:g}, {high:g}]; fix the env or the log, or widen the spec's {name}_range"
-                )
+        _check_within("reward", self.rewards, spec.step_limits)
+        return_limits = (-np.inf, np.inf) if spec.clip else (spec.low, spec.high)
+        _check_within("return", self.returns, return_limits)
         spec.check_worst(self.returns)
         if not np.isfinite(self.log_probs).all():
             raise ValueError("a logged action has probability 0 or NaN; fix the logging policy")
         return self
 
 
+def _check_within(quantity: str, values: np.ndarray, limits: tuple[float, float]) -> None:
+    """Refuse any of `values` that lies outside `limits`. `quantity` is "reward" or "return"."""
+    low, high = limits
+    wrong = outside(values, low, high)
+    if wrong.any():
+        raise ValueError(
+            f"a {quantity} of {values[wrong][0]:g} is outside the declared range "
+            f"[{low:g}, {high:g}]; fix the env or the log, or widen the spec's {quantity}_range"
+        )
+
+
 def outside(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Which values are not finite, or beyond the limits."""
+    """Flag each value that is not finite, or lies beyond the limits by more than rounding."""
     slack = _TOLERANCE * (high - low)
     return ~((values >= low - slack) & (values <= high + slack) & np.isfinite(values))
 
 
 def has_fractions(actions: np.ndarray | None) -> bool:
-    """Whether some action is not a whole number."""
+    """Return whether some action is not a whole number."""
     return actions is not None and actions.dtype.kind == "f" and bool((actions % 1).any())

@@ -12,7 +12,8 @@ from safe_rl._types import EnvLike
 from safe_rl.data import behavior, ranges
 from safe_rl.data.collect.playing import Played, play
 from safe_rl.data.collect.source import Source
-from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
 from safe_rl.data.ragged import SIGNAL
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.data.signals import Wanted
