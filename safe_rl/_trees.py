@@ -32,6 +32,11 @@ def leaves(tree: Tree, *others: Tree) -> list[Any]:
     return found
 
 
+def length(tree: Tree) -> int:
+    """Return the number of rows in a batch."""
+    return len(tree if isinstance(tree, np.ndarray) else leaves(tree)[0])
+
+
 def take(tree: Tree, index: Any) -> Tree:
     """Index every leaf along the batch axis."""
     if isinstance(index, np.ndarray) and index.dtype.kind == "i":  # several times faster

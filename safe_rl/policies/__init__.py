@@ -1,14 +1,18 @@
 """Policies: immutable, fingerprinted distributions over actions."""
 
 from safe_rl.policies.acting import Step
-from safe_rl.policies.base import Policy
+from safe_rl.policies.base import Policy, register_exporter
 from safe_rl.policies.distributions import Categorical, Factored
+from safe_rl.policies.export import export_onnx
 from safe_rl.policies.gaussian import Gaussian
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
 from safe_rl.policies.masks import masked
 from safe_rl.policies.mixture import Mixture
 from safe_rl.policies.storage import load_policy
 from safe_rl.policies.tabular import TabularPolicy
+from safe_rl.policies.traits import Traits
+
+register_exporter(export_onnx)
 
 __all__ = [
     "Categorical",
@@ -20,6 +24,7 @@ __all__ = [
     "Policy",
     "Step",
     "TabularPolicy",
+    "Traits",
     "load_policy",
     "masked",
 ]

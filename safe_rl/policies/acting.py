@@ -1,4 +1,4 @@
-"""What a policy does: draw actions, and give their probabilities."""
+"""The half of a policy that acts: drawing actions, and giving their probabilities."""
 
 import dataclasses
 import functools
@@ -13,29 +13,21 @@ from numpy.typing import ArrayLike
 
 from safe_rl import _cells, _spaces, _trees
 from safe_rl._cells import Cell
-from safe_rl._trees import Batch, Tree
+from safe_rl._trees import Batch
 from safe_rl._types import Observation, RngLike
 from safe_rl.policies.distributions import Distribution
+from safe_rl.policies.traits import RecurrentPart
 from safe_rl.policies.view import View, blocks
-
-
-@functools.cache
-def _unseeded(process: int) -> np.random.Generator:
-    return np.random.default_rng()
-
-
-def _generator(rng: RngLike) -> np.random.Generator:
-    """Seeding one from the system costs as much as a small network. A forked child gets its own."""
-    return _unseeded(os.getpid()) if rng is None else np.random.default_rng(rng)
 
 
 @dataclass(frozen=True)
 class Step:
-    """What `Policy.act` returns.
+    """A `Step` is what `Policy.act` returns: an action, with what to log and what to carry on.
 
     Args:
-        action: The action, or one for each observation of a batch; its label, if it has one.
-        log_prob: The log-probability to log with it.
+        action: The action, or one for each observation of a batch. A policy that has
+            `action_labels` gives the label in place of the number.
+        log_prob: The log-probability to log with the action.
         state: What to pass to the next `act` of the episode; None for a policy without memory.
 
     Examples:
@@ -50,32 +42,38 @@ class Step:
 
 
 class Actor:
-    """The half of `Policy` that acts."""
+    """An `Actor` turns observations into actions. `Policy` adds immutability and storage to it.
+
+    A subclass defines `distribution`, or `at` if it also reads masks or earlier observations.
+    """
 
     memory: int = 1
     needs_masks: bool = False
     deterministic: bool = False
     action_labels: tuple[Cell, ...] | None = None
-    _recurrent: tuple[Any, ...] = ()  # the recurrent networks that it holds
-    _open_ended: bool = False  # its Discrete spaces were read off a log, and may be too small
+    # A user's subclass is stored and fingerprinted by its attributes, so these names must stay.
+    _recurrent: tuple[RecurrentPart, ...] = ()  # see `Traits.recurrent_parts`
+    _open_ended: bool = False  # see `Traits.is_open_ended`
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         _spaces.check_action_space(action_space)
-        _spaces.to_state(observation_space)
-        self.observation_space, self.action_space = observation_space, action_space
+        _spaces.to_state(observation_space)  # refuses a space that could not be stored
+        self.observation_space = observation_space
+        self.action_space = action_space
 
     def distribution(self, observations: Batch) -> Distribution:
-        """The distribution over actions for each observation of a batch.
+        """Return the distribution over actions for each observation of a batch.
 
         Args:
             observations: An array, or a dict or tuple of arrays, with the batch axis first.
         """
         if type(self).at is Actor.at:
             raise NotImplementedError(f"{type(self).__name__} must define distribution()")
-        return self.at(self._view(observations, None, None, None)[0])
+        view, _ = self._view_of_call(observations, None, None, None)
+        return self.at(view)
 
     def at(self, view: View) -> Distribution:
-        """`distribution`, for policies that also read masks or earlier observations.
+        """Return the distribution over actions, given also the masks and earlier observations.
 
         Args:
             view: A batch of observations, with their masks and the frames before them.
@@ -90,7 +88,7 @@ class Actor:
         action_masks: ArrayLike | None = None,
         steps: ArrayLike | None = None,
     ) -> np.ndarray:
-        """The log-probability of each action; float64, shape (n,).
+        """Return the log-probability of each action, as float64 of shape (n,).
 
         Args:
             observations: One observation, or a batch of n.
@@ -100,19 +98,26 @@ class Actor:
                 episodes in order.
         """
         batch, _ = _spaces.batched(self.observation_space, observations)
-        n, taken = len(View(batch)), self._numbered(np.asarray(actions))
+        n = _trees.length(batch)
+        taken = self._numbers_of(np.asarray(actions))
         if n == 1:
             taken = taken.reshape(1, -1)
         if taken.shape[:1] != (n,):
-            raise ValueError(f"got {n} observations and actions of shape {taken.shape}")
+            raise ValueError(
+                f"got {n} observations and actions of shape {taken.shape}; pass one action for "
+                "each observation"
+            )
         if self._has_state and steps is None:
             raise ValueError(
                 "this policy stacks frames or is recurrent; pass whole episodes and their steps="
             )
-        masks, steps, result = self._masks(action_masks, n), np.asarray(steps), np.empty(n)
+        masks = self._checked_masks(action_masks, batch)
+        steps = np.asarray(steps)
+        log_probs = np.empty(n)
         for rows in self.row_blocks(batch):
-            result[rows] = self.at(self._replaying(batch, masks, steps, rows)).log_prob(taken[rows])
-        return result
+            view = self.view_of_rows(batch, masks=masks, steps=steps, rows=rows)
+            log_probs[rows] = self.at(view).log_prob(taken[rows])
+        return log_probs
 
     def act(
         self,
@@ -122,7 +127,7 @@ class Actor:
         state: View | None = None,
         action_masks: ArrayLike | None = None,
     ) -> Step:
-        """Draw an action and give its log-probability.
+        """Draw an action, and return it with its log-probability.
 
         Args:
             observation: One observation, or a batch.
@@ -132,15 +137,17 @@ class Actor:
                 the flags of one choice after another. A policy that `needs_masks` keeps to them.
                 Any other acts as it was tested, and warns when it draws a forbidden action.
         """
-        view, was_batch = self._view(observation, state, None, action_masks)
+        view, was_batch = self._view_of_call(observation, state, None, action_masks)
         distribution = self.at(view)
         actions = self._draw(distribution, view, rng)
-        log_prob, state = distribution.log_prob(actions), view if self._has_state else None
+        log_probs = distribution.log_prob(actions)
+        next_state = view if self._has_state else None
         if was_batch:
-            return Step(self._labelled(actions), log_prob, state)
+            return Step(self._labels_of(actions), log_probs, next_state)
         action = actions[0] if actions.ndim > 1 else int(actions[0])
-        action = action if self.action_labels is None else self.action_labels[action]
-        return Step(action, float(log_prob[0]), state)
+        if self.action_labels is not None:
+            action = self.action_labels[action]
+        return Step(action, float(log_probs[0]), next_state)
 
     def predict(
         self,
@@ -152,37 +159,39 @@ class Actor:
         *,
         rng: RngLike = None,
     ) -> tuple[np.ndarray, View | None]:
-        """SB3's `predict`: the action, and the state for the next call.
+        """Return an action and the state for the next call, as SB3's `predict` does.
 
         Args:
             observation: One observation, or a batch.
             state: What the previous call returned.
             episode_start: Which rows of the batch begin an episode.
-            deterministic: Changes nothing, since it acts as it was tested. One that samples warns.
+            deterministic: Changes nothing, because a policy always acts as it was tested. A policy
+                that samples warns once if this is true.
             action_masks: As in `act`.
             rng: A seed or a generator.
         """
-        if deterministic and not self.deterministic and not vars(self).get("_warned"):
+        if deterministic and not self.deterministic and not getattr(self, "_warned", False):
             self._warned = True
             warnings.warn(
                 "deterministic=True is ignored: the guarantee covers only the policy that samples "
                 "its actions",
                 stacklevel=2,
             )
-        view, was_batch = self._view(observation, state, episode_start, action_masks)
-        actions = self._labelled(self._draw(self.at(view), view, rng))
-        return actions if was_batch else actions[0], view if self._has_state else None
+        view, was_batch = self._view_of_call(observation, state, episode_start, action_masks)
+        actions = self._labels_of(self._draw(self.at(view), view, rng))
+        next_state = view if self._has_state else None
+        return (actions if was_batch else actions[0]), next_state
 
     def row_blocks(self, observations: Batch) -> list[slice]:
-        """Slices that cover a batch in pieces that this policy can score in bounded memory.
+        """Return slices that cut a batch into pieces which this policy scores in bounded memory.
 
         Args:
             observations: The batch.
         """
-        return blocks(observations, self.memory, _spaces.choices(self.action_space))
+        return blocks(observations, self.memory, outputs=_spaces.choices(self.action_space))
 
     def shaped(self, actions: np.ndarray) -> np.ndarray:
-        """Sampled actions in the shape and type of the action space.
+        """Return sampled actions in the shape and type of the action space.
 
         Args:
             actions: As a distribution's `sample` gives them.
@@ -199,99 +208,109 @@ class Actor:
 
         Args:
             observation_space: The env's or the log's; None if it is unknown.
-            action_space: Likewise.
+            action_space: The env's or the log's; None if it is unknown.
         """
-        ours, theirs = self.action_space, action_space
-        if theirs is not None and not _spaces.same_actions(ours, theirs):
-            kind = "action"
-        elif observation_space is not None and not self._observes(observation_space):
-            kind, ours, theirs = "observation", self.observation_space, observation_space
-        else:
-            return
-        raise ValueError(
-            f"the policy's {kind} space is {_spaces.one_line(ours)}, which does not fit "
-            f"{_spaces.one_line(theirs)}; use a policy built for this env"
-        )
+        if action_space is not None and not _spaces.same_actions(self.action_space, action_space):
+            raise _misfit("action", ours=self.action_space, theirs=action_space)
+        if observation_space is not None and not self._can_observe(observation_space):
+            raise _misfit("observation", ours=self.observation_space, theirs=observation_space)
 
-    def _labelled(self, actions: np.ndarray) -> np.ndarray:
-        labels = self.action_labels
-        if labels is None:
-            return actions
-        return np.array(labels, dtype=object if len(set(map(type, labels))) > 1 else None)[actions]
+    def view_after(
+        self,
+        previous: View | None,
+        observations: Batch,
+        masks: np.ndarray | None,
+        starts: ArrayLike,
+    ) -> View:
+        """Return the view for `at` one step after `previous`, while episodes are being played.
 
-    def _numbered(self, actions: np.ndarray) -> np.ndarray:
-        if self.action_labels is None:
-            return actions
-        seen, codes = _cells.distinct(actions.ravel())
-        places = _cells.places(seen, self.action_labels)
-        if -1 in places:
-            raise ValueError(f"{seen[places.index(-1)]!r} is not among {list(self.action_labels)}")
-        return np.array(places)[codes]
-
-    def _observes(self, space: spaces.Space) -> bool:
-        def channels_last(shape: Any) -> Any:
-            is_image = isinstance(shape, list) and len(shape) == 3
-            return shape[1:] + shape[:1] if is_image and np.argmin(shape) == 0 else shape
-
-        both = (self.observation_space, space)
-        if self._open_ended and all(map(_spaces.counts_from_zero, both)):
-            return True
-        ours, theirs = map(_spaces.layout, both)
-        return _trees.map(channels_last, ours) == _trees.map(channels_last, theirs)
-
-    def _view(self, observation: Tree, state: Any, starts: Any, masks: Any) -> tuple[View, bool]:
-        observations, was_batch = _spaces.batched(self.observation_space, observation)
-        masks = self._masks(masks, 0 if masks is None else len(View(observations)))
-        starts = False if starts is None else starts
-        return self._stepping(state, observations, masks, starts), was_batch
-
-    @property
-    def _has_state(self) -> bool:
-        return self.memory > 1 or bool(self._recurrent)
-
-    @property
-    def _is_a_point(self) -> bool:
-        """Whether its actions have neither a probability nor a density."""
-        return self.deterministic is True and isinstance(self.action_space, spaces.Box)
-
-    def _stepping(self, previous: View | None, observations: Tree, masks: Any, starts: Any) -> View:
-        """The view one step after `previous`; the rows marked in `starts` begin an episode."""
+        Args:
+            previous: The view of the step before; None at the first step.
+            observations: The new observation of each env.
+            masks: Which actions are now allowed in each env.
+            starts: Whether each env has just begun an episode, or one flag for all.
+        """
         view = View.after(previous, observations, masks, starts, self.memory)
         if not self._recurrent:
             return view
         if previous is not None and not (isinstance(previous, View) and len(previous) == len(view)):
             raise ValueError("state is not what the last call for these envs returned; pass that")
-        before, states = (previous and previous.states) or {}, {}
+        earlier_states = previous.states if previous and previous.states else {}
+        states = {}
         for network in self._recurrent:
-            state = before.get(network.fingerprint)
-            state = state if state is None else np.where(np.reshape(starts, (-1, 1, 1)), 0, state)
+            state = earlier_states.get(network.fingerprint)
+            if state is not None:  # a row of zeros begins an episode
+                state = np.where(np.reshape(starts, (-1, 1, 1)), 0, state)
             states[network.fingerprint] = network.stepped(view, state)
         return dataclasses.replace(view, states=states)
 
-    def _replaying(self, observations: Tree, masks: Any, steps: Any, rows: slice) -> View:
-        """The view at some rows of a table that holds whole episodes, one after another."""
+    def view_of_rows(
+        self,
+        observations: Batch,
+        *,
+        masks: np.ndarray | None,
+        steps: np.ndarray | None,
+        rows: slice,
+    ) -> View:
+        """Return the view for `at` at some rows of a log.
+
+        Args:
+            observations: All the log's observations: whole episodes, one after another.
+            masks: Which actions were allowed in each row of the log.
+            steps: Each row's index in its episode. Only a policy with state needs them.
+            rows: The rows to look at.
+        """
         if not self._recurrent:
             return View.of_rows(observations, masks, steps, rows, self.memory)
+        # A recurrent state depends on the whole episode so far, so go back to the episode's start.
+        assert steps is not None
         start, stop, _ = rows.indices(len(steps))
-        rows = slice(start - steps[start], stop)
+        lead_in = steps[start]
+        rows = slice(start - lead_in, stop)
         view = View.of_rows(observations, masks, steps, rows, self.memory)
-        states = {n.fingerprint: n.replayed(view, steps[rows]) for n in self._recurrent}
-        return dataclasses.replace(view, states=states)[steps[start] :]
+        states = {
+            network.fingerprint: network.replayed(view, steps[rows]) for network in self._recurrent
+        }
+        return dataclasses.replace(view, states=states)[lead_in:]
 
-    def _masks(self, masks: Any, n: int) -> np.ndarray | None:
+    def _stepping(self, previous: Any, observations: Any, masks: Any, starts: Any) -> View:  # OLD
+        return self.view_after(previous, observations, masks, starts)  # OLD
+
+    def _replaying(self, observations: Any, masks: Any, steps: Any, rows: slice) -> View:  # OLD
+        return self.view_of_rows(observations, masks=masks, steps=steps, rows=rows)  # OLD
+
+    @property
+    def _has_state(self) -> bool:
+        return self.memory > 1 or bool(self._recurrent)
+
+    def _view_of_call(
+        self, observation: Any, state: View | None, starts: Any, masks: Any
+    ) -> tuple[View, bool]:
+        """Return the view for a caller's arguments, and whether the caller passed a batch."""
+        observations, was_batch = _spaces.batched(self.observation_space, observation)
+        masks = self._checked_masks(masks, observations)
+        if starts is None:
+            starts = False
+        return self.view_after(state, observations, masks, starts), was_batch
+
+    def _checked_masks(self, masks: ArrayLike | None, observations: Batch) -> np.ndarray | None:
+        """Return a caller's masks as booleans, with one row for each observation."""
         if masks is None:
             if self.needs_masks:
                 raise ValueError("this policy keeps to action masks; pass action_masks=")
             return None
-        masks, width = np.asarray(masks, dtype=bool), _spaces.choices(self.action_space)
-        if width and masks.size != n * width:
+        flags = np.asarray(masks, dtype=bool)
+        n = _trees.length(observations)
+        width = _spaces.choices(self.action_space)
+        if width and flags.size != n * width:
             raise ValueError(
-                f"action_masks has shape {masks.shape}; pass {width} flags for each of the {n} "
+                f"action_masks has shape {flags.shape}; pass {width} flags for each of the {n} "
                 "observation(s)"
             )
-        return masks.reshape(n, -1)
+        return flags.reshape(n, -1)
 
     def _draw(self, distribution: Distribution, view: View, rng: RngLike) -> np.ndarray:
+        """Sample one action for each row, and warn if the view's masks forbid one."""
         actions = self.shaped(distribution.sample(_generator(rng)))
         if view.masks is not None and _spaces.forbidden(self.action_space, actions, view.masks):
             warnings.warn(
@@ -301,3 +320,63 @@ class Actor:
                 stacklevel=3,
             )
         return actions
+
+    def _labels_of(self, actions: np.ndarray) -> np.ndarray:
+        """Return the labels of numbered actions, or the numbers if the policy has no labels."""
+        labels = self.action_labels
+        if labels is None:
+            return actions
+        has_mixed_types = len(set(map(type, labels))) > 1  # NumPy would turn them all into text
+        return np.array(labels, dtype=object if has_mixed_types else None)[actions]
+
+    def _numbers_of(self, actions: np.ndarray) -> np.ndarray:
+        """Return the numbers of labelled actions. This is the inverse of `_labels_of`."""
+        if self.action_labels is None:
+            return actions
+        seen, codes = _cells.distinct(actions.ravel())
+        numbers = _cells.places(seen, self.action_labels)
+        if -1 in numbers:
+            unknown = seen[numbers.index(-1)]
+            raise ValueError(f"{unknown!r} is not among {list(self.action_labels)}")
+        return np.array(numbers)[codes]
+
+    def _can_observe(self, space: spaces.Space) -> bool:
+        """Return whether the policy can read observations from `space`."""
+        own_space = self.observation_space
+        are_counts = _spaces.counts_from_zero(own_space) and _spaces.counts_from_zero(space)
+        if self._open_ended and are_counts:
+            return True
+        ours = _trees.map(_channels_last, _spaces.layout(own_space))
+        theirs = _trees.map(_channels_last, _spaces.layout(space))
+        return ours == theirs
+
+
+def _channels_last(shape: Any) -> Any:
+    """Return an image's shape with the channels last. Like SB3, take the shortest axis for them."""
+    is_image = isinstance(shape, list) and len(shape) == 3
+    if is_image and np.argmin(shape) == 0:
+        return shape[1:] + shape[:1]
+    return shape
+
+
+def _misfit(which: str, *, ours: spaces.Space, theirs: spaces.Space) -> ValueError:
+    return ValueError(
+        f"the policy's {which} space is {_spaces.one_line(ours)}, which does not fit "
+        f"{_spaces.one_line(theirs)}; use a policy built for this env"
+    )
+
+
+def _generator(rng: RngLike) -> np.random.Generator:
+    """Return the generator for a caller's `rng`. Calls that pass none share one."""
+    if rng is None:
+        return _unseeded_generator(os.getpid())
+    return np.random.default_rng(rng)
+
+
+@functools.cache
+def _unseeded_generator(process_id: int) -> np.random.Generator:
+    """Return one generator for each process, so that a forked child does not repeat its parent.
+
+    It is kept, because seeding a generator from the system costs as much as a small network does.
+    """
+    return np.random.default_rng()

@@ -28,11 +28,11 @@ class AdjustedPolicy(Parametric):
 
     def __init__(self, original: Policy, layers: network.Layers | None = None) -> None:
         super().__init__(original.observation_space, original.action_space)
-        self._hold(original, layers, original._open_ended)
+        self._hold(original, layers, original.traits.is_open_ended)
 
     def _hold(self, original: Policy, layers: network.Layers | None, is_count: bool) -> None:
         self.original, self._is_count = original.frozen(), is_count
-        self._built_from(original)
+        self._inherit_from(original)
         base, inputs = self._parts(probe_inputs(self)[0][:2])
         if layers is None:
             layers = [np.zeros((inputs.shape[1], base.size))]
@@ -68,9 +68,9 @@ class AdjustedPolicy(Parametric):
     def _state(self) -> dict[str, Any]:
         return {"original": self.original.to_state(), "layers": self.layers}
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
         return [self.original.fingerprint, self.layers]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         return cls(state["original"], state["layers"])

@@ -1,41 +1,62 @@
-"""The Policy base class: an actor that cannot change, with a fingerprint and a stored form."""
+"""The `Policy` base class: an actor that cannot change, with a fingerprint and a stored form."""
 
 import copy
 import hashlib
-import importlib
 import json
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
+from gymnasium import spaces
 
 from safe_rl import _cells, _spaces, _trees, identity
 from safe_rl._types import CustomObjects, PathLike, SB3Model
 from safe_rl.policies import point, probes
 from safe_rl.policies.acting import Actor
-from safe_rl.policies.acting import Step as Step
-from safe_rl.policies.probes import probe_inputs as probe_inputs
+from safe_rl.policies.acting import Step as Step  # OLD
+from safe_rl.policies.traits import Traits
 from safe_rl.storage import archive
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
-_MARKS = ("fitted_on", "env_recipe")
+# Where a policy came from. This does not bear on how it acts, so the fingerprint leaves it out.
+_PROVENANCE = ("fitted_on", "env_recipe")
+# The attributes that have a default on the class. They are frozen even where that default applies.
+_DECLARED = frozenset({"memory", "needs_masks", "deterministic", "action_labels", "fitted_on"})
+# A fingerprint rounds a custom policy's probe to this many decimals, to ignore the last bits of
+# float64. The number is arbitrary, but stored fingerprints depend on it.
+_PROBE_DECIMALS = 9
+
+Exporter = Callable[["Policy", PathLike], None]
+_exporter: Exporter
+
+
+def register_exporter(exporter: Exporter) -> None:
+    """Name the function that `Policy.export` calls.
+
+    The exporter must know every kind of policy, so this module cannot import it. The package's
+    `__init__` registers it, which Python runs before any policy can exist.
+    """
+    global _exporter
+    _exporter = exporter
 
 
 class Policy(Actor):
-    """An immutable distribution over actions. To write your own, define `distribution`.
+    """A `Policy` is an immutable distribution over actions. To write one, define `distribution`.
 
     Args:
         observation_space: Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of them.
         action_space: Discrete, MultiDiscrete, MultiBinary or a real-valued Box.
 
     Attributes:
-        memory: How many of the latest observations it reads.
-        needs_masks: Whether it must be told which actions are allowed.
-        deterministic: Whether it is known always to take one action in a given situation.
+        memory: How many of the latest observations the policy reads.
+        needs_masks: Whether the policy must be told which actions are allowed.
+        deterministic: Whether the policy is known always to take one action in a given situation.
         action_labels: What `act` gives for each action, if not its number.
-        fitted_on: The episodes that it is known to depend on, which a gate will not test it on.
+        fitted_on: The episodes that the policy is known to depend on. A gate will not test the
+            policy on them.
         env_recipe: For a policy from an rl-zoo run, how that run built its env.
 
     Examples:
@@ -52,127 +73,215 @@ class Policy(Actor):
 
     fitted_on: identity.Ledger = ()
     env_recipe: dict[str, Any] | None = None
-    _lacks_statistics: bool = False  # holds an SB3 network, but no VecNormalize statistics
+    _lacks_statistics: bool = False  # see `Traits.lacks_statistics`
 
-    def _built_from(self, *parts: "Policy") -> None:
-        if any(part._is_a_point for part in parts):
-            raise ValueError(point.REFUSAL)
-        if len({part.action_labels for part in parts}) > 1:
-            raise ValueError("these policies differ in their action labels or in their order")
-        if parts[0].action_labels is not None:
-            vars(self)["action_labels"] = parts[0].action_labels
-        networks = {n.fingerprint: n for part in parts for n in part._recurrent}
-        self._recurrent = tuple(networks.values())
-        self.memory = max(part.memory for part in parts)
-        self.needs_masks = any(part.needs_masks for part in parts)
-        self.fitted_on = identity.merge(*(part.fitted_on for part in parts))
-        self.env_recipe = next((part.env_recipe for part in parts if part.env_recipe), None)
-        self._lacks_statistics = any(part._lacks_statistics for part in parts)
-        if all(part._open_ended for part in parts):
-            self._open_ended = True
+    # Traits and provenance
 
-    def frozen(self) -> Self:
-        """A policy that nobody else can change: this one, or a deep copy of a user's class."""
-        return (
-            copy.deepcopy(self, {id(self.fitted_on): self.fitted_on}) if self._is_custom else self
+    @property
+    def traits(self) -> Traits:
+        """The facts that follow from how the policy was built, such as whether it has state."""
+        return Traits(
+            has_state=self._has_state,
+            recurrent_parts=self._recurrent,
+            is_point_mass=self.deterministic is True and isinstance(self.action_space, spaces.Box),
+            is_open_ended=self._open_ended,
+            lacks_statistics=self._lacks_statistics,
+            is_custom=self._is_custom,
         )
 
-    def fitted(self, ledger: identity.Ledger) -> Self:
-        """The same policy, marked as depending on more episodes.
-
-        Args:
-            ledger: Blocks of their identities, such as `(episodes.identities,)`.
-        """
-        marked = copy.copy(self)
-        vars(marked)["fitted_on"] = identity.merge(self.fitted_on, ledger)
-        return marked
-
-    def _standing_for(self, other: "Policy") -> Self:
-        """The same policy, with the marks of the one that it was derived from."""
-        marked = self.fitted(other.fitted_on)
-        vars(marked)["env_recipe"] = other.env_recipe or self.env_recipe
-        return marked
+    @property  # OLD
+    def _is_a_point(self) -> bool:  # OLD
+        return self.traits.is_point_mass  # OLD
 
     @property
     def _is_custom(self) -> bool:
         return not type(self).__module__.startswith("safe_rl.")
 
+    def fitted(self, ledger: identity.Ledger) -> Self:
+        """Return the same policy, marked as depending on more episodes.
+
+        Args:
+            ledger: Blocks of those episodes' identities, such as `(episodes.identities,)`.
+        """
+        return self.with_provenance(fitted_on=identity.merge(self.fitted_on, ledger))
+
+    def derived_from(self, source: "Policy") -> Self:
+        """Return the same policy, marked with the episodes and the env of the one it was made of.
+
+        Args:
+            source: The policy whose `fitted_on` is added, and whose `env_recipe` is taken over.
+        """
+        return self.with_provenance(
+            fitted_on=identity.merge(self.fitted_on, source.fitted_on),
+            env_recipe=source.env_recipe or self.env_recipe,
+        )
+
+    def with_provenance(
+        self, *, fitted_on: identity.Ledger | None = None, env_recipe: dict[str, Any] | None = None
+    ) -> Self:
+        """Return a copy with another record of where it came from, and the same fingerprint.
+
+        Args:
+            fitted_on: Replaces the policy's own, so it must hold every episode that the policy
+                depends on. To add episodes, call `fitted`. None keeps the policy's own.
+            env_recipe: Replaces the policy's own. None keeps the policy's own.
+        """
+        return self._copy_with(
+            fitted_on=self.fitted_on if fitted_on is None else fitted_on,
+            env_recipe=self.env_recipe if env_recipe is None else env_recipe,
+        )
+
+    # Immutability
+
+    def frozen(self) -> Self:
+        """Return a policy that nobody else can change: this one, or a deep copy of a custom one."""
+        if not self._is_custom:
+            return self
+        shared = {id(self.fitted_on): self.fitted_on}  # ledgers are merged by their blocks' ids
+        return copy.deepcopy(self, shared)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) and not name.startswith("_") and not self._is_custom:
+        is_taken = name in _DECLARED or (name in vars(self) and not name.startswith("_"))
+        if is_taken and not self._is_custom:
             raise AttributeError(f"a policy is immutable; build a new one to change its {name}")
         super().__setattr__(name, value)
+
+    def _declare(self, **attributes: Any) -> None:
+        """Set attributes that `__setattr__` would refuse. Only a constructor may call this."""
+        vars(self).update(attributes)
+
+    def _copy_with(self, **attributes: Any) -> Self:
+        """Return a shallow copy with some attributes replaced."""
+        duplicate = copy.copy(self)
+        vars(duplicate).update(attributes)
+        if not attributes.keys() <= set(_PROVENANCE):  # the copy may act otherwise
+            vars(duplicate).pop("_fingerprint", None)
+            vars(duplicate).pop("_probe", None)
+        return duplicate
+
+    def _inherit_from(self, *parts: "Policy") -> None:
+        """Take on the traits and provenance of the policies that this one is being built from."""
+        if any(part.traits.is_point_mass for part in parts):
+            raise ValueError(point.REFUSAL)
+        if len({part.action_labels for part in parts}) > 1:
+            raise ValueError("these policies differ in their action labels or in their order")
+        if parts[0].action_labels is not None:
+            self._declare(action_labels=parts[0].action_labels)
+        recurrent = {
+            each.fingerprint: each for part in parts for each in part.traits.recurrent_parts
+        }
+        self._declare(
+            _recurrent=tuple(recurrent.values()),
+            memory=max(part.memory for part in parts),
+            needs_masks=any(part.needs_masks for part in parts),
+            fitted_on=identity.merge(*(part.fitted_on for part in parts)),
+            env_recipe=next((part.env_recipe for part in parts if part.env_recipe), None),
+            _lacks_statistics=any(part.traits.lacks_statistics for part in parts),
+        )
+        if all(part.traits.is_open_ended for part in parts):
+            self._open_ended = True
+
+    # The fingerprint
 
     @property
     def fingerprint(self) -> str:
         """16 hex digits that change whenever the distribution over actions does."""
-        if self._is_custom:  # nothing stops it from being changed, so it is probed each time
-            import joblib
-
-            held = [
-                v
-                for k, v in vars(self).items()
-                if isinstance(v, list | tuple | dict) and k not in _MARKS
-            ]
-            return digest([self._custom_state(), joblib.hash(held), self.probe().round(9)])
+        if self._is_custom:
+            return self._custom_fingerprint()
         return self._fingerprint
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest([type(self).__name__, self._essence()])
+        return digest([type(self).__name__, self._fingerprinted()])
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
+        """Return the values that decide how the policy acts. By default they are its `_state`."""
         return self._state()
 
+    def _custom_fingerprint(self) -> str:
+        """Hash a custom policy afresh, since its attributes or its probe may have changed."""
+        import joblib
+
+        containers = [
+            value
+            for name, value in vars(self).items()
+            if isinstance(value, list | tuple | dict) and name not in _PROVENANCE
+        ]
+        probe = self.probe().round(_PROBE_DECIMALS)
+        return digest([self._custom_state(), joblib.hash(containers), probe])
+
     def probe(self) -> np.ndarray:
-        """Log-probabilities on fixed inputs, to check that a stored policy came back the same."""
-        return probes.probe(self, whole=True) if self._is_custom else self._probe
+        """Return log-probabilities on fixed inputs, to check that a loaded policy is the same."""
+        if self._is_custom:
+            return probes.probe(self, in_one_batch=True)
+        return self._probe
 
     @cached_property
     def _probe(self) -> np.ndarray:
-        if isinstance(
-            self.observation_space, _cells.Rows
-        ):  # a user's model may refuse made-up rows
-            return np.zeros(32)
-        return _trees.frozen(probes.probe(self, whole=False))
+        if isinstance(self.observation_space, _cells.Rows):
+            return np.zeros(probes.COUNT)  # a user's model may refuse made-up rows
+        return _trees.frozen(probes.probe(self, in_one_batch=False))
 
-    def _state(self) -> dict[str, Any]:
-        """Policies that this one holds go under the key "original", or as a list under "parts"."""
-        raise NotImplementedError
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> "Policy":
-        """The inverse of `_state`, given the policies that it holds rebuilt, or else its spaces."""
-        raise NotImplementedError
-
-    def _custom_state(self) -> dict[str, Any]:
-        plain = (bool, int, float, str, np.ndarray, np.generic)
-        return {k: v for k, v in vars(self).items() if isinstance(v, plain) and k != "_warned"}
+    # The stored form
 
     def to_state(self) -> dict[str, Any]:
-        """Everything that `save` stores."""
+        """Return everything that `save` stores, as plain values and arrays."""
         return {
             "class": type(self).__name__,
             "custom": self._is_custom,
-            "spaces": [_spaces.to_state(s) for s in (self.observation_space, self.action_space)],
+            "spaces": [
+                _spaces.to_state(self.observation_space),
+                _spaces.to_state(self.action_space),
+            ],
             "state": self._custom_state() if self._is_custom else self._state(),
             "probe": self.probe(),
             "fitted_on": self.fitted_on,
             "env_recipe": self.env_recipe,
         }
 
+    def _state(self) -> dict[str, Any]:
+        """Return what a built-in class stores of its own.
+
+        A policy that this one holds goes under the key "original", or several as a list under
+        "parts". The reader looks for those two keys.
+        """
+        raise NotImplementedError
+
+    def _custom_state(self) -> dict[str, Any]:
+        """Return the attributes of a custom policy that can be stored without a pickle."""
+        plain_types = (bool, int, float, str, np.ndarray, np.generic)
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, plain_types) and name != "_warned"
+        }
+
+    @classmethod
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> "Policy":
+        """Return a built-in policy from what its class stored. `load_policy` calls this.
+
+        Args:
+            state: The "state" entry of `to_state`, with the policies that it holds already rebuilt.
+                If it holds none, it has "observation_space" and "action_space" added.
+            custom_objects: As in `load_policy`.
+        """
+        raise NotImplementedError
+
     def save(self, path: PathLike) -> None:
-        """Write the policy atomically, without pickles. `load_policy` reads it.
+        """Write the policy atomically, without pickles. `load_policy` reads the file.
 
         Args:
             path: The file to write.
         """
         archive.save(path, "policy", self.to_state())
 
-    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
-        """A plain SB3 model that acts alike on raw observations, however it is called.
+    # Other formats
 
-        It samples even under `deterministic=True`, unless this policy is deterministic, and then
-        it never does. It has no env, and loads with SB3 alone.
+    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+        """Return a plain SB3 model that acts as this policy does, on raw observations.
+
+        The model ignores the `deterministic` argument of `predict`: it samples if and only if this
+        policy does. It has no env, and loads with SB3 alone.
 
         Args:
             device: As in SB3.
@@ -183,22 +292,22 @@ class Policy(Actor):
         )
 
     def export(self, path: PathLike) -> None:
-        """Write an ONNX model that acts alike on raw observations. It needs the `onnx` extra.
+        """Write an ONNX model that acts as this policy does, on raw observations.
 
-        Unless the policy is deterministic, the model also takes `noise`: fresh uniform numbers in
-        [0, 1) at every call, from which it works out the action.
+        This needs the `onnx` extra. Unless the policy is deterministic, the model also takes
+        `noise`: fresh uniform numbers in [0, 1) at every call, from which it works out the action.
 
         Args:
             path: The file to write, such as "policy.onnx".
         """
-        importlib.import_module("safe_rl.policies.onnx").export(self, path)
+        _exporter(self, path)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.fingerprint}>"
 
 
 class HasPolicy(Protocol):
-    """An agent or a deployment, which stands for the policy that it runs."""
+    """An agent or a deployment stands for the policy that it runs."""
 
     @property
     def policy(self) -> Policy: ...
@@ -209,9 +318,10 @@ PolicyLike: TypeAlias = Policy | HasPolicy | SB3Model | PathLike
 
 
 def digest(content: Any) -> str:
-    """16 hex digits for nested lists, dicts, scalars and arrays."""
+    """Return a hash of nested lists, dicts, scalars and arrays, as 16 hex digits."""
 
-    def summary(value: np.ndarray) -> list[Any]:
-        return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    def describe_array(array: np.ndarray) -> list[Any]:
+        return [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
 
-    return hashlib.sha256(json.dumps(content, default=summary).encode()).hexdigest()[:16]
+    text = json.dumps(content, default=describe_array)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -114,12 +114,12 @@ class LinearPolicy(Parametric):
             "input_range": self.features.input_range,
         } | self._flags()
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
         both = (self.observation_space, self.action_space)
         return [self._state(), *(_spaces.to_state(space) for space in both)]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         policy = object.__new__(cls)  # the constructor would allocate whatever the spaces claim
         both = (state["observation_space"], state["action_space"])
         options = (state["fourier_order"], state["input_range"], state.get("open_ended", False))

@@ -26,8 +26,8 @@ class Masked(Parametric):
     def __init__(self, original: Policy) -> None:
         super().__init__(original.observation_space, original.action_space)
         self.original, self.layers = original.frozen(), getattr(original, "layers", ())
-        self._built_from(original)
-        vars(self)["needs_masks"] = True
+        self._inherit_from(original)
+        self._declare(needs_masks=True)
 
     def at(self, view: View) -> Distribution:
         return _restricted(self.original.at(view), view)
@@ -37,7 +37,7 @@ class Masked(Parametric):
         return Neighbourhood(_restricted(near.base, view), near.inputs, near.layers)
 
     def moved(self, step: np.ndarray) -> Self:
-        return type(self)(self.original.moved(step))._standing_for(self)
+        return type(self)(self.original.moved(step)).derived_from(self)
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
         if not hasattr(self.original, "with_masks") or self.original.epsilon is not None:
@@ -47,11 +47,11 @@ class Masked(Parametric):
     def _state(self) -> dict[str, Any]:
         return {"original": self.original.to_state()}
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
         return [self.original.fingerprint]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         return cls(state["original"])
 
 
@@ -84,11 +84,11 @@ def masked(policy: Policy) -> Policy:
     if _keeps_to_masks(policy):
         return policy
     parts = [(p if _keeps_to_masks(p) else Masked(p), share) for p, share in components(policy)]
-    return mix(merged(parts))._standing_for(policy)
+    return mix(merged(parts)).derived_from(policy)
 
 
 def _keeps_to_masks(policy: Policy) -> bool:
-    if policy._is_custom:
+    if policy.traits.is_custom:
         return False
     if isinstance(policy, Mixture):
         return _keeps_to_masks(policy.base) and _keeps_to_masks(policy.other)

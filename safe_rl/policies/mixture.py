@@ -45,7 +45,7 @@ class Mixture(Policy):
         guest.check_spaces(host.observation_space, host.action_space)
         self.base, self.other = base.frozen(), other.frozen()
         self.weight = _checks.fraction("weight", weight, closed=True)
-        self._built_from(base, other)
+        self._inherit_from(base, other)
 
     def at(self, view: View) -> Distribution:
         return blend(self.base.at(view), self.other.at(view), self.weight)
@@ -53,11 +53,11 @@ class Mixture(Policy):
     def _state(self) -> dict[str, Any]:
         return {"parts": [self.base.to_state(), self.other.to_state()], "weight": self.weight}
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
         return [self.base.fingerprint, self.other.fingerprint, self.weight]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         base, other = state["parts"]
         return cls(base, other, state["weight"])
 
@@ -65,7 +65,11 @@ class Mixture(Policy):
 def _strictness(policy: Policy) -> float:
     """An open-ended policy fits into a declared space, or into a larger open-ended one."""
     space = policy.observation_space
-    return int(space.n) if policy._open_ended and isinstance(space, spaces.Discrete) else np.inf
+    return (
+        int(space.n)
+        if policy.traits.is_open_ended and isinstance(space, spaces.Discrete)
+        else np.inf
+    )
 
 
 class Shifted(AdjustedPolicy):
@@ -95,23 +99,23 @@ class Shifted(AdjustedPolicy):
 
         return apart(self.original)
 
-    def _onto(self, part: Any) -> Policy:
+    def applied_to(self, part: Any) -> Policy:
         """One component with this correction."""
         adds_up = type(part) is Shifted or type(part) is LinearPolicy
         if adds_up and digest(part.features.terms) == digest(self.features.terms):
-            return part.moved(self.layers[0].ravel())._standing_for(self)
+            return part.moved(self.layers[0].ravel()).derived_from(self)
         shifted = Shifted(part, self.observation_space, self._is_count, self.layers)
-        return shifted._standing_for(self)
+        return shifted.derived_from(self)
 
     def _state(self) -> dict[str, Any]:
         space = _spaces.to_state(self.observation_space)
         return super()._state() | {"space": space, "is_count": self._is_count}
 
-    def _essence(self) -> Any:
-        return [super()._essence(), self.features.terms]
+    def _fingerprinted(self) -> Any:
+        return [super()._fingerprinted(), self.features.terms]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         space = _spaces.from_state(state["space"])
         return cls(state["original"], space, state["is_count"], state["layers"])
 
@@ -130,7 +134,7 @@ def _bounded(policy: Policy) -> Policy:
     found = list(components(policy))
     if len(found) <= MOST_COMPONENTS:
         return policy
-    return mix(_reduced(merged(found)))._standing_for(policy)
+    return mix(_reduced(merged(found))).derived_from(policy)
 
 
 def components(policy: Policy, share: float = 1.0) -> Iterator[tuple[Policy, float]]:
@@ -139,7 +143,7 @@ def components(policy: Policy, share: float = 1.0) -> Iterator[tuple[Policy, flo
         yield from components(policy.base, share * (1 - policy.weight))
         yield from components(policy.other, share * policy.weight)
     elif type(policy) is Shifted and type(policy.original) is Mixture:
-        yield from ((policy._onto(p), s) for p, s in components(policy.original, share))
+        yield from ((policy.applied_to(p), s) for p, s in components(policy.original, share))
     else:
         yield policy, share
 
@@ -149,7 +153,10 @@ def merged(parts: Shares) -> Shares:
     groups: dict[Any, Shares] = {}
     for policy, share in parts:
         if share > _NEGLIGIBLE:
-            table = type(policy) is TabularPolicy and (policy.layers[0].shape, policy._open_ended)
+            table = type(policy) is TabularPolicy and (
+                policy.layers[0].shape,
+                policy.traits.is_open_ended,
+            )
             groups.setdefault(table or policy.fingerprint, []).append((policy, share))
     return [(_one(group), sum(share for _, share in group)) for group in groups.values()]
 
@@ -158,7 +165,7 @@ def _one(group: Shares) -> Policy:
     policy = group[0][0]
     if len(group) > 1 and type(policy) is TabularPolicy:
         tables = [p.layers[0] + np.log(s) for p, s in group if isinstance(p, TabularPolicy)]
-        policy = policy._with_logits(np.logaddexp.reduce(tables))
+        policy = policy.with_logits(np.logaddexp.reduce(tables))
     return policy.fitted(tuple(block for part, _ in group for block in part.fitted_on))
 
 

@@ -11,7 +11,7 @@ from safe_rl.policies.distributions import Distribution
 from safe_rl.policies.point import Point
 from safe_rl.policies.view import View
 
-_PROBES = 32
+COUNT = 32
 _AT_ONCE = 1 << 19  # numbers
 
 
@@ -19,15 +19,15 @@ def probe_inputs(policy: Actor) -> tuple[View, np.ndarray]:
     """Fixed situations and actions. Made by arithmetic, so that no library can alter them."""
     observations = _trees.map(_spread, policy.observation_space)
     width = _spaces.choices(policy.action_space)
-    masks = np.ones((_PROBES, width), dtype=bool) if policy.needs_masks else None
-    view = policy._replaying(observations, masks, np.arange(_PROBES), slice(None))
+    masks = np.ones((COUNT, width), dtype=bool) if policy.needs_masks else None
+    view = policy.view_of_rows(observations, masks=masks, steps=np.arange(COUNT), rows=slice(None))
     return view, _spread(policy.action_space)
 
 
-def probe(policy: Actor, *, whole: bool) -> np.ndarray:
+def probe(policy: Actor, *, in_one_batch: bool) -> np.ndarray:
     """The log-probabilities of those actions, from one batch if `whole`, else from several."""
     view, actions = probe_inputs(policy)
-    pieces = [slice(None)] if whole else _pieces(probe_bytes(policy) // _PROBES)
+    pieces = [slice(None)] if in_one_batch else _pieces(probe_bytes(policy) // COUNT)
     return np.concatenate([_shown(policy.at(view[rows]), actions[rows]) for rows in pieces])
 
 
@@ -42,7 +42,7 @@ def probe_bytes(policy: Actor) -> int:
     """Roughly what the inputs and one table of their probabilities take."""
     parts = _trees.leaves(policy.observation_space)
     frame = sum(_spaces.values(p) * (p.dtype.itemsize if _is_box(p) else 8) for p in parts)
-    return _PROBES * (int(policy.memory) * frame + 8 * _spaces.choices(policy.action_space))
+    return COUNT * (int(policy.memory) * frame + 8 * _spaces.choices(policy.action_space))
 
 
 def _is_box(space: spaces.Space) -> bool:
@@ -51,7 +51,7 @@ def _is_box(space: spaces.Space) -> bool:
 
 def _pieces(width: int) -> list[slice]:
     size = max(_AT_ONCE // max(width, 1), 1)
-    return [slice(start, min(start + size, _PROBES)) for start in range(0, _PROBES, size)]
+    return [slice(start, min(start + size, COUNT)) for start in range(0, COUNT, size)]
 
 
 def _spread(space: Any) -> np.ndarray:

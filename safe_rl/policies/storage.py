@@ -100,7 +100,7 @@ class _Reader:
         policy = policy.fitted(tuple(stored["fitted_on"]))
         if stored["env_recipe"] is not None:
             recipe = _sb3("zoo").check_recipe(stored["env_recipe"], self._custom_objects)
-            vars(policy)["env_recipe"] = recipe
+            policy = policy.with_provenance(env_recipe=recipe)
         return [number, stored["fitted_on"], stored["env_recipe"]], policy
 
     def _build(self, stored: dict[str, Any], state: dict[str, Any], parts: list[Policy]) -> Policy:
@@ -115,9 +115,9 @@ class _Reader:
         if stored["custom"]:
             return self._custom(name, state)
         if name not in _NETWORKS:
-            return _CLASSES[name]._from_state(state, self._custom_objects)
+            return _CLASSES[name].rebuild(state, self._custom_objects)
         with Allowance(state).network():
-            return getattr(_sb3(_NETWORKS[name]), name)._from_state(state, self._custom_objects)
+            return getattr(_sb3(_NETWORKS[name]), name).rebuild(state, self._custom_objects)
 
     def _custom(self, name: str, state: dict[str, Any]) -> Policy:
         if name not in self._custom_objects:

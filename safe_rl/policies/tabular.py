@@ -97,16 +97,21 @@ class TabularPolicy(Parametric):
         return Neighbourhood(self.distribution(states), one_hot, [np.zeros(table.shape)])
 
     def moved(self, step: np.ndarray) -> Self:
-        return self._with_logits(self.layers[0] + step.reshape(self.layers[0].shape))
+        return self.with_logits(self.layers[0] + step.reshape(self.layers[0].shape))
 
-    def _with_logits(self, logits: np.ndarray) -> Self:
+    def with_logits(self, logits: np.ndarray) -> Self:
+        """Return the policy with another table, and this one's spaces and provenance.
+
+        Args:
+            logits: Shape (states, actions).
+        """
         return self._with_layers([Categorical(logits=logits).log_probs])
 
     def _state(self) -> dict[str, Any]:
         return {"layers": self.layers} | self._flags()
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         policy = object.__new__(cls)  # the constructor would allocate whatever the spaces claim
         both, layers = (state["observation_space"], state["action_space"]), state["layers"][:1]
         network.check(layers, *policy._frame(*both, state.get("open_ended", False)))

@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import safe_rl as srl
 from helpers import AnySpaces, assert_mean
 from safe_rl.estimators.trace import trace
-from safe_rl.policies.parametric import searchable
+from safe_rl.policies.searchable import searchable
 
 pytestmark = pytest.mark.filterwarnings("ignore:gSDE")
 VECTOR, TORQUES = spaces.Box(-1, 1, (3,)), spaces.Box(np.float32([-1, 0]), np.float32([1, 3]))

@@ -7,7 +7,7 @@ import safe_rl as srl
 from helpers import assert_mean
 from safe_rl.policies import masked
 from safe_rl.policies.mixture import towards
-from safe_rl.policies.parametric import searchable
+from safe_rl.policies.searchable import searchable
 
 STATES, COIN = spaces.Discrete(2), srl.ReturnSpec(1, (0, 1))
 CHOICES = [spaces.Discrete(3), spaces.MultiDiscrete([2, 3])]

@@ -5,7 +5,7 @@ from gymnasium import spaces
 import safe_rl as srl
 from safe_rl.policies import Categorical, masked, network
 from safe_rl.policies.mixture import MOST_COMPONENTS, components, towards
-from safe_rl.policies.parametric import searchable
+from safe_rl.policies.searchable import searchable
 from safe_rl.policies.view import View
 from safe_rl.storage import archive
 

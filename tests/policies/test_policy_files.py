@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 
 import safe_rl as srl
 from safe_rl.policies import Categorical
-from safe_rl.policies.parametric import AdjustedPolicy
+from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.storage import archive
 
 FOUR, HUGE = spaces.Discrete(4), 10**8

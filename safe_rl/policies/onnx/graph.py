@@ -27,8 +27,8 @@ class Graph(torch.nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        if policy._has_state:
-            kind = "is recurrent" if policy._recurrent else "stacks frames"
+        if policy.traits.has_state:
+            kind = "is recurrent" if policy.traits.recurrent_parts else "stacks frames"
             raise ValueError(f"a policy that {kind} cannot be exported; serve its own predict")
         self.observation_space = policy.observation_space
         self.head = _head(policy)

@@ -36,7 +36,7 @@ def of(policy: Policy) -> Part:
         return Network(policy)
     if type(policy) is Masked:
         return Restricted(policy)
-    if policy._open_ended:
+    if policy.traits.is_open_ended:
         raise ValueError(
             f"this {kind.__name__} serves values outside the spaces that its log showed, which an "
             "export would not; serve its own predict"

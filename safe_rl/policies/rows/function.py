@@ -81,7 +81,7 @@ class FunctionPolicy(Policy):
     ) -> None:
         super().__init__(Rows(), spaces.Discrete(len(labels or [0])))
         self.features = features
-        self.action_labels = labels
+        self._declare(action_labels=labels)
         self._function = function
         self._content = content_hash(function)
         self._name = self._content  # in the fingerprint; a loaded policy keeps that of its file
@@ -148,15 +148,15 @@ class FunctionPolicy(Policy):
 
         return pd.DataFrame({name: restored(pick(rows, name)) for name in self.features or rows})
 
-    def _essence(self) -> dict[str, Any]:
+    def _fingerprinted(self) -> dict[str, Any]:
         return {"function": self._name, "labels": self.action_labels, "features": self.features}
 
     def _state(self) -> dict[str, Any]:
         probes = [each.to_state() for each in self._conduct.probes(self._answer)]
-        return self._essence() | {"content": self._content, "probes": probes}
+        return self._fingerprinted() | {"content": self._content, "probes": probes}
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         offered = [given for given in custom_objects.values() if isinstance(given, cls)]
         if not offered:
             raise ValueError(

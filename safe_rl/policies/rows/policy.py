@@ -36,8 +36,8 @@ class RowPolicy(Parametric):
         super().__init__(Rows(), spaces.Discrete(len(labels)))
         self.encoding, self.original = encoding, original
         if original is not None:
-            self._built_from(original)
-        vars(self)["action_labels"] = tuple(labels)
+            self._inherit_from(original)
+        self._declare(action_labels=tuple(labels))
         network.check(layers, encoding(encoding.examples(1)).shape[1], len(labels))
         self.layers = tuple(map(_trees.frozen, layers))
 
@@ -72,10 +72,10 @@ class RowPolicy(Parametric):
         labels = list(self.action_labels or ())
         return {"encoding": self.encoding.to_state(), "labels": labels, "layers": self.layers}
 
-    def _essence(self) -> Any:
+    def _fingerprinted(self) -> Any:
         return [self._own, self.original and self.original.fingerprint]
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         encoding = Encoding.from_state(state["encoding"])
         return cls(encoding, state["labels"], state["layers"], state.get("original"))

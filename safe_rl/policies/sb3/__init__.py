@@ -78,7 +78,7 @@ def as_policy(policy: PolicyLike) -> Policy:
             return from_sb3(file)
         loaded = load_policy(file)
         if run and not loaded.env_recipe and (run.recipe["kwargs"] or run.recipe["env_wrapper"]):
-            vars(loaded)["env_recipe"] = run.recipe
+            return loaded.with_provenance(env_recipe=run.recipe)
         return loaded
     if not hasattr(policy, "policy_class"):
         raise ValueError(f"got a {type(policy).__name__}; pass a safe_rl Policy or an SB3 model")

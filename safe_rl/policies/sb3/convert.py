@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from safe_rl import _checks
 from safe_rl.env_checks.wrappers import is_a, shell
-from safe_rl.policies.base import probe_inputs
+from safe_rl.policies.probes import probe_inputs
 from safe_rl.policies.sb3 import files, inputs, normalisers, standalone, zoo
 from safe_rl.policies.sb3.network import Blueprint, is_recurrent
 from safe_rl.policies.sb3.policy import SB3Policy
@@ -74,7 +74,7 @@ def convert(
         blueprint, statistics, depth if frame_stack is None else frame_stack, epsilon, noise
     )
     if run:
-        policy.env_recipe = run.recipe
+        policy = policy.with_provenance(env_recipe=run.recipe)
     policy.probe()  # statistics or weights that do not fit should fail here, not in service
     if is_copy:
         _check_copy(policy, model.policy)
@@ -110,7 +110,9 @@ def _stack_over_normaliser(env: Any) -> int:
 def _check_copy(policy: SB3Policy, original: Any) -> None:
     view, training = probe_inputs(policy)[0], original.training
     view = (
-        policy._stepping(None, view.observations, view.masks, True) if policy._recurrent else view
+        policy.view_after(None, view.observations, view.masks, True)
+        if policy.traits.recurrent_parts
+        else view
     )
     original.set_training_mode(False)
     try:

@@ -37,7 +37,7 @@ class SB3Policy(Policy):
         epsilon: float | None,
         noise: float | None,
     ) -> None:
-        self.memory = _checks.count("frame_stack", frame_stack)
+        self._declare(memory=_checks.count("frame_stack", frame_stack))
         space = inputs.unstacked(blueprint.observation_space, self.memory)
         super().__init__(space, blueprint.action_space)
         self._network = blueprint.build()
@@ -45,12 +45,12 @@ class SB3Policy(Policy):
         self._statistics = statistics
         self._shortcut = outputs.shortcut(self._network)
         self._lacks_statistics = statistics is None
-        self.needs_masks = is_maskable(blueprint.kind)
+        self._declare(needs_masks=is_maskable(blueprint.kind))
         self.epsilon = (
             None if epsilon is None else _checks.fraction("epsilon", epsilon, closed=True)
         )
         self.noise = None if noise is None else _checks.finite("noise", noise)
-        self.deterministic = 0 in (self.epsilon, self.noise)
+        self._declare(deterministic=0 in (self.epsilon, self.noise))
         self._check_randomness()
 
     def _check_randomness(self) -> None:
@@ -90,10 +90,10 @@ class SB3Policy(Policy):
     def _rebuilt(self, blueprint: Blueprint, statistics: inputs.Statistics | None) -> "SB3Policy":
         """A policy with this one's options and marks."""
         policy = type(self)(blueprint, statistics, self.memory, self.epsilon, self.noise)
-        return policy._standing_for(self)
+        return policy.derived_from(self)
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
-        from safe_rl.policies.sb3.export import to_model
+        from safe_rl.policies.sb3.export import certified_model
 
         if self.memory > 1:
             raise ValueError("an SB3 model cannot stack frames itself; serve the policy's predict")
@@ -107,7 +107,7 @@ class SB3Policy(Policy):
         acting = standalone.Acting(
             deterministic=self.deterministic, epsilon=self.epsilon, needs_masks=self.needs_masks
         )
-        return to_model(self.blueprint, self._statistics, acting, device)
+        return certified_model(self.blueprint, self._statistics, acting, device)
 
     def _prepared(self, view: View) -> Any:
         batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
@@ -199,7 +199,7 @@ class SB3Policy(Policy):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], custom_objects: dict[str, Any]) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: dict[str, Any]) -> Policy:
         blueprint = Blueprint.from_state(state["network"], custom_objects)
         return cls(blueprint, state["statistics"], *state["options"])
 
