@@ -1,10 +1,11 @@
-"""Flags that several commands share."""
+"""Flags that several commands share.
+
+An `add_*` function adds a group of flags to a parser, and the `*_from` function beside it turns
+the parsed flags into what the library takes.
+"""
 
 import argparse
 import ast
-import importlib
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,33 @@ from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.objectives import constraints
 from safe_rl.storage import archive
 
+_CONSTRAINT_EXAMPLE = "cost at_most:25 limits:0,100 where:country=DE"
+
 
 def literal(value: Any) -> Any:
-    """Text as the Python literal or `dict(...)` of literals that it spells; else as it is."""
+    """Return the Python literal that a string spells, without running any code.
 
-    def read(node: ast.expr) -> Any:
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
-            return {keyword.arg: read(keyword.value) for keyword in node.keywords}
-        return ast.literal_eval(node)
-
+    `dict(a=1)`, `true` and `false` count as literals too. Any other value is returned unchanged.
+    """
     if not isinstance(value, str):
         return value
     text = value.capitalize() if value.lower() in ("true", "false") else value
     try:
-        return read(ast.parse(text, mode="eval").body)
+        return _evaluate_literal(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError):
         return value
     except TypeError as error:
         raise ValueError(f"{value} is not a valid literal ({error}); correct it") from error
 
 
+def _evaluate_literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+        return {keyword.arg: _evaluate_literal(keyword.value) for keyword in node.keywords}
+    return ast.literal_eval(node)
+
+
 class KeyValues(argparse.Action):
-    """rl-zoo's `key:value` pairs. Values are read as literals, never run."""
+    """An action that collects rl-zoo's `key:value` pairs in a dict, reading values as literals."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         pairs = dict(getattr(namespace, self.dest) or {})
@@ -46,123 +52,169 @@ class KeyValues(argparse.Action):
         setattr(namespace, self.dest, pairs)
 
 
-def anchored(path: Any) -> Any:
-    """A path that keeps its meaning if an env changes the current folder, as simulators do."""
+def flag_name(attribute: str) -> str:
+    """Return the flag that sets an attribute of `args`, such as "--n-jobs" for "n_jobs"."""
+    return "--" + attribute.replace("_", "-")
+
+
+def absolute(path: Any) -> Any:
+    """Return the absolute form of a path, or None for None.
+
+    Commands call this before they make an env, because some simulators change the current folder.
+    """
     return None if path is None else Path(path).absolute()
 
 
 def add_env(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """The env's id, arguments and packages."""
-    parser.add_argument("--env", default=default, help="environment id")
-    parser.add_argument("--env-kwargs", nargs="+", action=KeyValues, metavar="KEY:VALUE")
+    """Add the flags for an env's id, its arguments and the packages that register it."""
+    add = parser.add_argument
+    add("--env", default=default, help="the environment's Gymnasium id")
+    add(
+        "--env-kwargs",
+        nargs="+",
+        action=KeyValues,
+        metavar="KEY:VALUE",
+        help="keyword arguments for the environment",
+    )
+    add("--gym-packages", nargs="+", default=[], help="packages to import, which register envs")
+
+
+def add_probe(parser: argparse.ArgumentParser) -> None:
+    """Add `--no-probe`."""
     parser.add_argument(
-        "--gym-packages", nargs="+", default=[], help="packages to import, which register envs"
+        "--no-probe",
+        dest="probe",
+        action="store_false",
+        help="skip the check that the env keeps no state from one episode to the next",
     )
 
 
-def import_packages(names: list[str], folder: str | None = None) -> None:
-    """Import the packages of `--gym-packages`, installed or in `folder`: by default this one."""
-    folder = folder or os.getcwd()
-    if names and folder not in sys.path:
-        sys.path.append(folder)
-    for name in names:
-        if not name or name.startswith("."):
-            raise ValueError(f"cannot import {name!r}; name a module, not a path")
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            raise ValueError(
-                f"cannot import {name} ({error}); install it, or run from the folder that holds it"
-            ) from error
-
-
-def add_zoo_compatibility(parser: argparse.ArgumentParser) -> None:
-    """Flags that rl-zoo's scripts are usually called with."""
-    parser.add_argument("--algo", default="daedalus", choices=["daedalus", "daedalus2", "safeppo"])
-    parser.add_argument("--verbose", type=int, default=1, help="0 is quiet")
-    parser.add_argument("-P", "--progress", action="store_true", help="show a progress bar")
-    parser.add_argument("--device", default="auto", help="where an SB3 learner trains")
-    parser.add_argument("--num-threads", type=int, default=-1, help="threads for PyTorch")
-
-
-def set_threads(threads: int) -> None:
-    """Apply `--num-threads`."""
-    if threads > 0:
-        import torch
-
-        torch.set_num_threads(threads)
-
-
 def add_parallel(parser: argparse.ArgumentParser) -> None:
-    """Where parallel work goes."""
-    parser.add_argument("--n-jobs", type=int, help="worker processes; -1 for one a core")
-    parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler to send work to")
+    """Add the flags that say where parallel work runs."""
+    add = parser.add_argument
+    add("--n-jobs", type=int, help="the number of worker processes; -1 for one per core")
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler to send the work to")
 
 
-def add_constraints(add: Callable[..., object]) -> None:
-    """`--constraint`, which may be repeated."""
+def add_gate(parser: argparse.ArgumentParser) -> None:
+    """Add the settings of the safety test, and `--json`."""
+    add = parser.add_argument_group("the safety test").add_argument
     add(
+        "--rho-minus",
+        type=literal,
+        default="incumbent",
+        help="the mean return that the candidate must reach: a number, or 'incumbent' for that of "
+        "the policy that runs now (default: incumbent)",
+    )
+    add("--delta", type=float, default=0.05, help="the chance of a false pass (default: 0.05)")
+    add(
+        "--margin",
+        type=float,
+        default=0.0,
+        help="with 'incumbent', how much lower the candidate's mean return may be (default: 0)",
+    )
+    add_constraints(add)
+    add("--estimator", default="auto", help="the off-policy estimator (default: auto)")
+    add("--bound", default="gaffke", help="the confidence bound (default: gaffke)")
+    add(
+        "--max-ratio",
+        type=float,
+        help="the largest possible ratio of the candidate's probability of an action to the "
+        "logged one; the bounds ch, mpeb and bm need it",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def gate_options_from(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `SafetyGate` that the flags of `add_gate` give."""
+    return {
+        "rho_minus": args.rho_minus,
+        "delta": args.delta,
+        "margin": args.margin,
+        "estimator": args.estimator,
+        "bound": args.bound,
+        "max_ratio": args.max_ratio,
+        "constraints": constraints_from(args),
+    }
+
+
+def add_constraints(add_argument: Callable[..., object]) -> None:
+    """Add `--constraint`, through the `add_argument` of a parser or of one of its groups."""
+    add_argument(
         "--constraint",
         nargs="+",
         action="append",
         metavar=("NAME", "KEY:VALUE"),
-        help="a further limit, such as: cost at_most:25 limits:0,100 where:country=DE",
+        help=f"a further limit that a policy must meet, such as: {_CONSTRAINT_EXAMPLE}; "
+        "repeat the flag for each limit",
     )
 
 
 def constraints_from(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """The arguments of each `Constraint` that those give."""
-    found = []
-    for outcome, *pairs in args.constraint or ():
-        given: dict[str, Any] = {"outcome": outcome}
-        for key, colon, value in (pair.partition(":") for pair in pairs):
-            key, (column, equals, values) = key.replace("-", "_"), value.partition("=")
-            if not colon or (key == "where" and not equals):
-                raise ValueError(
-                    "--constraint takes a name and then KEY:VALUE pairs, "
-                    f"not {key + colon + value!r}; "
-                    "write them as in: cost at_most:25 limits:0,100 where:country=DE"
-                )
-            holder, key = (given.setdefault(key, {}), column) if key == "where" else (given, key)
-            if key in holder:
-                raise ValueError(f"--constraint {outcome} gives {key} twice; give it once")
-            holder[key] = literal(value) if holder is given else values.split(",")
-        found.append(given)
-    return list(map(constraints.to_state, constraints.checked(found)))
+    """Return the checked arguments of a `Constraint` for each `--constraint`."""
+    parsed = [_parse_constraint(outcome, pairs) for outcome, *pairs in args.constraint or ()]
+    return [constraints.to_state(constraint) for constraint in constraints.checked(parsed)]
+
+
+def _parse_constraint(outcome: str, pairs: list[str]) -> dict[str, Any]:
+    """Return the arguments that one `--constraint OUTCOME KEY:VALUE ...` spells."""
+    parsed: dict[str, Any] = {"outcome": outcome}
+
+    def set_once(mapping: dict[str, Any], key: str, value: Any) -> None:
+        if key in mapping:
+            raise ValueError(f"--constraint {outcome} gives {key} twice; give it once")
+        mapping[key] = value
+
+    for pair in pairs:
+        key, colon, value = pair.partition(":")
+        key = key.replace("-", "_")
+        if not colon or (key == "where" and "=" not in value):
+            raise ValueError(
+                "--constraint takes a name and then KEY:VALUE pairs, "
+                f"not {key + colon + value!r}; write them as in: {_CONSTRAINT_EXAMPLE}"
+            )
+        if key == "where":
+            column, _, labels = value.partition("=")
+            set_once(parsed.setdefault("where", {}), column, labels.split(","))
+        else:
+            set_once(parsed, key, literal(value))
+    return parsed
 
 
 def add_record(parser: argparse.ArgumentParser) -> None:
-    """A deployment's record, with or without the flag that `deploy` takes it by."""
-    group = parser.add_mutually_exclusive_group(required=True)
-    group.add_argument("file", nargs="?", type=Path, metavar="RECORD", help="a deployment's record")
-    group.add_argument("--record", type=Path, help="the same")
+    """Add a deployment's record, which may be given alone or, as for `deploy`, after `--record`."""
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("file", nargs="?", type=Path, metavar="RECORD", help="a deployment's record")
+    add("--record", type=Path, help="another way to give RECORD")
 
 
 def record_from(args: argparse.Namespace) -> Path:
-    """The file that those name."""
+    """Return the path of the record that the flags of `add_record` name. The file must exist."""
     return archive.existing(args.file or args.record)
 
 
 def add_spec(parser: argparse.ArgumentParser) -> None:
-    """The fields of a ReturnSpec."""
-    group = parser.add_argument_group("the return, where the env or file does not declare it")
-    group.add_argument("--spec", choices=[AUTO], help="measure a range, and clip returns to it")
-    group.add_argument(
+    """Add the flags that declare a `ReturnSpec`."""
+    group = parser.add_argument_group("the return, if the env or the file does not declare it")
+    add = group.add_argument
+    add("--spec", choices=[AUTO], help="measure the range of returns, and clip returns to it")
+    add(
         "--worst-return",
         type=float,
-        help="with --spec auto, the least return possible; without it a pass is conditional",
+        help="with --spec auto, the lowest return possible; without it, a pass is conditional",
     )
-    group.add_argument("--horizon", type=int, help="steps that count towards a return")
-    group.add_argument("--reward-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
-    group.add_argument("--return-range", type=float, nargs=2, metavar=("LOW", "HIGH"))
-    group.add_argument("--gamma", type=float, help="the discount (default: 1)")
-    group.add_argument("--clip", action="store_true", help="clip returns to --return-range")
+    add("--horizon", type=int, help="the most steps that count towards a return")
+    limits: dict[str, Any] = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
+    add("--reward-range", **limits, help="the lowest and highest reward possible in one step")
+    add("--return-range", **limits, help="the lowest and highest return possible in one episode")
+    add("--gamma", type=float, help="the discount (default: 1)")
+    add("--clip", action="store_true", help="clip returns to --return-range")
 
 
 def spec_from(args: argparse.Namespace) -> SpecLike | None:
-    """The spec that the flags declare, if they declare one."""
-    fields = ("horizon", "reward_range", "return_range", "gamma")
-    if not args.clip and all(getattr(args, field) is None for field in fields):
+    """Return the spec that the flags of `add_spec` declare: a `ReturnSpec`, "auto" or None."""
+    fields = (args.horizon, args.reward_range, args.return_range, args.gamma)
+    if not args.clip and all(field is None for field in fields):
         return args.spec
     if args.spec:
         raise ValueError("--spec auto finds the horizon and the range itself; leave it or them out")
@@ -171,6 +223,10 @@ def spec_from(args: argparse.Namespace) -> SpecLike | None:
             "declaring a return takes both --horizon and --reward-range or --return-range; "
             "add them, or pass --spec auto alone"
         )
-    gamma = 1.0 if args.gamma is None else args.gamma
-    limits = {"return_range": args.return_range, "clip": args.clip}
-    return ReturnSpec(args.horizon, args.reward_range, gamma=gamma, **limits)
+    return ReturnSpec(
+        horizon=args.horizon,
+        reward_range=args.reward_range,
+        return_range=args.return_range,
+        gamma=1.0 if args.gamma is None else args.gamma,
+        clip=args.clip,
+    )

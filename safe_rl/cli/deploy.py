@@ -1,4 +1,4 @@
-"""`safe-rl deploy`."""
+"""`safe-rl deploy` tests a candidate against the incumbent, which is the policy that runs now."""
 
 import argparse
 import json
@@ -8,87 +8,106 @@ from safe_rl import _parallel
 from safe_rl.agents.deployment.deciding import Proposal, prepare_proposal
 from safe_rl.agents.deployment.proposals import Grounds
 from safe_rl.agents.deployment.safe_deployment import SafeDeployment, resume_or_start
-from safe_rl.cli import arguments, models, verdict
+from safe_rl.cli import arguments, environments, models, outputs
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.returns import AUTO, unmeasured
+from safe_rl.data.returns import AUTO, SpecLike, unmeasured
 from safe_rl.gate import Decision
+from safe_rl.policies import Policy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     add = parser.add_argument
-    for role in ("incumbent", "candidate"):
-        add(f"--{role}", required=True, help="an SB3 zip, an rl-zoo run folder or a saved policy")
-        add(f"--{role}-vec-normalize", type=Path, metavar="PKL", help="a lone zip's statistics")
+    for role, meaning in (("incumbent", "the policy that runs now"), ("candidate", "the new one")):
+        add(
+            f"--{role}",
+            required=True,
+            help=f"{meaning}: an SB3 zip, an rl-zoo run folder or a saved policy",
+        )
+        add(
+            f"--{role}-vec-normalize",
+            type=Path,
+            metavar="PKL",
+            help=f"the {role}'s VecNormalize statistics, for an SB3 zip outside a run folder",
+        )
     arguments.add_env(parser)
-    add("--episodes", type=int, default=2000, help="the most to run of each policy")
-    add("--data", type=Path, help="saved episodes to use instead")
-    add("--blend", action="store_true", help="allow a mixture of the two")
-    add("--run-candidate", action="store_true", help="run it too, until the test is settled")
-    add("--report", type=Path, metavar="HTML", help="write a page for sign-off")
-    add("--seed", type=int, help="random by default; trying candidates on one seed reuses episodes")
-    add("-o", "--output", type=Path, default=Path("certified_policy.zip"), help="written on a pass")
+    add(
+        "--episodes",
+        type=int,
+        default=2000,
+        help="the most episodes to run of each policy (default: %(default)s)",
+    )
+    add("--data", type=Path, help="test on these saved episodes, and run no env")
+    add("--blend", action="store_true", help="allow a mixture of the two policies to pass")
+    add(
+        "--run-candidate",
+        action="store_true",
+        help="run the candidate in the env too, until the test passes or refuses it",
+    )
+    add("--report", type=Path, metavar="HTML", help="write a report for whoever signs off")
+    add(
+        "--seed",
+        type=int,
+        help="the random seed (default: a new one each time); calls with the same seed get the "
+        "same episodes, so they are not independent tests",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("certified_policy.zip"),
+        help="where to write the policy if it passes (default: %(default)s)",
+    )
     add(
         "--record",
         type=Path,
-        help="a file that keeps the history and the gate's memory across calls",
+        help="a file that remembers the history, the tested episodes and the δ spent across calls",
     )
-    add(
-        "--no-probe",
-        dest="probe",
-        action="store_false",
-        help="do not check that the env keeps no state from one episode to the next",
-    )
+    arguments.add_probe(parser)
     arguments.add_parallel(parser)
     models.add_sb3(parser)
-    verdict.add_gate(parser, default="incumbent")
+    arguments.add_gate(parser)
     arguments.add_spec(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Test the candidate against the incumbent."""
-    inputs = [args.incumbent, args.candidate, args.data]
-    is_its_own = args.record and Path(args.incumbent).resolve() == args.record.resolve()
-    verdict.check_outputs(
-        [args.output, args.report], args.record, inputs[1:] if is_its_own else inputs
-    )
-    output, report, record = map(arguments.anchored, (args.output, args.report, args.record))
-    arguments.import_packages(args.gym_packages)
+    """Test the candidate against the incumbent, write the outputs, and return the exit code."""
+    _check_paths(args)
+    policy_path = arguments.absolute(args.output)
+    report_path = arguments.absolute(args.report)
+    record_path = arguments.absolute(args.record)
+
+    environments.import_packages(args.gym_packages)
     incumbent = models.load(args.incumbent, args, args.incumbent_vec_normalize)
     candidate = models.load(args.candidate, args, args.candidate_vec_normalize)
-    if args.data and args.data.suffix in (".csv", ".parquet"):
-        raise ValueError(
-            "--data takes a .zip from safe-rl collect; for a table, use safe-rl evaluate"
-        )
-    data = None if args.data is None else Episodes.load(args.data)
-    recipe = models.recipe_of(incumbent, candidate)
-    if recipe and args.run_candidate:  # each policy brings its own wrappers
-        recipe = recipe | {"env_wrapper": [], "vec_env_wrapper": []}
-    env = models.env_for(args, recipe) if data is None else None
-    spec = arguments.spec_from(args)
-    if data is not None and spec in (None, AUTO):
-        spec = data.spec
-        if spec.automatic:
-            spec = unmeasured(spec.horizon, args.worst_return)
-    options = verdict.gate_options(args)
-    options |= {"seed": args.seed, "spec": spec, "n_jobs": args.n_jobs}
-    options |= {"worst_return": args.worst_return, "probe": args.probe}
-    if record is None:
+    data = _load_data(args.data)
+    env = _env_factory(args, incumbent, candidate) if data is None else None
+
+    options = {
+        "spec": _spec(args, data),
+        **arguments.gate_options_from(args),
+        "seed": args.seed,
+        "n_jobs": args.n_jobs,
+        "worst_return": args.worst_return,
+        "probe": args.probe,
+    }
+    if record_path is None:
         live = SafeDeployment(incumbent, env, **options)
     else:
-        live = resume_or_start(record, incumbent, env, **options)
+        live = resume_or_start(record_path, incumbent, env, **options)
     running = live.policy
     if running.fingerprint != incumbent.fingerprint:
         raise ValueError(
             f"{args.record} has another running policy; pass the record itself as --incumbent, "
             "or start a new record"
         )
-    sources = {
+
+    inputs = {
         "Incumbent": args.incumbent,
         "Incumbent's fingerprint": running.fingerprint,
         "Candidate": args.candidate,
         "Env or log": env.recipe["id"] if env else str(args.data),
-        "Record": str(args.record or verdict.NO_RECORD),
+        "Record": str(args.record or outputs.NO_RECORD_WARNING),
     }
     with _parallel.cluster(args.scheduler):
         proposal = prepare_proposal(
@@ -100,51 +119,93 @@ def run(args: argparse.Namespace) -> int:
             run_candidate=args.run_candidate,
             incumbent=running,
         )
-        if record is None:
-            decision = _decide(proposal, output, report, sources)
+        if record_path is None:
+            decision, grounds = proposal.decide()
+            with outputs.Drafts() as drafts:
+                drafts.add_policy(decision, policy_path)
+                drafts.add_report(decision, grounds, inputs, report_path)
         else:
-            decision = _decide_on_record(proposal, output, report, sources, args)
-    return verdict.announce(decision, args, args.output)
+            decision = _decide_on_record(
+                proposal, args, inputs, policy_path=policy_path, report_path=report_path
+            )
+    outputs.print_decision(decision, args, args.output)
+    return outputs.exit_code(decision)
 
 
-def _decide(
-    proposal: Proposal, output: Path | None, report: Path | None, sources: dict[str, str]
-) -> Decision:
-    """Decide where there is no record, so that the outputs are all that the decision leaves."""
-    decision, grounds = proposal.decide()
-    with verdict.Drafts() as drafts:
-        drafts.add_policy(decision, output)
-        drafts.add_report(decision, grounds, sources, report)
-    return decision
+def _check_paths(args: argparse.Namespace) -> None:
+    inputs = [args.candidate, args.data]
+    # The record may be given as the incumbent too, and then stands for the policy that it runs.
+    incumbent_is_record = args.record and Path(args.incumbent).resolve() == args.record.resolve()
+    if not incumbent_is_record:
+        inputs.append(args.incumbent)
+    outputs.check_paths(outputs=[args.output, args.report], record=args.record, inputs=inputs)
+
+
+def _load_data(path: Path | None) -> Episodes | None:
+    if path is None:
+        return None
+    if path.suffix in (".csv", ".parquet"):
+        raise ValueError(
+            "--data takes a .zip from safe-rl collect; for a table, use safe-rl evaluate"
+        )
+    return Episodes.load(path)
+
+
+def _env_factory(
+    args: argparse.Namespace, incumbent: Policy, candidate: Policy
+) -> environments.EnvFactory:
+    recipe = environments.first_recipe(incumbent, candidate)
+    if recipe and args.run_candidate:
+        # Both policies will run, and each adds its own wrappers to the plain env.
+        recipe = recipe | {"env_wrapper": [], "vec_env_wrapper": []}
+    return environments.factory_from(args, recipe)
+
+
+def _spec(args: argparse.Namespace, data: Episodes | None) -> SpecLike | None:
+    """Return the spec that the flags declare, or else that of the saved episodes."""
+    declared = arguments.spec_from(args)
+    if data is None or declared not in (None, AUTO):
+        return declared
+    if data.spec.automatic:
+        return unmeasured(data.spec.horizon, args.worst_return)
+    return data.spec
 
 
 def _decide_on_record(
     proposal: Proposal,
-    output: Path | None,
-    report: Path | None,
-    sources: dict[str, str],
     args: argparse.Namespace,
+    inputs: dict[str, str],
+    *,
+    policy_path: Path | None,
+    report_path: Path | None,
 ) -> Decision:
-    """Draft the outputs, commit the decision, and give the outputs their names.
+    """Draft the outputs, commit the decision to the record, and then give the outputs their names.
 
-    A report takes seconds to draw, for which servers must not wait. So it is drawn from a rehearsal
-    of the test, outside any transaction, and a failure to write it still costs no δ.
+    Drawing a report takes seconds, and servers must not wait that long for the record. So the
+    report is drawn first, outside any transaction, from a rehearsal of the test that commits
+    nothing. A failure to write the report then still spends no δ.
     """
-    with verdict.Drafts() as report_draft:
-        draft = None if report is None else report_draft.path_for(report)
-        if draft is not None:
-            drawn, grounds = proposal.rehearse()
-            _draw(draft, drawn, grounds, sources)
-        with verdict.Drafts() as policy_draft:
+    with outputs.Drafts() as report_draft:
+        draft_path = None
+        if report_path is not None:
+            draft_path = report_draft.path_for(report_path)
+            rehearsed, grounds = proposal.rehearse()
+            _write_report(draft_path, rehearsed, grounds, inputs)
+        with outputs.Drafts() as policy_draft:
             decision, grounds = proposal.decide(
-                before_commit=lambda decision: policy_draft.add_policy(decision, output)
+                before_commit=lambda decision: policy_draft.add_policy(decision, policy_path)
             )
-            args.committed_code = 0 if decision else 1
-        if draft is not None and json.dumps(drawn.to_dict()) != json.dumps(decision.to_dict()):
-            _draw(draft, decision, grounds, sources)  # another process's test came in between
+            args.committed_code = outputs.exit_code(decision)
+        # The two decisions differ if another process committed a test after the rehearsal.
+        if draft_path is not None and _as_json(rehearsed) != _as_json(decision):
+            _write_report(draft_path, decision, grounds, inputs)
     return decision
 
 
-def _draw(path: Path, decision: Decision, grounds: Grounds, sources: dict[str, str]) -> None:
-    with verdict.Drafts() as drafts:
-        drafts.add_report(decision, grounds, sources, path)
+def _as_json(decision: Decision) -> str:
+    return json.dumps(decision.to_dict())
+
+
+def _write_report(path: Path, decision: Decision, grounds: Grounds, inputs: dict[str, str]) -> None:
+    with outputs.Drafts() as drafts:
+        drafts.add_report(decision, grounds, inputs, path)

@@ -1,4 +1,4 @@
-"""`safe-rl example`: a small synthetic log, to try the other commands on."""
+"""`safe-rl example` writes a small synthetic log, to try the other commands on."""
 
 import argparse
 from pathlib import Path
@@ -9,45 +9,74 @@ import pandas as pd
 from safe_rl.data import files
 from safe_rl.envs import offers_log
 
-_USERS, _VISITS, _CUSTOMERS = 1200, 3, 20_000
+# Every number in this file is made up. The manual's examples depend on them, and the default log
+# must stay equal to examples/website_log.csv.
+_USERS = 1200
+_MAX_VISITS = 3
+_RAW_CUSTOMERS = 20_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.add_argument("-o", "--output", type=Path, default=Path("website_log.csv"))
-    parser.add_argument(
-        "--raw", action="store_true", help="customers and offers, with raw features"
+    add = parser.add_argument
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("website_log.csv"),
+        help="the new file to write (default: %(default)s)",
     )
+    add("--raw", action="store_true", help="write a log of customers and offers, with raw features")
 
 
 def run(args: argparse.Namespace) -> int:
     """Write the log."""
     if args.output.exists():
         raise ValueError(f"{args.output} exists; name a new file with -o")
-    table = offers_log(_CUSTOMERS) if args.raw else website_log()
+    table = offers_log(_RAW_CUSTOMERS) if args.raw else website_log()
     files.write(table, args.output)
     print(f"Wrote {len(table):,} synthetic rows to {args.output}")
     return 0
 
 
 def website_log() -> pd.DataFrame:
-    """Users see a discount or a story on up to three visits; bargain hunters prefer discounts.
+    """Return the log of a site that shows each user a discount or a story, on up to three visits.
 
-    The site barely targets. The candidate, in `new_prob`, targets harder.
+    The column `bargain`, from 0 to 4, says how much the user prefers discounts. The site's policy
+    barely uses that. The candidate, whose probabilities are in `new_prob`, uses it more.
     """
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for user in range(_USERS):
         bargain = int(rng.integers(5))
-        for visit in range(_VISITS):
-            site, new = 0.5 + 0.05 * (bargain - 2), 0.5 + 0.175 * (bargain - 2)
-            discount = rng.random() < site
-            fit = (bargain if discount else 4 - bargain) / 4
-            click = int(rng.random() < 0.05 + 0.45 * fit)
-            done = visit == _VISITS - 1 or rng.random() > 0.5 + 0.4 * click
-            chances = (round(p if discount else 1 - p, 3) for p in (site, new))
-            shown = "discount" if discount else "story"
-            rows.append((f"u{user:04}", visit, bargain, shown, *chances, click, int(done)))
+        site_discount_prob = 0.5 + 0.05 * (bargain - 2)
+        new_discount_prob = 0.5 + 0.175 * (bargain - 2)
+        for visit in range(_MAX_VISITS):
+            if rng.random() < site_discount_prob:
+                shown = "discount"
+                appeal = bargain / 4
+                action_prob = site_discount_prob
+                new_prob = new_discount_prob
+            else:
+                shown = "story"
+                appeal = (4 - bargain) / 4
+                action_prob = 1 - site_discount_prob
+                new_prob = 1 - new_discount_prob
+            click = int(rng.random() < 0.05 + 0.45 * appeal)
+            comeback_prob = 0.5 + 0.4 * click
+            done = visit == _MAX_VISITS - 1 or rng.random() > comeback_prob
+            rows.append(
+                {
+                    "user": f"u{user:04}",
+                    "step": visit,
+                    "bargain": bargain,
+                    "shown": shown,
+                    "action_prob": round(action_prob, 3),
+                    "new_prob": round(new_prob, 3),
+                    "click": click,
+                    "done": int(done),
+                }
+            )
             if done:
                 break
-    names = ["user", "step", "bargain", "shown", "action_prob", "new_prob", "click", "done"]
-    return pd.DataFrame(rows, columns=names)
+    return pd.DataFrame(rows)

@@ -1,4 +1,8 @@
-"""Keeping a command's exit code and output its own, while other people's code runs inside it."""
+"""Protects a command's exit code and its stdout from the envs and modules that run inside it.
+
+A pipeline reads exit code 0 as a pass, and parses the output of `--json`. An env that calls
+`os._exit(0)` or prints a line must not be able to change either.
+"""
 
 import contextlib
 import io
@@ -7,48 +11,54 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-_STDOUT, _STDERR = 1, 2
-_exit = os._exit
-_pinned: dict[int, int] = {}  # by process, since a forked worker has exit codes of its own
+# File descriptors
+_STDOUT = 1
+_STDERR = 2
+
+_real_exit = os._exit
+_pinned_code_by_pid: dict[int, int] = {}  # a forked worker must keep its own exit codes
 
 
 def pin_exit_code(code: int | None) -> None:
-    """Make `os._exit` end this process with `code`; with None, with what it is given."""
+    """Make `os._exit` end this process with `code`, whatever it is given. None undoes that."""
     if code is None:
-        _pinned.clear()
+        _pinned_code_by_pid.clear()
+        os._exit = _real_exit
     else:
-        _pinned[os.getpid()] = code
-    os._exit = _pinned_exit if _pinned else _exit
+        _pinned_code_by_pid[os.getpid()] = code
+        os._exit = _exit_with_pinned_code
 
 
-def _pinned_exit(status: int) -> NoReturn:
-    if os.getpid() in _pinned:
+def _exit_with_pinned_code(status: int) -> NoReturn:
+    if os.getpid() in _pinned_code_by_pid:
         with contextlib.suppress(OSError):
             os.write(_STDERR, f"safe-rl: error: a module called os._exit({status})\n".encode())
-    _exit(_pinned.get(os.getpid(), status))
+    _real_exit(_pinned_code_by_pid.get(os.getpid(), status))
 
 
-class _Sorter:
-    """A stdout that keeps what the commands print, and passes the rest to stderr."""
+class _FilteredStdout:
+    """A stand-in for stdout. It keeps what `safe_rl.cli` prints, and sends the rest to stderr."""
 
     def __init__(self) -> None:
         self.kept = io.StringIO()
 
     def write(self, text: str) -> int:
-        ours = sys._getframe(1).f_globals.get("__name__", "").startswith("safe_rl.cli.")
-        return (self.kept if ours else sys.stderr).write(text)
+        caller = sys._getframe(1)  # noqa: SLF001  (the standard library's way to find a caller)
+        if caller.f_globals.get("__name__", "").startswith("safe_rl.cli."):
+            return self.kept.write(text)
+        return sys.stderr.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
 
 
 def divert_stdout() -> None:
-    """Send to stderr whatever is written to stdout below Python: by C code, or by new workers."""
+    """Point stdout's file descriptor at stderr. This catches C code and new workers too."""
     os.dup2(_STDERR, _STDOUT)
 
 
 def drop_unwritable_output() -> None:
-    """Discard what is pending for a stream that fails. Python would else exit with 120."""
+    """Discard the buffered output of a stream that fails, or Python would exit with code 120."""
     for stream, descriptor in ((sys.stdout, _STDOUT), (sys.stderr, _STDERR)):
         try:
             if stream is not None and not stream.closed:
@@ -59,21 +69,22 @@ def drop_unwritable_output() -> None:
 
 @contextlib.contextmanager
 def only_our_output() -> Iterator[None]:
-    """Let nothing but the command's own printing reach stdout."""
-    sorter, stdout = _Sorter(), os.dup(_STDOUT)
-    flush()
+    """Send all output of the block to stderr, except what the command itself prints."""
+    filtered = _FilteredStdout()
+    original_descriptor = os.dup(_STDOUT)
+    flush_stdout()
     divert_stdout()
     try:
-        with contextlib.redirect_stdout(sorter):
+        with contextlib.redirect_stdout(filtered):
             yield
-        flush()
+        flush_stdout()
     finally:
-        os.dup2(stdout, _STDOUT)
-        os.close(stdout)
-    print(sorter.kept.getvalue(), end="")
+        os.dup2(original_descriptor, _STDOUT)
+        os.close(original_descriptor)
+    print(filtered.kept.getvalue(), end="")
 
 
-def flush() -> None:
-    """Write out what is pending for stdout, if there is one."""
+def flush_stdout() -> None:
+    """Flush stdout, if the process has one."""
     if sys.stdout is not None:
         sys.stdout.flush()

@@ -1,13 +1,12 @@
-"""`safe-rl rollback`."""
+"""`safe-rl rollback` puts a deployment back on the policy that ran before."""
 
 import argparse
-import json
 import warnings
 from pathlib import Path
 
-from safe_rl.agents.deployment import status
 from safe_rl.agents.deployment.store import Store
-from safe_rl.cli import arguments, verdict
+from safe_rl.cli import arguments, outputs
+from safe_rl.cli.status import print_status
 from safe_rl.gate.record import Entry
 from safe_rl.storage import archive
 
@@ -19,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     target.add_argument(
         "--leave",
         metavar="FINGERPRINT",
-        help="the policy to leave, if it still runs (default: the one that runs now)",
+        help="roll back only if this policy still runs, which makes the command safe to repeat",
     )
     target.add_argument(
         "--trial", action="store_true", help="only withdraw the candidate of a staged rollout"
@@ -32,18 +31,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Go back to the policy that ran before, for every process that serves from the record."""
     path = arguments.record_from(args)
-    verdict.check_outputs([args.output], path, [])
+    outputs.check_paths(outputs=[args.output], record=path, inputs=[])
     store = Store.open(path)
-    # The command names what it saw, because that may be replaced while it waits for its turn.
+    # The policy to leave is fixed now. Another process may replace it while this one waits for
+    # the record's lock, and its replacement must not be rolled back by mistake.
     trial = store.current.trial if args.trial else None
     if args.trial and trial is None:
         raise ValueError("no staged rollout is running; leave --trial out")
     if trial is not None:
         leave = store.record.fingerprint(trial["candidate"])
+    elif args.leave is not None:
+        leave = args.leave
     else:
-        leave = store.fingerprint if args.leave is None else args.leave
+        leave = store.fingerprint
 
-    with verdict.Drafts() as drafts:
+    with outputs.Drafts() as drafts:
         with store.record.transaction():
             was_running = store.roll_back(leave) if trial is None else _withdraw(store, trial)
             if args.output:
@@ -53,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
     if not was_running:
         warnings.warn(f"{leave} no longer runs, so what runs now goes on", stacklevel=1)
-    found = status.of(store)
-    print(json.dumps(found, indent=2) if args.json else status.in_words(found))
+    print_status(store, as_json=args.json)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`safe-rl status`."""
+"""`safe-rl status` shows which policy a deployment runs, since when and on what evidence."""
 
 import argparse
 import json
@@ -16,6 +16,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the status, and change nothing."""
-    found = status.of(Store.inspect(arguments.record_from(args)))
-    print(json.dumps(found, indent=2) if args.json else status.in_words(found))
+    store = Store.inspect(arguments.record_from(args))
+    print_status(store, as_json=args.json)
     return 0
+
+
+def print_status(store: Store, *, as_json: bool) -> None:
+    """Print the status of the deployment in `store`, in words or as JSON."""
+    summary = status.of(store)
+    print(json.dumps(summary, indent=2) if as_json else status.in_words(summary))

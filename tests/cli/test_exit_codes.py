@@ -87,7 +87,7 @@ def test_a_command_that_cannot_be_imported(cli, monkeypatch):
 
 def test_help_and_version(cli):
     assert cli("--version")[:2] == (0, f"{srl.__version__}\n")
-    assert [cli(name, "--help")[0] for name in commands._COMMANDS] == [0] * len(commands._COMMANDS)
+    assert [cli(name, "--help")[0] for name in commands.COMMANDS] == [0] * len(commands.COMMANDS)
 
 
 def test_leaving_without_an_exception():
