@@ -12,9 +12,9 @@ import numpy as np
 from safe_rl import _parallel
 from safe_rl.cli import arguments, environments, models
 from safe_rl.data import files, tables
-from safe_rl.data.behavior import replay
 from safe_rl.data.collect.rollout import collect
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.scoring import replay
 from safe_rl.env_checks import conditions
 from safe_rl.envs import baseline_policy
 from safe_rl.policies import Policy

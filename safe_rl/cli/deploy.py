@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from safe_rl import _parallel
-from safe_rl.agents.deployment.deciding import Proposal, prepare_proposal
-from safe_rl.agents.deployment.proposals import Grounds
-from safe_rl.agents.deployment.safe_deployment import SafeDeployment, resume_or_start
+from safe_rl.agents.deployment.deciding import Grounds, PendingProposal
+from safe_rl.agents.deployment.resuming import resume_or_start
+from safe_rl.agents.deployment.safe_deployment import SafeDeployment
 from safe_rl.cli import arguments, environments, models, outputs
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import AUTO, SpecLike, unmeasured
@@ -110,8 +110,7 @@ def run(args: argparse.Namespace) -> int:
         "Record": str(args.record or outputs.NO_RECORD_WARNING),
     }
     with _parallel.cluster(args.scheduler):
-        proposal = prepare_proposal(
-            live,
+        proposal = live.proposer.prepare(
             candidate,
             episodes=args.episodes if data is None else None,
             data=data,
@@ -172,7 +171,7 @@ def _spec(args: argparse.Namespace, data: Episodes | None) -> SpecLike | None:
 
 
 def _decide_on_record(
-    proposal: Proposal,
+    proposal: PendingProposal,
     args: argparse.Namespace,
     inputs: dict[str, str],
     *,

@@ -41,7 +41,15 @@ def run(args: argparse.Namespace) -> int:
         start = args.policy if args.policy in imitation.NAMED else models.load(args.policy, args)
         data = logs.read(args, [start], may_stream=False)
         search = SEARCHES[args.search]
-        candidates = find(search, start, data, gate, args.seed, args.train_fraction, args.n_jobs)
+        candidates = find(
+            search,
+            start,
+            data,
+            gate,
+            seed=args.seed,
+            train_fraction=args.train_fraction,
+            n_jobs=args.n_jobs,
+        )
         return lambda: candidates.test(gate)
 
     description = f"found by a {args.search} search from {args.policy}"

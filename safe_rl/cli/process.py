@@ -5,6 +5,7 @@ A pipeline reads exit code 0 as a pass, and parses the output of `--json`. An en
 """
 
 import contextlib
+import inspect
 import io
 import os
 import sys
@@ -43,8 +44,9 @@ class _FilteredStdout:
         self.kept = io.StringIO()
 
     def write(self, text: str) -> int:
-        caller = sys._getframe(1)  # noqa: SLF001  (the standard library's way to find a caller)
-        if caller.f_globals.get("__name__", "").startswith("safe_rl.cli."):
+        frame = inspect.currentframe()
+        caller = frame.f_back if frame else None
+        if caller and caller.f_globals.get("__name__", "").startswith("safe_rl.cli."):
             return self.kept.write(text)
         return sys.stderr.write(text)
 

@@ -4,11 +4,9 @@ import argparse
 import warnings
 from pathlib import Path
 
-from safe_rl.agents.deployment.store import Store
+from safe_rl.agents.deployment import opening, rollbacks
 from safe_rl.cli import arguments, outputs
 from safe_rl.cli.status import print_status
-from safe_rl.gate.record import Entry
-from safe_rl.storage import archive
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,14 +30,14 @@ def run(args: argparse.Namespace) -> int:
     """Go back to the policy that ran before, for every process that serves from the record."""
     path = arguments.record_from(args)
     outputs.check_paths(outputs=[args.output], record=path, inputs=[])
-    store = Store.open(path)
+    store = opening.open_store(path)
     # The policy to leave is fixed now. Another process may replace it while this one waits for
     # the record's lock, and its replacement must not be rolled back by mistake.
     trial = store.current.trial if args.trial else None
     if args.trial and trial is None:
         raise ValueError("no staged rollout is running; leave --trial out")
     if trial is not None:
-        leave = store.record.fingerprint(trial["candidate"])
+        leave = store.candidate_fingerprint(trial)
     elif args.leave is not None:
         leave = args.leave
     else:
@@ -47,23 +45,15 @@ def run(args: argparse.Namespace) -> int:
 
     with outputs.Drafts() as drafts:
         with store.record.transaction():
-            was_running = store.roll_back(leave) if trial is None else _withdraw(store, trial)
+            if trial is None:
+                was_running = rollbacks.roll_back(store, leave)
+            else:
+                was_running = rollbacks.withdraw(store, trial)
             if args.output:
-                running = store.record.shelf.stored(store.record.running_key)
-                archive.save(drafts.path_for(args.output), "policy", running)
+                store.save_running_policy(drafts.path_for(args.output))
         args.committed_code = 0
 
     if not was_running:
         warnings.warn(f"{leave} no longer runs, so what runs now goes on", stacklevel=1)
     print_status(store, as_json=args.json)
     return 0
-
-
-def _withdraw(store: Store, trial: Entry) -> bool:
-    """Withdraw a trial's candidate, even one that has just been promoted. Return whether it ran."""
-    if store.is_running(trial):
-        store.trial_of(trial).cancel()
-        return True
-    if not store.was_promoted(trial):
-        return False
-    return store.roll_back(store.record.fingerprint(trial["candidate"]))

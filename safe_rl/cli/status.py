@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from safe_rl.agents.deployment import status
+from safe_rl.agents.deployment import opening, status
 from safe_rl.agents.deployment.store import Store
 from safe_rl.cli import arguments
 
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the status, and change nothing."""
-    store = Store.inspect(arguments.record_from(args))
+    store = opening.inspect_store(arguments.record_from(args))
     print_status(store, as_json=args.json)
     return 0
 

@@ -116,10 +116,9 @@ def _train(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
     for half_written in folder.path.rglob(".*.tmp"):  # left behind by a kill
         half_written.unlink()
 
+    tensorboard_log = folder.config.get("tensorboard_log")
     if run_args["tensorboard_log"]:
         tensorboard_log = Path(run_args["tensorboard_log"], runs.folder_name(run_args["env"]))
-    else:
-        tensorboard_log = folder.config.get("tensorboard_log")
     agent = Daedalus.load(
         folder.checkpoint,
         env,
