@@ -27,7 +27,7 @@ from safe_rl.evaluation.gathering import Question, gather
 from safe_rl.evaluation.results import Bound, RiskCurve, UpperBound
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
 from safe_rl.policies.base import PolicyLike
-from safe_rl.policies.sb3 import as_policy
+from safe_rl.policies.coercion import as_policy
 
 _FITTED = "The policy was fitted on some of these episodes, so the bound is optimistic."
 

@@ -13,15 +13,19 @@ _REUSED = "Some of these episodes were tested before, so the error rate may exce
 
 
 def admit(
-    candidates: Sequence[Candidate], evidence: Evidence, tested: Sequence[np.ndarray], reuse: bool
+    candidates: Sequence[Candidate],
+    evidence: Evidence,
+    tested: Sequence[np.ndarray],
+    *,
+    reuse: bool,
 ) -> tuple[str, ...]:
     """Refuse episodes that cannot test these candidates, or return the caveats that they bring.
 
     Args:
-        candidates: All those of one test.
-        evidence: That on any one of them.
+        candidates: All the candidates of one test.
+        evidence: The evidence on any one of them, which identifies the episodes.
         tested: The identities of the episodes of earlier tests.
-        reuse: Whether the user allows such episodes to be tested again.
+        reuse: Whether the user allows the episodes of earlier tests to be tested again.
     """
     if depends_on(candidates, evidence):
         raise ValueError(

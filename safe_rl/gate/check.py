@@ -7,14 +7,22 @@ from typing import Any
 
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.evaluation.results import Bound, Clipping
+from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives import constraints
-from safe_rl.objectives.constraints import Constraint, MeanFloor
+from safe_rl.objectives.constraints import Constraint
 
-PASSED, NOT_TESTED, CLOSER = "passed", "not_tested", "closer_to_limit"
-LOOKS_WORSE, TOO_LITTLE_EVIDENCE, NOT_COVERED = "looks_worse", "too_little_evidence", "not_covered"
-HIDDEN_LOSS = "hidden_loss"
+# The reasons of checks and decisions. "Reading a refusal" in docs/guarantee.md explains them.
+PASSED = "passed"
+CLOSER = "closer_to_limit"
+TOO_LITTLE_EVIDENCE = "too_little_evidence"
+NOT_COVERED = "not_covered"
+LOOKS_WORSE = "looks_worse"
 DRIFTING = "drifting"
+HIDDEN_LOSS = "hidden_loss"
 SAMPLE_RATIO = "sample_ratio"
+NOT_TESTED = "not_tested"
+
+CLEARED = (PASSED, CLOSER)  # the reasons of a check that met its demand
 _GRAVEST_FIRST = (
     NOT_TESTED,
     SAMPLE_RATIO,
@@ -30,14 +38,14 @@ _GRAVEST_FIRST = (
 
 @dataclass(frozen=True)
 class Check:
-    """One constraint's part in a `Decision`.
+    """A `Check` is the part of a `Decision` that concerns one constraint.
 
     Attributes:
         constraint: What was asked.
         bound: What the episodes showed. For a limit from above, see its `upper`.
-        passed: Whether that was enough.
-        reason: As in `Decision`.
-        episodes_needed: As in `Decision`.
+        passed: Whether the bound certifies the constraint.
+        reason: As in `Decision`, for this constraint alone.
+        episodes_needed: As in `Decision`, for this constraint alone.
 
     Examples:
         >>> import safe_rl as srl
@@ -61,89 +69,126 @@ class Check:
 
     @property
     def limit(self) -> float:
-        """What `value` had to reach or stay within."""
-        stepping = self.bound.relative and not self.constraint.relative
-        return 0.0 if stepping else self.constraint.threshold
+        """The number that `value` had to reach or stay within."""
+        # An eased check bounds the change from the running policy, though its limit is a number.
+        is_eased = self.bound.relative and not self.constraint.comparator.is_policy
+        return 0.0 if is_eased else self.constraint.threshold
 
     def __str__(self) -> str:
         if self.reason == NOT_TESTED:
             return f"not tested: {self.constraint}"
-        status = "met" if self.passed else "not met yet" if self.reason == CLOSER else "NOT MET"
-        what, side = "It", "least" if self.bound.upper is None else "most"
-        if self.bound.relative or self.constraint._on_a_share:
-            what = "Its change" if self.bound.relative else "The share of episodes that keep to it"
-        text = f"{status}: {self.constraint}. {what} is at {side} {self.value:.5g}"
-        text += f" {self.bound.grounds}" + f", against {self.limit:g}" * (what != "It")
-        needed = f" About {self.episodes_needed or 0:,} new episodes may settle it."
-        return f"{text}.{needed * bool(self.episodes_needed)}"
+        text = f"{self._status}: {self.constraint}. {self._finding}."
+        if self.episodes_needed:
+            text += f" About {self.episodes_needed:,} new episodes may settle it."
+        return text
+
+    @property
+    def _status(self) -> str:
+        if self.passed:
+            return "met"
+        return "not met yet" if self.reason == CLOSER else "NOT MET"
+
+    @property
+    def _finding(self) -> str:
+        """The bound in words, with the limit where the constraint's own text does not show it."""
+        side = "least" if self.bound.upper is None else "most"
+        claim = f"is at {side} {self.value:.5g} {self.bound.grounds}"
+        if self.bound.relative:
+            return f"Its change {claim}, against {self.limit:g}"
+        if self.constraint.bounds_a_share:
+            return f"The share of episodes that keep to it {claim}, against {self.limit:g}"
+        return f"It {claim}"
 
 
 def judge(
     demand: MeanFloor,
     bound: Bound,
+    *,
     spec: ReturnSpec | None = None,
     reason: str = TOO_LITTLE_EVIDENCE,
 ) -> Check:
-    """The check of a lower bound on the demand's quantity.
+    """Compare a lower bound with a demand's floor, and return the check.
 
     Args:
-        spec: Of the episodes. The return's own check, which is shown as it is, needs none.
-        reason: If the bound falls short.
+        demand: What was asked.
+        bound: A lower bound on the demand's quantity.
+        spec: The spec of the episodes. Given one, the check restates the bound in the terms of
+            the constraint. The return's own check is shown as it is, and takes none.
+        reason: The reason to give if the bound falls short.
     """
-    floor, clipping = demand.floor, bound.clipping
-    if bound.episodes and bound.lower >= floor:
-        hidden = clipping and clipping.hides_a_loss(floor, bound.relative)
-        reason = HIDDEN_LOSS if hidden else CLOSER if demand.eased else PASSED
-    elif reason in (PASSED, CLOSER):
+    if bound.episodes and bound.lower >= demand.floor:
+        if hides_a_loss(bound, demand.floor):
+            reason = HIDDEN_LOSS
+        else:
+            reason = CLOSER if demand.eased else PASSED
+    elif reason in CLEARED:  # no caller can make a pass of a bound that falls short
         reason = TOO_LITTLE_EVIDENCE
     if spec is not None:
         bound = dataclasses.replace(bound, subject=demand.constraint.subject)
-        bound = bound if demand.sign > 0 else _mirrored(bound, demand.best(spec))
-    return Check(demand.constraint, bound, reason == PASSED, reason)
+        if demand.sign < 0:
+            bound = _as_upper_bound(bound, best=demand.best(spec))
+    return Check(demand.constraint, bound, passed=reason == PASSED, reason=reason)
 
 
-def refused(check: Check, reason: str) -> Check:
-    """Return the check as a refusal for that reason, whatever its bound."""
-    return dataclasses.replace(check, passed=False, reason=reason)
+def hides_a_loss(bound: Bound, floor: float) -> bool:
+    """Return whether the estimate misses the floor once a measured range no longer clips it."""
+    return bound.clipping is not None and bound.clipping.hides_a_loss(floor, bound.relative)
 
 
-def gravest(reasons: Iterable[str]) -> str:
-    """The reason of a decision, from those of its checks."""
-    order = _GRAVEST_FIRST
-    return min(reasons, key=lambda reason: order.index(reason) if reason in order else -1)
-
-
-def _mirrored(bound: Bound, best: float) -> Bound:
+def _as_upper_bound(bound: Bound, best: float) -> Bound:
+    """Turn a lower bound on −X, which is at most `best`, into an upper bound on X."""
+    # Subtracting from 0.0, unlike negating, never gives −0.0.
     return dataclasses.replace(
         bound,
         lower=0.0 - best,
         upper=0.0 - bound.lower,
         estimate=0.0 - bound.estimate,
         weighted_estimate=0.0 - bound.weighted_estimate,
-        clipping=bound.clipping and bound.clipping.negated(),
+        clipping=None if bound.clipping is None else bound.clipping.negated(),
     )
 
 
+def refused(check: Check, reason: str) -> Check:
+    """Return the check as a refusal for the given reason, whatever its bound."""
+    return dataclasses.replace(check, passed=False, reason=reason)
+
+
+def gravest(reasons: Iterable[str]) -> str:
+    """Return the reason of a decision, which is the gravest of the reasons of its checks."""
+
+    def rank(reason: str) -> int:
+        # A caller of `SafetyGate.conclude` may give a reason of its own, which comes first.
+        return _GRAVEST_FIRST.index(reason) if reason in _GRAVEST_FIRST else -1
+
+    return min(reasons, key=rank)
+
+
 def to_dict(check: Check) -> dict[str, Any]:
-    """Plain values for JSON."""
-    keys = ("passed", "reason", "value", "limit", "episodes_needed")
+    """Return a check as plain values for JSON."""
     return {
         "constraint": constraints.to_state(check.constraint),
         "text": str(check.constraint),
-        **{key: getattr(check, key) for key in keys},
+        "passed": check.passed,
+        "reason": check.reason,
+        "value": check.value,
+        "limit": check.limit,
+        "episodes_needed": check.episodes_needed,
         "bound": dataclasses.asdict(check.bound),
     }
 
 
 def from_dict(plain: dict[str, Any]) -> Check:
-    """The inverse of `to_dict`."""
-    rest = (plain["passed"], plain.get("reason", ""), plain.get("episodes_needed"))
+    """Rebuild a check from what `to_dict` returned."""
     return Check(
-        constraints.from_state(plain["constraint"]), bound_from_dict(plain["bound"]), *rest
+        constraint=constraints.from_state(plain["constraint"]),
+        bound=bound_from_dict(plain["bound"]),
+        passed=plain["passed"],
+        reason=plain.get("reason", ""),
+        episodes_needed=plain.get("episodes_needed"),
     )
 
 
 def bound_from_dict(plain: dict[str, Any]) -> Bound:
-    """A bound that was stored."""
+    """Rebuild a bound from what `dataclasses.asdict` returned."""
     clipping = Clipping(**plain["clipping"]) if plain.get("clipping") else None
     return dataclasses.replace(Bound(**plain), notes=tuple(plain["notes"]), clipping=clipping)

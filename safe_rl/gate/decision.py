@@ -17,10 +17,12 @@ from safe_rl.gate.check import (
     TOO_LITTLE_EVIDENCE,
     Check,
 )
-from safe_rl.objectives.constraints import BEST, INITIAL, Constraint, MeanFloor
+from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.constraints import BEST, INITIAL, return_constraint
 from safe_rl.policies import Policy
 
-SINGLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
+_NOT_JOINTLY = "The verdict holds with that confidence. Each bound does so singly, not jointly."
+# The advice for each reason of a refusal whose wording needs no numbers.
 _CAUSES = {
     HIDDEN_LOSS: (
         "Some returns fell outside the automatic range, and with those in full the estimate "
@@ -37,23 +39,36 @@ _CAUSES = {
     LOOKS_WORSE: "The candidate looks worse than that, so more episodes are unlikely to help.",
     NOT_COVERED: "The logs do not cover this policy: it acts too unlike the one that ran.",
 }
-# The keys of the stored form, which outlive any renaming of a field.
-_KEYS = (
-    *("passed", "rho_minus", "threshold", "reason", "delta_spent", "candidate", "data"),
-    *("episodes_needed", "weight", "own_lower", "remedy", "certifies_nothing", "choice"),
-    *("tries", "tries_delta"),
+# The fields that `to_dict` stores as they are, under their own names.
+_PLAIN_FIELDS = (
+    "passed",
+    "rho_minus",
+    "threshold",
+    "reason",
+    "delta_spent",
+    "candidate",
+    "data",
+    "episodes_needed",
+    "weight",
+    "own_lower",
+    "remedy",
+    "certifies_nothing",
+    "choice",
+    "tries",
+    "tries_delta",
 )
 
 
 @dataclass(frozen=True)
 class Decision:
-    """The gate's verdict; true if it is a pass.
+    """A `Decision` is the gate's verdict on a candidate. It counts as true if it is a pass.
 
     Attributes:
         passed: Whether every check passed.
         policy: What to ship: a policy, or the name of the tested column. None on a refusal.
-        bound: The bound on the return. After a ladder, its `lower` is the threshold itself.
-        rho_minus: The gate's setting.
+        bound: The bound on the return. After a ladder, which is several candidates tested in a
+            fixed order, its `lower` is the threshold itself.
+        rho_minus: The `rho_minus` that the gate was given.
         threshold: What `bound.lower` had to reach: `rho_minus`, −margin for "incumbent", or the
             number in force for "initial" and "best".
         reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss",
@@ -67,11 +82,12 @@ class Decision:
         own_lower: After a ladder, a 1−δ lower bound for the policy that was picked. It and the
             threshold each hold with that confidence singly; their maximum does not.
         remedy: What else might help after a refusal.
-        checks: One for each constraint, the return's first.
-        certifies_nothing: Whether it passed a threshold at or below the least value possible.
-        choice: From `select`, the index of the candidate that it concerns.
+        checks: One check for each constraint, the return's first.
+        certifies_nothing: Whether the threshold that was passed is at or below the least value
+            possible.
+        choice: From `select`, the index of the candidate that the verdict concerns.
         tries: How many tests this gate has given the candidate, this one included.
-        tries_delta: The sum of their δ, which never exceeds 1.5 times the gate's.
+        tries_delta: The sum of the δ of those tests, which never exceeds 1.5 times the gate's δ.
 
     Examples:
         >>> import safe_rl as srl
@@ -105,39 +121,45 @@ class Decision:
         return self.passed
 
     @property
+    def _bounds(self) -> list[Bound]:
+        return [self.bound, *(check.bound for check in self.checks)]
+
+    @property
     def exact(self) -> bool:
         """Whether the chance of a false pass is at most `bound.delta`."""
-        return self.bound.exact and all(check.bound.exact for check in self.checks)
+        return all(bound.exact for bound in self._bounds)
 
     @property
     def conditional(self) -> bool:
         """Whether the decision is exact provided that its `condition` holds."""
-        bounds = [self.bound, *(check.bound for check in self.checks)]
-        return not self.exact and all(bound.exact or bound.conditional for bound in bounds)
+        return not self.exact and all(bound.exact or bound.conditional for bound in self._bounds)
 
     @property
     def condition(self) -> str:
         """What a measured range makes the decision assume, in words; empty if nothing."""
+        # The lower bounds all assume one worst return, and the upper bounds one best return.
         by_side: dict[bool, str] = {}
-        for bound in (self.bound, *(check.bound for check in self.checks)):
+        for bound in self._bounds:
             if bound.condition:
                 by_side.setdefault(bound.upper is None, bound.condition)
         return " ".join(by_side.values())
 
     @property
     def deployed(self) -> bool:
-        """Whether it is a pass, or an agent's step towards a limit."""
+        """Whether the decision is a pass, or an agent's step towards a limit."""
         return self.passed or self.reason == CLOSER
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What its bounds concern and assume, each thing once."""
-        notes = [*self.bound.notes, *(note for each in self.checks for note in each.bound.notes)]
-        return (*dict.fromkeys(notes), *[SINGLY] * (len(self.checks) > 1))
+        """What the decision's bounds concern and assume, with each sentence given once."""
+        notes = list(dict.fromkeys(note for bound in self._bounds for note in bound.notes))
+        if len(self.checks) > 1:
+            notes.append(_NOT_JOINTLY)
+        return tuple(notes)
 
     @property
     def tested(self) -> bool:
-        """False if no candidate came before the gate."""
+        """Whether a candidate came before the gate at all."""
         return self.reason != NOT_TESTED
 
     @property
@@ -154,11 +176,9 @@ class Decision:
     def __str__(self) -> str:
         sentences = [self._verdict]
         if self.rho_minus in (INITIAL, BEST):
-            stop = "" if self.tested else "."
-            sentences = [
-                self._verdict + stop,
-                f"The floor {self.rho_minus!r} is {self.threshold:.5g}.",
-            ]
+            if not self.tested:
+                sentences[0] += "."  # the reason for not testing comes without a full stop
+            sentences.append(f"The floor {self.rho_minus!r} is {self.threshold:.5g}.")
         if self.certifies_nothing:
             sentences.append("That certifies nothing: no policy could fall below this threshold.")
         elif self.deployed:
@@ -200,7 +220,8 @@ class Decision:
         unmet = [check for check in self.checks if not check.passed]
         if self.deployed:
             return f"the limit is not met yet: {_names(unmet)}."
-        return f"not shown: {_names([check for check in unmet if check.reason != CLOSER])}."
+        failed = [check for check in unmet if check.reason != CLOSER]
+        return f"not shown: {_names(failed)}."
 
     @property
     def _finding_of_bound(self) -> str:
@@ -209,8 +230,8 @@ class Decision:
             own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
             return f"{claim}. {own}"
         relation = "against" if self.bound.lower >= self.threshold else "short of"
-        goal = f"{self.threshold:g}" + (" over the incumbent" if self.bound.relative else "")
-        return f"{claim}, {relation} {goal}."
+        over = " over the incumbent" if self.bound.relative else ""
+        return f"{claim}, {relation} {self.threshold:g}{over}."
 
     @property
     def _which_candidate(self) -> str:
@@ -220,27 +241,27 @@ class Decision:
         return "" if self.weight is None else f"The candidate's weight is {self.weight:g}."
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field but the policy, as plain values for JSON."""
-        return {key: getattr(self, key) for key in _KEYS} | {
+        """Return every field but the policy, as plain values for JSON."""
+        return {key: getattr(self, key) for key in _PLAIN_FIELDS} | {
             "bound": dataclasses.asdict(self.bound),
-            "checks": list(map(checking.to_dict, self.checks)),
+            "checks": [checking.to_dict(check) for check in self.checks],
         }
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any], policy: Policy | str | None) -> "Decision":
-        """The inverse of `to_dict`, for a decision that a gate made earlier.
+        """Rebuild a decision that a gate made earlier.
 
         Args:
-            plain: What `to_dict` gave.
-            policy: The policy that it concerned.
+            plain: What `to_dict` returned.
+            policy: The policy that the decision concerned.
         """
-        bound, rho_minus = checking.bound_from_dict(plain["bound"]), plain["rho_minus"]
-        checks = list(map(checking.from_dict, plain.get("checks", ())))
-        if not checks:
+        bound = checking.bound_from_dict(plain["bound"])
+        checks = [checking.from_dict(check) for check in plain.get("checks", ())]
+        if not checks:  # files from before there were constraints hold only the return's bound
             margin = 0.0 - plain["threshold"] if bound.relative else 0.0
-            demand = MeanFloor(Constraint._floor(rho_minus, margin))
+            demand = MeanFloor(return_constraint(plain["rho_minus"], margin))
             checks = [checking.judge(demand, bound, reason=plain["reason"])]
-        fields = {key: plain[key] for key in _KEYS if key in plain}
+        fields = {key: plain[key] for key in _PLAIN_FIELDS if key in plain}
         shipped = policy if plain["passed"] or plain["reason"] == CLOSER else None
         return cls(**fields, policy=shipped, bound=bound, checks=tuple(checks))
 

@@ -1,4 +1,8 @@
-"""Why a test failed, and what would settle it. Advice only: it decides nothing."""
+"""Why an off-policy test failed, and what would settle it.
+
+All of this is advice, and none of it can turn a refusal into a pass. Its constants are rules of
+thumb with no derivation: changing one changes only the explanation that a user is given.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -15,14 +19,35 @@ from safe_rl.gate.check import LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE
 from safe_rl.objectives.outcomes import Return
 from safe_rl.objectives.statistics import Sum
 
-_MOST_EPISODES = 10**9
-_ENOUGH_TO_JUDGE = 100_000
-_LOOSE = 0.2  # the share of the declared range below which the returns seen call it into question
+# Forecasts of the episodes needed, which the on-policy test makes too.
+MOST_EPISODES = 10**9  # a forecast beyond this is no advice
+FORECAST_ROOM = 1.1  # a forecast is an average, which half of all tests would just miss
+_SUBGROUP_ROOM = 1.05  # further room, since the size of a subgroup in a new log varies
+_SEARCH_PRECISION = 1.1  # the search for a size stops once its two ends are within this factor
+_ENOUGH_SAMPLES = 100_000  # more are thinned out, which saves time and hardly changes a forecast
+
+# A log does not cover a candidate if its effective sample size is below both of these.
+_FEW_EFFECTIVE_SHARE = 0.02
+_FEW_EFFECTIVE_EPISODES = 30
+# Nor does it if the mean importance weight, which is 1 under full support, is plainly lower. A
+# small log may simply have missed the heavy episodes, so it has to fall much further short.
+_WEIGHT_STANDARD_ERRORS = 4
+_SMALL_LOG = 100
+_LEAST_MEAN_WEIGHT = 0.95
+_LEAST_MEAN_WEIGHT_OF_SMALL_LOG = 0.2
+
+_LOOKS_WORSE_DELTA = 0.05  # "looks worse" is said with at least 95% confidence, whatever δ is
+_LEAST_LEAD = 1 / 4  # an estimate that leads by less of its own noise supports no forecast
+
+# A declared range is blamed if the outcomes fill at most this share of it, and if their own range
+# would cut the episodes needed by the factor below.
+_LOOSE_SHARE = 0.2
+_LOOSE_SAVING = 3
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The fields of a `Decision` that explain a refusal."""
+    """A `Diagnosis` holds the fields of a `Decision` that explain a refusal."""
 
     reason: str
     episodes_needed: int | None = None
@@ -30,86 +55,132 @@ class Diagnosis:
 
 
 def diagnose(
-    evidence: Evidence, threshold: float, delta: float, next_delta: float, if_uncovered: str
+    evidence: Evidence, *, threshold: float, delta: float, next_delta: float, if_uncovered: str
 ) -> Diagnosis:
-    """The reason for a refusal at a normalised threshold.
+    """Return the reason why a bound fell short of its threshold.
 
     Args:
+        evidence: What the bound was computed from.
+        threshold: What the bound had to reach, in normalised units.
+        delta: The δ of the bound.
         next_delta: The δ that another try would get, which `episodes_needed` is worked out for.
-        if_uncovered: The remedy that this caller has for logs that do not cover the candidate.
+        if_uncovered: The remedy that the caller has for logs that do not cover the candidate.
     """
     samples = evidence.samples
-    n = len(samples)
-    weights = capped(samples.against(1.0).log_weights)
     if len(evidence.outliers):
         remedy = (
             "A few episodes weigh more than they plausibly can; check the smallest action_prob."
         )
         return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=remedy)
-    starved = samples.effective_size < min(0.02 * n, 30)
-    if starved or weights.mean() + 4 * weights.std() / np.sqrt(n) < (0.95 if n >= 100 else 0.2):
+    if _is_not_covered(samples):
         return Diagnosis(NOT_COVERED, remedy=if_uncovered)
-    if samples.rough_upper(min(delta, 0.05), evidence.log.uncovered) < threshold:
+    if samples.rough_upper(min(delta, _LOOKS_WORSE_DELTA), evidence.log.uncovered) < threshold:
         return Diagnosis(LOOKS_WORSE)
-    declaration = implied.advice(evidence.candidate, evidence.data.first()) or ""
-    if samples.steady - threshold <= samples.noise / 4:
-        return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=declaration)
-    needed = _episodes_needed(evidence, threshold, next_delta)
-    remedy = f"{_loose_range(evidence, threshold, delta, needed)} {declaration}".strip()
-    return Diagnosis(TOO_LITTLE_EVIDENCE, needed, remedy)
+    what_to_declare = implied.advice(evidence.candidate, evidence.data.first()) or ""
+    if samples.steady - threshold <= samples.noise * _LEAST_LEAD:
+        return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=what_to_declare)
+    needed = _episodes_needed(evidence, threshold=threshold, delta=next_delta)
+    on_range = _loose_range_advice(evidence, threshold=threshold, delta=delta, needed=needed)
+    remedy = f"{on_range} {what_to_declare}".strip()
+    return Diagnosis(TOO_LITTLE_EVIDENCE, episodes_needed=needed, remedy=remedy)
 
 
-def _episodes_needed(evidence: Evidence, threshold: float, delta: float) -> int | None:
-    """The number of fresh episodes at which the predicted bound reaches the threshold."""
+def _is_not_covered(samples: Samples) -> bool:
+    """Return whether a few episodes carry all the weight, or much of the weight is missing."""
+    size = len(samples)
+    if samples.effective_size < min(_FEW_EFFECTIVE_SHARE * size, _FEW_EFFECTIVE_EPISODES):
+        return True
+    weights = capped(samples.against(1.0).log_weights)
+    highest_mean = weights.mean() + _WEIGHT_STANDARD_ERRORS * weights.std() / np.sqrt(size)
+    least = _LEAST_MEAN_WEIGHT if size >= _SMALL_LOG else _LEAST_MEAN_WEIGHT_OF_SMALL_LOG
+    return bool(highest_mean < least)
+
+
+def to_two_digits(episodes: float) -> int:
+    """Round a forecast to two significant digits, so that it does not look precise."""
+    return int(float(f"{episodes:.2g}"))
+
+
+def _thinned(samples: Samples) -> Samples:
+    """Return evenly spaced samples, few enough to forecast from quickly."""
+    return samples[:: 1 + len(samples) // _ENOUGH_SAMPLES]
+
+
+def _episodes_needed(evidence: Evidence, *, threshold: float, delta: float) -> int | None:
+    """Return the number of fresh episodes at which the predicted bound reaches the threshold."""
     bound = evidence.method.bound
     if bound.predict is None:
         return None
+    if not bound.needs_floor:
+        bound = STUDENT  # a cheap stand-in for any of the approximate bounds
     samples = evidence.samples.against(threshold)
-    mean = samples.values.mean()
+    expected_mean = samples.values.mean()
     if evidence.design.sampling_weights is None:
-        mean += samples.recentring(samples.steady)
-    few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
-    plain = Samples(few.values, few.low, few.high, few.log_weights, few.outcomes)
-    target = threshold - (mean - plain.estimate)
-    n, bound = len(evidence.log.identities), bound if bound.needs_floor else STUDENT
+        expected_mean += samples.recentring(samples.steady)
+    few = _thinned(samples)
+    plain = Samples(
+        few.values, low=few.low, high=few.high, log_weights=few.log_weights, outcomes=few.outcomes
+    )
+    # Moving the target has the same effect as moving the thinned samples to the expected mean.
+    target = threshold - (expected_mean - plain.estimate)
+    episodes = len(evidence.log.identities)
     if evidence.quantity.group is None and evidence.design.units is None:
-        return least_size(plain, bound, target, delta, n)
-    members = least_size(plain, bound, target, delta, len(samples))
-    return members and int(float(f"{1.05 * members * n / len(samples):.2g}"))
+        return _least_size(plain, bound, target=target, delta=delta, above=episodes)
+    # Here there are fewer samples than episodes, so the forecast has to be scaled up.
+    samples_needed = _least_size(plain, bound, target=target, delta=delta, above=len(samples))
+    if samples_needed is None:
+        return None
+    return to_two_digits(_SUBGROUP_ROOM * samples_needed * episodes / len(samples))
 
 
-def least_size(
-    samples: Samples, bound: BoundMethod, target: float, delta: float, above: int
+def _least_size(
+    samples: Samples, bound: BoundMethod, *, target: float, delta: float, above: int
 ) -> int | None:
-    """Roughly how many such samples, more than `above`, would bring the bound to `target`."""
+    """Return roughly how many such samples, more than `above`, bring the bound to `target`."""
 
     def passes(size: float) -> bool:
         return samples.predict(bound, delta, int(size), 0) >= target
 
-    few, many = float(above), float(_MOST_EPISODES)
-    if not passes(many):
+    too_few = float(above)
+    enough = float(MOST_EPISODES)
+    if not passes(enough):
         return None
-    while many > 1.1 * few:
-        middle = np.sqrt(few * many)
-        few, many = (few, middle) if passes(middle) else (middle, many)
-    return max(above + 1, int(float(f"{1.1 * many:.2g}")))
+    while enough > _SEARCH_PRECISION * too_few:
+        middle = np.sqrt(too_few * enough)
+        if passes(middle):
+            enough = middle
+        else:
+            too_few = middle
+    return max(above + 1, to_two_digits(FORECAST_ROOM * enough))
 
 
-def _loose_range(evidence: Evidence, threshold: float, delta: float, needed: int | None) -> str:
-    """Blames the declared range if, with that of the outcomes seen, far fewer episodes would do."""
-    bound, samples, spec = evidence.method.bound, evidence.samples, evidence.quantity.outcome.spec
-    least, most = samples.outcomes.min(), samples.outcomes.max()
+def _loose_range_advice(
+    evidence: Evidence, *, threshold: float, delta: float, needed: int | None
+) -> str:
+    """Blame the declared range if far fewer episodes would do on the range of the outcomes seen."""
+    bound = evidence.method.bound
+    samples = evidence.samples
     outcome = evidence.quantity.outcome
-    if not bound.needs_floor or most - least > _LOOSE or not isinstance(outcome, Return | Sum):
+    spec = outcome.spec
+    least = samples.outcomes.min()
+    most = samples.outcomes.max()
+    if not bound.needs_floor or most - least > _LOOSE_SHARE:
         return ""
-    if spec.conditional or not evidence.design.is_simple:
+    if not isinstance(outcome, Return | Sum) or spec.conditional or not evidence.design.is_simple:
         return ""
-    few = samples[:: 1 + len(samples) // _ENOUGH_TO_JUDGE]
+
+    # Importance sampling would give these samples if no outcome could be below `least`.
+    few = _thinned(samples)
     values = capped(few.log_weights) * (few.outcomes - least) + least
-    tight = evidence.quantity.of(Samples(values, least, np.inf, few.log_weights, few.outcomes))
-    tight = dataclasses.replace(tight, low=least - most) if tight.is_gain else tight
-    if tight.predict(bound, delta, max(len(samples), (needed or 0) // 3), 0) < threshold:
+    tight = evidence.quantity.of(
+        Samples(values, low=least, high=np.inf, log_weights=few.log_weights, outcomes=few.outcomes)
+    )
+    if tight.is_gain:
+        tight = dataclasses.replace(tight, low=least - most)
+    size = max(len(samples), (needed or 0) // _LOOSE_SAVING)
+    if tight.predict(bound, delta, size, 0) < threshold:
         return ""
+
     if isinstance(outcome, Sum):
         return (
             f"The limits of {outcome.total.name} are far wider than its sums in these episodes, "

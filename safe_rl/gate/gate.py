@@ -1,68 +1,65 @@
-"""`SafetyGate`: from a log to a verdict."""
+"""`SafetyGate`, the public face of the safety test."""
 
-import contextlib
+import copy
 import dataclasses
-import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from safe_rl import _checks, identity
-from safe_rl._cells import find
 from safe_rl._types import PathLike
-from safe_rl.data import ranges
-from safe_rl.data.behavior import declare, tag
 from safe_rl.data.log import Log, as_log
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.data.signals import after_acting
-from safe_rl.estimators.auto import AUTO
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation.evidence import Evidence, Method
-from safe_rl.evaluation.gathering import Question, gather
 from safe_rl.evaluation.off_policy import as_candidate
 from safe_rl.evaluation.results import Bound
-from safe_rl.gate import check, looks, tries
-from safe_rl.gate.admission import admit
-from safe_rl.gate.budget import Budget, Memory
-from safe_rl.gate.check import CLOSER, NOT_TESTED, PASSED, Check, judge
+from safe_rl.gate import tries, verdict
+from safe_rl.gate.check import judge
 from safe_rl.gate.decision import Decision
-from safe_rl.gate.ladder import Rung, Tested, Tuning, chosen, climbed
-from safe_rl.gate.record import Record, Taken
-from safe_rl.objectives import constraints as limits
-from safe_rl.objectives.constraints import Constraint, ConstraintsLike, MeanFloor
-from safe_rl.objectives.statistics import RETURN
+from safe_rl.gate.examination import OffPolicyTest
+from safe_rl.gate.ladder import Rung
+from safe_rl.gate.ledger import GateLedger
+from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.gate.memory import Memory
+from safe_rl.gate.options import GateOptions
+from safe_rl.gate.plan import TestPlan
+from safe_rl.objectives.constraints import Constraint, ConstraintsLike, return_constraint
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
-from safe_rl.policies.sb3 import as_policy
+from safe_rl.policies.coercion import as_policy
 
-_PATIENCE = 3600  # seconds: another job's test of a large log takes a while
+if TYPE_CHECKING:  # TRANSITIONAL
+    from safe_rl.gate.floors import Floor
 
 
 class SafetyGate:
-    """Passes a policy only if a 1−δ lower bound on its return reaches `rho_minus`.
+    """A `SafetyGate` passes a policy only if a 1−δ lower bound on its return reaches `rho_minus`.
 
-    With `constraints`, a bound on each of those must also meet its limit.
+    With `constraints`, a bound on each of those must also meet its limit. The gate remembers the
+    episodes and the candidates that it has tested, and the δ that it has spent.
 
     Args:
         rho_minus: A return in the env's units, or "incumbent" for "no worse than the policy that
             logged the episodes".
-        delta: The chance of passing a policy that falls short.
+        delta: The chance of passing a policy that falls short; 0.05 by default.
         constraints: Further limits. A pass that breaks any has a chance of at most δ.
-        estimator: As in `hcope`, for the return. Constraints use "auto".
-        bound: As in `hcope`. With "betting", the same candidate may be tested again as its log
-            grows, at no cost in δ.
-        seed: For the bounds that draw.
-        margin: With "incumbent", the loss that is tolerated. Margins add up across promotions.
-        budget: "test" gives each test δ. "run" gives the k-th δ/(k(k+1)), so δ covers them all.
+        estimator: The estimator for the return, as in `hcope`. The default is "auto", which the
+            constraints always use.
+        bound: As in `hcope`; "gaffke" by default. With "betting", the same candidate may be tested
+            again as its log grows, at no cost in δ.
+        seed: For the bounds that draw random numbers; 0 by default.
+        margin: With "incumbent", the loss that is tolerated; 0 by default. Margins add up across
+            promotions.
+        budget: "test", the default, gives each test δ. "run" gives the k-th test δ/(k(k+1)), so
+            that δ covers them all.
         max_ratio: As in `hcope`.
         record: A file that keeps the gate's memory and decisions, for any number of processes.
 
     Attributes:
-        threshold: What a bound on the return, or on the gain, must reach.
-        constraints: What a pass certifies, the return's first.
+        options: The validated settings, which never change.
+        ledger: The keeper of the gate's memory.
 
     Examples:
         >>> import safe_rl as srl
@@ -77,102 +74,161 @@ class SafetyGate:
     def __init__(
         self,
         rho_minus: float | str,
-        delta: float = 0.05,
+        delta: float = GateOptions.delta,
         *,
-        constraints: ConstraintsLike = (),
-        estimator: EstimatorLike = "auto",
-        bound: str = "gaffke",
-        seed: int | None = 0,
-        margin: float = 0.0,
-        budget: str = "test",
-        max_ratio: float | None = None,
+        constraints: ConstraintsLike = GateOptions.constraints,
+        estimator: EstimatorLike = GateOptions.estimator,
+        bound: str = GateOptions.bound,
+        seed: int | None = GateOptions.seed,
+        margin: float | str = GateOptions.margin,
+        budget: str = GateOptions.budget,
+        max_ratio: float | None = GateOptions.max_ratio,
         record: PathLike | None = None,
     ) -> None:
-        first = Constraint._floor(rho_minus, margin)
-        self.constraints: tuple[Constraint, ...] = (first, *limits.checked(constraints))
-        self.rho_minus, self.threshold = first.limit, first.threshold
-        self.margin: float | str = first.margin
-        self.delta = _checks.fraction("delta", delta)
-        self.budget = _checks.choice("budget", budget, ("test", "run"))
-        self.method = Method.named(estimator, bound, seed, max_ratio)
-        if self.method.bound.needs_weights and self._compares:
-            raise ValueError(f"{bound} clips whole-episode weights; use a numeric rho_minus")
-        self._budget = Budget(record=None if record is None else _open(Path(record)))
+        return_constraint(rho_minus, margin)  # refuses the floors that only an agent can measure
+        options = GateOptions(
+            rho_minus,
+            delta,
+            constraints=constraints,
+            estimator=estimator,
+            bound=bound,
+            seed=seed,
+            margin=margin,
+            budget=budget,
+            max_ratio=max_ratio,
+        )
+        self._attach(options, GateLedger() if record is None else GateLedger.open(Path(record)))
+
+    def _attach(self, options: GateOptions, ledger: GateLedger) -> None:
+        self.options = options
+        self.ledger = ledger
+        self._on_return: Constraint | None = None  # where an agent measures it, `at` supplies it
+        if not options.needs_measuring:
+            self._on_return = return_constraint(options.rho_minus, options.margin)
+
+    @classmethod
+    def from_options(cls, options: GateOptions, ledger: GateLedger | None = None) -> Self:
+        """Build a gate from its two parts. If an agent measures the threshold, see `at`.
+
+        Args:
+            options: The settings.
+            ledger: The keeper of the gate's memory; by default a new one, with no record.
+        """
+        gate: Self = cls.__new__(cls)
+        gate._attach(options, GateLedger() if ledger is None else ledger)
+        return gate
+
+    def at(self, floor: "Floor", spec: ReturnSpec) -> Self:
+        """Return a gate with the same ledger, and the threshold that an agent's floor sets.
+
+        Args:
+            floor: What the agent has measured so far.
+            spec: The agent's current spec.
+        """
+        gate: Self = copy.copy(self)
+        gate._on_return = floor.return_constraint(self.options, spec)
+        return gate
+
+    def plan(self) -> TestPlan:
+        """Return what the next test will ask, for a search to aim at."""
+        return TestPlan(
+            demands=self._demands,
+            method=self.method,
+            delta=self.next_delta,
+            floor_is_measured=self.options.moves,
+        )
 
     @property
-    def tests(self) -> int:
-        """How many tests it has spent δ on."""
-        return self._budget.memory.tests
+    def _demands(self) -> tuple[MeanFloor, ...]:
+        return tuple(MeanFloor(constraint) for constraint in self.constraints)
 
     @property
-    def delta_spent(self) -> float:
-        """The sum of their δ."""
-        return self._budget.memory.spent
+    def constraints(self) -> tuple[Constraint, ...]:
+        """The constraints that a pass certifies, the return's first."""
+        if self._on_return is None:
+            raise ValueError(
+                "this gate's threshold is measured by an agent, and none has been given; "
+                "use agent.gate, or gate.at(floor, spec)"
+            )
+        return (self._on_return, *self.options.constraints)
 
     @property
-    def tested(self) -> identity.Ledger:
-        """The identities of the episodes that it has tested."""
-        return self._budget.memory.tested
+    def threshold(self) -> float:
+        """The number that a bound on the return, or on the gain, must reach."""
+        return self.constraints[0].threshold
 
     @property
-    def next_delta(self) -> float:
-        """The δ of the next test."""
-        k = self.tests + 1
-        return self.delta if self.budget == "test" else self.delta / (k * (k + 1))
+    def rho_minus(self) -> float | str:
+        """The `rho_minus` that the gate was given."""
+        return self.options.rho_minus
+
+    @property
+    def delta(self) -> float:
+        """The `delta` that the gate was given."""
+        return self.options.delta
+
+    @property
+    def margin(self) -> float | str:
+        """The `margin` that the gate was given."""
+        return self.options.margin
+
+    @property
+    def budget(self) -> str:
+        """The `budget` that the gate was given."""
+        return self.options.budget
+
+    @property
+    def method(self) -> Method:
+        """The gate's estimator and bound."""
+        return self.options.method
 
     @property
     def relative(self) -> bool:
-        """Whether it compares the return with that of the policy that logged the episodes."""
-        return self.constraints[0].relative
-
-    @property
-    def _compares(self) -> bool:
-        """Whether any check does."""
-        return any(demand.eased or demand.constraint.relative for demand in self._demands)
-
-    @property
-    def _demands(self) -> list[MeanFloor]:
-        """Each constraint as a floor under a mean, the return's first."""
-        return list(map(MeanFloor, self.constraints))
+        """Whether the gate compares the return with that of the policy that logged the episodes."""
+        return self.options.comparator.is_policy
 
     @property
     def terms(self) -> dict[str, object]:
-        """The settings that say what a pass means: all but the seed."""
-        method = self.method
-        return {
-            "rho_minus": self.rho_minus,
-            "delta": self.delta,
-            "margin": self.margin,
-            "budget": self.budget,
-            "estimator": method.estimator.to_state(),
-            "bound": method.bound.name,
-            "max_ratio": method.max_ratio,
-            "constraints": list(map(limits.to_state, self.constraints[1:])),
-        }
+        """The settings that say what a pass means, which is all of them but the seed."""
+        return self.options.terms
 
-    def normalised_threshold(self, spec: ReturnSpec) -> float:
-        """The threshold in units of the return range; an error if no policy could clear it.
+    @property
+    def tests(self) -> int:
+        """How many tests the gate has spent δ on."""
+        return self.ledger.memory.tests
+
+    @property
+    def delta_spent(self) -> float:
+        """The sum of the δ of all the gate's tests."""
+        return self.ledger.memory.spent
+
+    @property
+    def tested(self) -> identity.Ledger:
+        """The identities of the episodes that the gate has tested."""
+        return self.ledger.memory.tested
+
+    @property
+    def next_delta(self) -> float:
+        """The δ that the next test gets, if its candidate is new."""
+        return self.options.delta_of(test_number=self.tests + 1)
+
+    def delta_for(self, candidate: PolicyLike) -> float:
+        """Return the δ that the next test of this candidate gets, which its earlier tries shrink.
 
         Args:
-            spec: That of the episodes to test.
+            candidate: As `policy` in `test`.
         """
-        self._check_reachable(spec)
-        return self._demands[0].level(self._demands[0].quantity(spec))
+        memory = self.ledger.memory
+        tried = memory.tries_of(tries.name_of(as_candidate(candidate)))
+        return self.options.delta_of(test_number=memory.tests + 1, try_number=tried.count + 1)
 
-    def _check_reachable(self, spec: ReturnSpec) -> None:
-        first, *others = self._demands
-        if first.level(first.quantity(spec)) >= 1 and not self._may_be_out_of_reach(spec):
-            raise ValueError(
-                f"rho_minus={first.constraint.at_least} is unreachable: returns lie in "
-                f"[{spec.low:g}, {spec.high:g}]; pass a lower one, in the env's own units"
-            )
-        for demand in others:
-            if not demand.quantity(spec).outcome.spec.automatic:
-                demand.check_reachable(spec)
+    def normalised_threshold(self, spec: ReturnSpec) -> float:
+        """Return the threshold in units of the return range. One that is unreachable is an error.
 
-    def _may_be_out_of_reach(self, spec: ReturnSpec) -> bool:
-        """A threshold above a range that the user never chose is a refusal, not their mistake."""
-        return spec.automatic
+        Args:
+            spec: The spec of the episodes to test.
+        """
+        return self.plan().normalised_threshold(spec)
 
     def test(
         self,
@@ -191,8 +247,8 @@ class SafetyGate:
         Args:
             policy: A policy, an SB3 model, or the name of a column of its probabilities.
             data: `Episodes` or `Shards`.
-            incumbent: With "incumbent", the policy that `data` is checked to come from. Given for
-                real-valued actions, it also tightens the bounds of constraints.
+            incumbent: The policy that logged `data`. Against "incumbent", the log is checked to
+                come from it. With real-valued actions, it also tightens the bounds of constraints.
             reuse: Allow episodes that this gate has tested before. The result is then approximate.
             n_jobs: Worker processes for `Shards`.
             candidate_id: For a column, a name for the policy behind it. Without one, a column of
@@ -225,7 +281,7 @@ class SafetyGate:
         is the decision's `policy`. A refusal concerns the one that came closest.
 
         Args:
-            candidates: Each as in `test`.
+            candidates: Each as `policy` in `test`.
             data: As in `test`.
             incumbent: As in `test`.
             reuse: As in `test`.
@@ -233,8 +289,11 @@ class SafetyGate:
         """
         if isinstance(candidates, str | Mapping) or not isinstance(candidates, Iterable):
             raise ValueError("select takes a list of candidates; for a single one, use test")
-        rungs, how = list(map(Rung, candidates)), {"reuse": reuse, "n_jobs": n_jobs, "select": True}
-        return self.examine(rungs, data, incumbent=incumbent, **how)[0]  # type: ignore[arg-type]
+        rungs = [Rung(candidate) for candidate in candidates]
+        decision, _ = self.examine(
+            rungs, data, incumbent=incumbent, reuse=reuse, n_jobs=n_jobs, select=True
+        )
+        return decision
 
     def examine(
         self,
@@ -248,99 +307,97 @@ class SafetyGate:
         mark: bool = False,
         select: bool = False,
         candidate_id: str | None = None,
+        plan: TestPlan | None = None,
     ) -> tuple[Decision, Evidence]:
-        """Test rungs in an order fixed beforehand, up to the first failure, and keep the last pass.
+        """Test candidates in a fixed order, stop at the first failure, and keep the last pass.
 
-        A false pass needs the first bad rung to pass, so the whole sequence costs one δ.
+        A false pass needs the first bad candidate to pass, so the whole sequence costs one δ.
 
         Args:
-            rungs: The candidates.
+            rungs: The candidates, in an order that was fixed without looking at `data`.
             data: As in `test`.
             incumbent: As in `test`.
             reuse: As in `test`.
             caveats: Reasons why the decision is only approximate.
             n_jobs: As in `test`.
             mark: Mark the policy that passes as depending on these episodes, which picked it.
-            select: Choose among them as `select` does, in place of climbing.
+            select: Ignore the order, and choose among the candidates as `select` does.
             candidate_id: The name under which tries are counted; by default the first rung's.
+            plan: What to ask of the candidates; by default, what `plan()` returns.
 
         Returns:
             The decision, and the evidence on the return that it rests on.
         """
         if not rungs:
             raise ValueError("there is no candidate to test; pass at least one")
-        data = self._logged_by(incumbent, as_log(data))
-        rungs = [dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs]
-        ways = len(rungs) if select else 1
-        candidates = [rung.policy for rung in rungs]
-        names = tries.names(candidates[:ways], candidate_id)
-        self._check_reachable(data.spec)
-        with self._budget.transaction():
-            memory = self._budget.memory
-            spec = self.widened(data.spec)
-            number = 1 + max(memory.tries_of(name).count for name in names)
-            delta = self._delta_of_try(number)
-            found = self._gather(rungs[0], data, spec, delta / ways, n_jobs)
-            episodes = found[0].log.identities
+        plan = plan or self.plan()
+        data = as_log(data)
+        if incumbent is not None:
+            data = plan.logged_by(as_policy(incumbent), data)
+        test = OffPolicyTest(
+            plan=plan,
+            rungs=[dataclasses.replace(rung, policy=as_candidate(rung.policy)) for rung in rungs],
+            data=data,
+            reuse=_checks.flag("reuse", reuse),
+            caveats=caveats,
+            n_jobs=n_jobs,
+            mark=mark,
+            select=select,
+            candidate_id=candidate_id,
+        )
+        plan.check_reachable(data.spec)
+        with self.transaction():
+            return test.run(self.options, self.ledger)
 
-            key = None
-            if len(rungs) == 1:
-                key = looks.key(rungs[0].policy, found, (self.delta, self.budget))
-            look = looks.earlier(key, found, memory)
-            if look is not None:
-                delta = look.delta
-            others = [b for i, b in enumerate(memory.tested) if look is None or i != look.block]
-            caveats += admit(candidates, found[0], others, _checks.flag("reuse", reuse))
-
-            # A further look keeps its δ, and a new search brings new candidates.
-            is_search = len(rungs) > ways and candidate_id is None
-            next_delta = delta if key or is_search else self._delta_of_try(number + 1)
-            rest = (self._gather(rung, data, spec, delta / ways, n_jobs) for rung in rungs[1:])
-            tested = (
-                Tested(
-                    rung=rung,
-                    demands=self._demands,
-                    found=evidence,
-                    delta=delta / ways,
-                    next_delta=next_delta / ways,
-                    caveats=caveats,
-                )
-                for rung, evidence in zip(rungs, itertools.chain([found], rest), strict=True)
-            )
-            notes = () if look is None else (looks.NOTE,)
-            kept, details = chosen(tested, ways) if ways > 1 else climbed(tested, len(rungs), notes)
-
-            policy = kept.rung.policy
-            if mark and isinstance(policy, Policy):
-                policy = policy.fitted((episodes,))
-            entry = {
-                "type": "test",
-                "delta": delta,
-                "candidates": names,
-                "identities": episodes,
-                "key": key,
-                "samples": key and looks.digest(found),
-                "further": look is not None,
-            }
-            name = names[details.get("choice", 0)]
-            decision = self._decision(policy, memory=memory.after(entry), name=name, **details)
-            self._enter(entry, decision)
-            if spec.seen is not None:
-                self.remember(*ranges.hull(spec.seen, found[0].extremes))
-                self.remember_return(found[0].extremes[0])
-        return decision, kept.found[0]
-
-    def _delta_of_try(self, number: int) -> float:
-        return min(self.next_delta, tries.delta_of_try(self.delta, number))
-
-    def delta_for(self, candidate: PolicyLike) -> float:
-        """Return the δ that the next test of this candidate gets, which its earlier tries shrink.
+    def spend(self, candidate: Policy | None = None) -> float:
+        """Spend δ on a test that runs elsewhere and ends in `conclude`, and return that δ.
 
         Args:
-            candidate: As in `test`.
+            candidate: The policy to be tested. The test counts as a try of it.
         """
-        name = tries.name_of(as_candidate(candidate))
-        return self._delta_of_try(self._budget.memory.tries_of(name).count + 1)
+        with self.transaction():
+            delta = self.next_delta if candidate is None else self.delta_for(candidate)
+            names = [] if candidate is None else [tries.name_of(candidate)]
+            self.ledger.enter({"type": "spend", "delta": delta, "candidates": names})
+        return delta
+
+    def conclude(self, policy: Policy | None, bound: Bound, reason_to_refuse: str) -> Decision:
+        """Return the verdict on a bound: a pass if it reaches the threshold.
+
+        Each call of `spend` allows one call of `conclude`.
+
+        Args:
+            policy: The policy that the bound concerns.
+            bound: A bound at no more than the δ that `spend` returned.
+            reason_to_refuse: The decision's `reason`, if it is a refusal.
+        """
+        if bound.relative != self.options.comparator.is_policy:
+            raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
+        check = judge(self._demands[0], bound, reason=reason_to_refuse)
+        findings = verdict.Findings(checks=(check,))
+        return verdict.settle(findings, policy, options=self.options, ledger=self.ledger)
+
+    def decline(
+        self, spec: ReturnSpec, why: str, *, looked: bool = False, plan: TestPlan | None = None
+    ) -> Decision:
+        """Return a refusal without a test. Its bound is the least value possible.
+
+        Args:
+            spec: The spec of the episodes that were not tested.
+            why: The reason, in words.
+            looked: Whether the refusal rests on test episodes. Only then does it cost δ.
+            plan: What the test would have asked; by default, what `plan()` returns.
+        """
+        plan = plan or self.plan()
+        if looked:
+            with self.transaction():
+                self.ledger.enter({"type": "settle", "delta": self.spend()})
+        findings = verdict.untested(plan, spec, why)
+        return verdict.decide(findings, None, options=self.options, memory=self.ledger.memory)
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Return a block whose tests are all undone if it fails. Do not act on their verdicts."""
+        return self.ledger.transaction()
 
     def widened(self, spec: ReturnSpec) -> ReturnSpec:
         """Widen a measured range to the returns that this gate remembers.
@@ -350,32 +407,18 @@ class SafetyGate:
         remembered return has broken is an error.
 
         Args:
-            spec: That of the episodes to test.
+            spec: The spec of the episodes to test.
         """
-        memory = self._budget.memory
-        if memory.lowest_return is not None:
-            spec.check_worst(memory.lowest_return)
-        if memory.seen is None:
-            return spec
-        low, high = memory.seen
-        has_ceiling = any(c.outcome == RETURN and c.at_most is not None for c in self.constraints)
-        return ranges.covering(
-            spec,
-            low=low if spec.conditional else math.inf,
-            high=high if self._compares or has_ceiling else -math.inf,
-        )
+        return self.ledger.memory.widened(spec, self._demands)
 
     def remember(self, low: float, high: float) -> None:
         """Remember returns that were seen under a measured range, so that later tests count them.
 
         Args:
-            low: The least of them.
-            high: The greatest.
+            low: The least of those returns.
+            high: The greatest of them.
         """
-        seen = self._budget.memory.seen
-        if seen is None or low < seen[0] or high > seen[1]:
-            with self._budget.transaction():
-                self._budget.enter({"type": "seen", "low": float(low), "high": float(high)})
+        self.ledger.remember_span(low, high)
 
     def remember_return(self, value: float) -> None:
         """Remember a return, so that no later test can rest on a `worst_return` above it.
@@ -383,181 +426,31 @@ class SafetyGate:
         Args:
             value: An episode's return.
         """
-        with self._budget.transaction():
-            lowest = self._budget.memory.lowest_return
-            if lowest is None or value < lowest:
-                self._budget.enter({"type": "lowest return", "return": float(value)})
+        self.ledger.remember_return(value)
 
-    def _logged_by(self, incumbent: PolicyLike | None, data: Log) -> Log:
-        if incumbent is None:
-            return data
-        if not self._compares:
-            return self._with_logger(data, as_policy(incumbent))
-        if (whole := data.in_memory()) is None:
-            raise ValueError("incumbent= needs Episodes; give Shards the policy as behavior=")
-        logger = as_policy(incumbent)
-        return self._with_logger(declare(whole, logger), logger) if whole else whole
-
-    def _with_logger(self, data: Any, policy: Policy) -> Any:
-        """A limit's outcome lies near its ceiling, where the weights' noise must be taken off."""
-        if len(self.constraints) > 1 and data.in_memory() and (data.behaviors == tag(policy)).all():
-            return dataclasses.replace(data, behavior_policy=policy)
-        return data
-
-    def _gather(
-        self, rung: Rung, data: Log, spec: ReturnSpec, delta: float, n_jobs: int | None
-    ) -> list[Evidence]:
-        """The gate's own estimator is the return's: it need not suit another outcome."""
-        first, *others = self._demands
-        questions = [Question(first.quantity(spec), self.method.using(rung.estimator))]
-        for demand, tuning in zip(others, rung.tunings or [Tuning()] * len(others), strict=True):
-            if isinstance(rung.policy, str) and find(rung.policy, demand.constraint.where or ()):
-                raise after_acting(rung.policy, "the candidate's probability of the action")
-            quantity, tuned = demand.quantity(spec, tuning.pivot), tuning.pivot is not None
-            questions.append(Question(quantity, self.method.using(tuning.estimator or AUTO), tuned))
-        return gather(rung.policy, data, questions, delta, n_jobs)
-
-    def _decision(
-        self,
-        policy: Candidate | None,
-        checks: tuple[Check, ...],
-        memory: Memory,
-        name: str = "",
-        **details: Any,
-    ) -> Decision:
-        """Build the verdict, given the memory after the test and the candidate's name in it."""
-        if len(checks) != len(self.constraints):
-            raise ValueError("this gate has constraints, which one bound cannot meet; use test")
-        reason = check.gravest(each.reason for each in checks)
-        needed = [c.episodes_needed for c in checks if c.reason not in (PASSED, CLOSER)]
-        if needed and None not in needed:
-            details["episodes_needed"] = max(filter(None, needed))
-        if isinstance(policy, Policy):
-            details["candidate"] = policy.fingerprint
-        if (tried := memory.tries_of(name)).count:
-            details |= {"tries": tried.count, "tries_delta": tried.delta}
-        return Decision(
-            passed=all(each.passed for each in checks),
-            policy=policy if reason in (PASSED, CLOSER) else None,
-            bound=checks[0].bound,
-            rho_minus=self.rho_minus,
-            threshold=self.threshold,
-            reason=reason,
-            delta_spent=memory.spent,
-            checks=checks,
-            **details,
-        )
-
-    def _enter(self, entry: dict[str, Any], decision: Decision) -> None:
-        if (record := self._budget.record) is not None:
-            entry = entry | {"decision": decision.to_dict()}
-            if isinstance(decision.policy, Policy):
-                entry["policy"] = record.keep(decision.policy)
-                if record.kind == "gate":  # a deployment says for itself what runs
-                    record.mark_running(entry["policy"])
-        self._budget.enter(entry)
-
-    def spend(self, candidate: Policy | None = None) -> float:
-        """Spend δ on a test that runs elsewhere and ends in `conclude`, and return that δ.
+    def to_state(self, *, compact: bool = False) -> dict[str, Any]:
+        """Return the settings and the memory of past tests, in their stored form.
 
         Args:
-            candidate: The policy to be tested. The test counts as a try of it.
+            compact: Store the episodes of all the tests as one array, where that loses nothing.
+                An agent tests in most iterations, and each array costs time in every checkpoint.
         """
-        with self._budget.transaction():
-            delta = self.next_delta if candidate is None else self.delta_for(candidate)
-            names = [] if candidate is None else [tries.name_of(candidate)]
-            self._budget.enter({"type": "spend", "delta": delta, "candidates": names})
-        return delta
-
-    def conclude(self, policy: Policy | None, bound: Bound, reason_to_refuse: str) -> Decision:
-        """The verdict on a bound: a pass if it reaches the threshold. Each `spend` allows one.
-
-        Args:
-            policy: The policy that the bound concerns.
-            bound: At no more than the δ that `spend` returned.
-            reason_to_refuse: The decision's `reason`, if it is a refusal.
-        """
-        if bound.relative != self.relative:
-            raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
-        return self._conclude(policy, (judge(self._demands[0], bound, reason=reason_to_refuse),))
-
-    def _conclude(
-        self, policy: Policy | None, checks: tuple[Check, ...], **details: object
-    ) -> Decision:
-        """Give the verdict on a check of each constraint. Each `spend` allows one.
-
-        Args:
-            policy: The policy that they concern.
-            checks: The return's first.
-            **details: Further fields of the decision.
-        """
-        bound = max((each.bound for each in checks), key=lambda bound: bound.delta)
-        with self._budget.transaction():
-            memory = self._budget.memory
-            paid = min((delta for delta in memory.unsettled if delta >= bound.delta > 0), default=0)
-            if not paid:
-                raise ValueError(
-                    f"this gate has no unused δ of {bound.delta:g} for that bound; call spend() "
-                    "before the test, and bound at the δ that it returns"
-                )
-            name = "" if policy is None else tries.name_of(policy)
-            decision = self._decision(policy, checks, memory, name, **details)
-            self._enter({"type": "settle", "delta": paid}, decision)
-        return decision
-
-    def decline(self, spec: ReturnSpec, why: str, *, looked: bool = False) -> Decision:
-        """A refusal without a test. Its bound is the least value possible.
-
-        Args:
-            spec: That of the episodes which were not tested.
-            why: The reason, in words.
-            looked: Whether test episodes were consulted for it. Only then does it cost δ.
-        """
-        if looked:
-            with self._budget.transaction():
-                self._budget.enter({"type": "settle", "delta": self.spend()})
-        checks = (
-            judge(
-                demand, self._untested(demand.quantity(spec), why), spec if at else None, NOT_TESTED
-            )
-            for at, demand in enumerate(self._demands)
-        )
-        return self._decision(None, tuple(checks), self._budget.memory)
-
-    def _untested(self, quantity: Quantity, why: str) -> Bound:
-        least, method = quantity.in_user_units(quantity.least), self.method
-        return Bound(
-            lower=least,
-            estimate=least,
-            weighted_estimate=least,
-            exact=method.bound.exact and not quantity.outcome.spec.conditional,
-            conditional=method.bound.exact and quantity.outcome.spec.conditional,
-            delta=0.0,
-            estimator=str(method.estimator),
-            method=method.bound.name,
-            episodes=0,
-            effective_sample_size=0.0,
-            mean_weight=0.0,
-            relative=quantity.relative,
-            notes=(why,),
-        )
-
-    def to_state(self) -> dict[str, Any]:
-        """The settings and the memory of past tests."""
-        settings = self.terms | {"seed": self.method.seed}
-        return {"settings": settings} | self._budget.memory.to_state()
+        memory = self.ledger.memory
+        if compact:
+            memory = memory.compacted()
+        return {"settings": self.options.to_state()} | memory.to_state()
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        """The inverse of `to_state`.
+        """Rebuild a gate, with its memory.
 
         Args:
-            state: What `to_state` gave.
+            state: What `to_state` returned.
         """
-        gate = cls.from_settings(state["settings"])
-        gate._budget = Budget(Memory.from_state(state))
-        return gate
+        options = GateOptions.from_state(state["settings"])
+        return cls.from_options(options, GateLedger(Memory.from_state(state)))
 
+    # TRANSITIONAL from here on
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         """Build a gate with stored settings and no memory.
@@ -565,12 +458,15 @@ class SafetyGate:
         Args:
             settings: What `to_state` gave under that key.
         """
-        stored = [limits.from_state(each) for each in settings.get("constraints", ())]
-        return cls(**{**settings, "constraints": stored})
+        return cls.from_options(GateOptions.from_state(settings))
 
+    @property
+    def _budget(self) -> GateLedger:
+        return self.ledger
 
-def _open(path: Path) -> Record:
-    if not path.exists():
-        with contextlib.suppress(Taken):  # another process was quicker
-            Record.create(path, "gate", Budget.fill, Memory().to_state())
-    return Record.open(path, "gate", Budget.fill, patience=_PATIENCE)
+    @_budget.setter
+    def _budget(self, ledger: GateLedger) -> None:
+        self.ledger = ledger
+
+    def _logged_by(self, policy: Policy, data: Log) -> Log:
+        return self.plan().logged_by(policy, data)

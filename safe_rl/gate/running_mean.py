@@ -22,10 +22,10 @@ def clipped(outcomes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sums:
-    """What an estimate needs to know of the outcomes so far.
+    """`Sums` hold what an estimate of the mean needs to know of the outcomes so far.
 
     Attributes:
-        episodes: How many there were, skipped ones included.
+        episodes: How many episodes there were, skipped ones included.
         total: The sum of the outcomes, each clipped to [0, 1].
         excess: What the clipping took off that sum.
         below: How many outcomes were raised to 0.
@@ -69,11 +69,13 @@ class Sums:
 
 @dataclass(frozen=True)
 class MeanBounds:
-    """A lower and an upper betting bound on the mean of samples in [0, 1].
+    """`MeanBounds` hold a lower and an upper betting bound on the mean of samples in [0, 1].
 
     Each holds at every moment, so the best value that it has had so far holds too.
 
     Attributes:
+        lower: The highest lower bound so far.
+        upper: The lowest upper bound so far.
         tally: The samples as counts on `betting.GRID`. Its size does not grow with their number.
         samples: The samples themselves, if they are kept. The bounds then use the peak of the
             wealth after every sample, which is slightly tighter than its value at each update.
@@ -88,20 +90,21 @@ class MeanBounds:
         """Return the bounds after more samples.
 
         Args:
-            new: The samples.
+            new: The new samples.
             delta: The chance of error of each of the two bounds.
-            lost_as_best: How many of all the zeros so far the upper bound must take for ones.
+            lost_as_best: How many lost episodes there have been in all. The tally holds them as
+                zeros, and the upper bound must count them as ones.
         """
         if not len(new):
             return self
         tally = self.tally + betting.tally(new)
         if self.samples is None:
             samples = None
-            hopeful = tally.copy()
-            hopeful[0] -= lost_as_best
-            hopeful[-1] += lost_as_best
+            optimistic = tally.copy()
+            optimistic[0] -= lost_as_best
+            optimistic[-1] += lost_as_best
             lower = betting.from_counts(betting.GRID, tally, delta)
-            upper = 1 - betting.from_counts(1 - betting.GRID, hopeful, delta)
+            upper = 1 - betting.from_counts(1 - betting.GRID, optimistic, delta)
         else:
             samples = np.concatenate([self.samples, new])
             lower = betting.betting(samples, delta)
@@ -123,6 +126,6 @@ class MeanBounds:
         )
 
     def best_lower(self, best: float, remaining: int, delta: float) -> float:
-        """Return the lower bound that would result if so many more samples were all `best`."""
+        """Return the lower bound that would result if `remaining` more samples were all `best`."""
         tally = self.tally + remaining * betting.tally(np.array([best]))
         return max(self.lower, betting.from_counts(betting.GRID, tally, delta))

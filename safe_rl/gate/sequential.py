@@ -1,85 +1,62 @@
 """The on-policy test: a candidate runs episodes of its own until the test is settled either way.
 
-The test is a value. `update` returns it after more episodes, `limits` gives its bounds, and
-`conclude` asks the gate for its verdict. Whoever runs the episodes keeps it: a comparison in
-memory, and a staged rollout in the record.
+The test is a frozen value, and needs no env and no storage. Whoever runs the episodes keeps it: a
+comparison in memory, and a staged rollout in the record. To drive one:
+
+    delta = gate.spend(candidate)
+    test = OnPolicyTest.start(gate.plan(), spec, delta=delta, max_episodes=1000, paired=True)
+    while not test.is_settled:
+        episodes = ...  # the candidate's next episodes, in the order in which they began
+        test = test.update({CANDIDATE: outcomes_of(test.quantities, episodes)})
+    decision = test.conclude(gate, candidate)
+
+Against "incumbent", give `update` the incumbent's outcomes too. Where a constraint has a subgroup,
+also call `having_seen`, and under a measured range, `covering`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 import numpy as np
-from scipy.optimize import brentq
 
-from safe_rl._cells import Cell
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.betting import BETTING
 from safe_rl.data import ranges
-from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
-from safe_rl.evaluation.results import Bound, Clipping
-from safe_rl.gate.check import HIDDEN_LOSS, LOOKS_WORSE, TOO_LITTLE_EVIDENCE, Check, judge, refused
+from safe_rl.gate import track_bounds
+from safe_rl.gate.arm_outcomes import (  # noqa: F401  # TRANSITIONAL
+    GroupValues,
+    Outcomes,
+    Runs,
+    normalised,
+    outcomes_of,
+    values_in,
+)
+from safe_rl.gate.check import (
+    HIDDEN_LOSS,
+    LOOKS_WORSE,
+    TOO_LITTLE_EVIDENCE,
+    Check,
+    hides_a_loss,
+    judge,
+    refused,
+)
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.gate import SafetyGate
-from safe_rl.gate.running_mean import SKIPPED
+from safe_rl.gate.plan import TestPlan
 from safe_rl.gate.tracks import CANDIDATE, Track
+from safe_rl.gate.verdict import Findings, settle
 from safe_rl.policies import Policy
 
-Outcomes: TypeAlias = Mapping[str, np.ndarray]
-"""Each arm's normalised outcomes, with a row an episode and a column a constraint."""
-GroupValues: TypeAlias = frozenset[tuple[str, Cell]]
-"""Pairs of a column and a value that some subgroup lists for it."""
-
-# Under a measured range, a loss that strikes 1% of episodes shows in so many with a chance of 95%.
+# Under a measured range, nothing passes before this many episodes. A loss that strikes 1% of
+# episodes shows among them with a chance of 1 − 0.99³⁰⁰, which is 95%.
 EPISODES_FOR_A_LOSS_TO_SHOW = 300
-_MOST_EPISODES = 10**9  # beyond this, a forecast of the episodes needed is no advice
-_FORECAST_ROOM = 1.1  # a forecast is an average, which half of all tests would just miss
-_LARGEST_OUTCOME = 1e290  # in units of the range, so that sums of outcomes stay finite
-
-
-@dataclass(frozen=True)
-class Runs:
-    """What a comparison saw, in the env's units.
-
-    Attributes:
-        returns: The unclipped returns, a row an episode: the candidate's, then any incumbent's.
-        looks: A row for each look: the episodes so far, and the return's lower and upper bound.
-    """
-
-    spec: ReturnSpec
-    returns: np.ndarray
-    looks: np.ndarray
-
-
-def normalised(quantity: Quantity, outcomes: np.ndarray) -> np.ndarray:
-    """Convert a quantity's outcomes from the env's units. They may lie outside [0, 1]."""
-    with np.errstate(over="ignore"):
-        values = quantity.outcome.spec.normalise(outcomes)
-    return values.clip(-_LARGEST_OUTCOME, _LARGEST_OUTCOME)
-
-
-def outcomes_of(quantities: Sequence[Quantity], data: Episodes) -> np.ndarray:
-    """Return normalised outcomes, with a row an episode and a column a quantity."""
-    columns = []
-    for quantity in quantities:
-        values = normalised(quantity, quantity.outcome.totals(data))
-        if quantity.group is not None:
-            values = np.where(quantity.group.members(data), values, SKIPPED)
-        columns.append(values)
-    return np.column_stack(columns)
-
-
-def values_in(quantities: Sequence[Quantity], data: Episodes) -> GroupValues:
-    """Return the values, of those that subgroups list, which these episodes have."""
-    groups = [quantity.group for quantity in quantities if quantity.group is not None]
-    return frozenset(value for group in groups for value in group.values_seen(data))
 
 
 @dataclass(frozen=True)
 class OnPolicyTest:
-    """Betting bounds on each constraint, which may be looked at after any episode.
+    """An `OnPolicyTest` holds betting bounds on each constraint, valid after every episode.
 
     Under a measured range, a return outside it widens the range. Every bound is then required on
     both ranges: on the first for the guarantee, and on the wider so that a loss counts in full.
@@ -89,15 +66,18 @@ class OnPolicyTest:
         delta: The δ that the gate has spent on this test.
         max_episodes: The most episodes that the candidate may run.
         paired: Whether the policies run from the same seeds. Otherwise they share live traffic.
-        tracks: The evidence on each constraint, the return's first.
+        tracks: The evidence on each constraint, the return's first. An index into them is called
+            a place.
         final_bound: A bound that is tighter than betting, but valid only once all the episodes
             have run. Each of the two then gets half of δ.
-        seed: For the final bound, if it draws.
+        seed: For the final bound, if that draws random numbers.
         widened_spec: The spec that covers every return seen, if `spec` does not.
-        widened_tracks: The evidence under that spec, by the place of each constraint that it
-            concerns.
-        group_values: The values that episodes have had. A limit on several countries must not
-            pass on one of them alone, as it would if another were misspelt.
+        widened_tracks: The evidence under `widened_spec`, by place. Only the constraints whose
+            range is measured have any.
+        group_values: The subgroup values that episodes have had. A limit on several countries must
+            not pass on one of them alone, as it would if another were misspelt.
+        least_episodes: Under a measured range, how many episodes the candidate must run before it
+            may pass, unless `max_episodes` is fewer.
     """
 
     spec: ReturnSpec
@@ -110,48 +90,60 @@ class OnPolicyTest:
     widened_spec: ReturnSpec | None = None
     widened_tracks: Mapping[int, Track] = field(default_factory=dict)
     group_values: GroupValues = frozenset()
+    least_episodes: int = EPISODES_FOR_A_LOSS_TO_SHOW
 
     @classmethod
     def start(
         cls,
-        gate: SafetyGate,
+        plan: TestPlan | SafetyGate,
         spec: ReturnSpec,
         *,
         delta: float,
         max_episodes: int,
         paired: bool,
         pivots: Sequence[float | None] | None = None,
+        least_episodes: int = EPISODES_FOR_A_LOSS_TO_SHOW,
     ) -> "OnPolicyTest":
-        """Return a test of the gate's constraints that has seen no episode.
+        """Return a test of the plan's demands that has seen no episode.
 
         Args:
+            plan: The demands to test, and the method.
+            spec: The spec of the episodes, fixed before the first of them.
+            delta: The δ that `gate.spend` returned for this test.
+            max_episodes: The most episodes that the candidate may run.
+            paired: Whether the policies run from the same seeds.
             pivots: For each constraint, any pivot that other episodes chose.
+            least_episodes: Under a measured range, the episodes before which nothing passes.
         """
-        demands = gate._demands
+        if isinstance(plan, SafetyGate):  # TRANSITIONAL
+            plan = plan.plan()
+        pivots = pivots or [None] * len(plan.demands)
         tracks = tuple(
             Track.start(demand, demand.quantity(spec, pivot), paired=paired)
-            for demand, pivot in zip(demands, pivots or [None] * len(demands), strict=True)
+            for demand, pivot in zip(plan.demands, pivots, strict=True)
         )
-        own = gate.method.bound
-        usable = own.exact and not own.anytime and max_episodes >= max(own.least_samples, 2)
+        bound = plan.method.bound
+        has_enough = max_episodes >= max(bound.least_samples, 2)
+        adds_to_betting = paired and bound.exact and not bound.anytime and has_enough
         return cls(
             spec=spec,
             delta=delta,
             max_episodes=max_episodes,
             paired=paired,
             tracks=tracks,
-            final_bound=own if paired and usable else None,
-            seed=gate.method.seed,
+            final_bound=bound if adds_to_betting else None,
+            seed=plan.method.seed,
+            least_episodes=least_episodes,
         )
 
     @property
     def quantities(self) -> list[Quantity]:
-        """What each constraint bounds."""
+        """The quantity that is bounded for each constraint."""
         return [track.quantity for track in self.tracks]
 
     @property
     def episodes(self) -> int:
-        """How many of the candidate's episodes it has seen."""
+        """How many of the candidate's episodes the test has seen."""
         return self.tracks[0].sums[CANDIDATE].episodes
 
     @property
@@ -177,9 +169,10 @@ class OnPolicyTest:
         return replace(self, tracks=tracks, widened_tracks=widened)
 
     def _updated(self, track: Track, place: int, outcomes: Outcomes) -> Track:
+        """Return one track after more outcomes, which are normalised by the first range."""
         first = self.tracks[place].spec
         columns = {arm: rows[:, place] for arm, rows in outcomes.items()}
-        if track.spec != first:
+        if track.spec != first:  # a widened track has units of its own
             scale = first.span / track.spec.span
             shift = track.spec.normalise(first.low)
             columns = {arm: column * scale + shift for arm, column in columns.items()}
@@ -189,13 +182,15 @@ class OnPolicyTest:
         return track
 
     def having_seen(self, values: GroupValues) -> "OnPolicyTest":
-        """Return the test, knowing that episodes have had these values."""
+        """Return the test, knowing that episodes have had these subgroup values."""
         return replace(self, group_values=self.group_values | values)
 
     def _absent_value(self, track: Track) -> str:
         """Name a value that the track's subgroup lists among others, and no episode has had."""
         group = track.quantity.group
-        for name, listed in group.terms if group else ():
+        if group is None:
+            return ""
+        for name, listed in group.terms:
             for value in listed:
                 if len(listed) > 1 and (name, value) not in self.group_values:
                     return f"{name} is {value!r}"
@@ -206,15 +201,16 @@ class OnPolicyTest:
 
         Args:
             low: The lowest return seen, from any policy and in any episode.
-            high: The highest.
-            history: Gives all that `update` has been given so far.
+            high: The highest such return.
+            history: A function that returns all the outcomes that `update` has been given so far.
+                It is called only if the range widens.
         """
         current = self.widened_spec or self.spec
         if not current.conditional:
             low = np.inf  # a declared lower end stays where it is
         # A large win matters only where cutting it down flatters the candidate.
         wins_matter = any(
-            track.spec.automatic and (track.quantity.relative or track.demand.sign < 0)
+            track.spec.automatic and (track.compares or track.demand.sign < 0)
             for track in self.tracks
         )
         wider = ranges.covering(current, low, high if wins_matter else -np.inf)
@@ -249,10 +245,7 @@ class OnPolicyTest:
 
     def limits(self, place: int = 0) -> tuple[float, float]:
         """Return the lower and upper bound on a constraint's quantity, in the env's units."""
-        tracks = self._tracks_of(place)
-        lower = min(track.limits[0] for track in tracks)
-        upper = min(track.limits[1] for track in tracks)
-        return lower, upper
+        return track_bounds.limits(self._tracks_of(place))
 
     def limits_of_arm(self, arm: str) -> tuple[float, float]:
         """Return the lower and upper bound on one staged policy's return, in the env's units."""
@@ -263,7 +256,7 @@ class OnPolicyTest:
 
     @property
     def share(self) -> float:
-        """The most live traffic that the candidate may have."""
+        """The largest share of live traffic that the candidate may have."""
         return min(track.share for track in self._all_tracks)
 
     @property
@@ -272,11 +265,11 @@ class OnPolicyTest:
         if not self.spec.conditional or self.episodes >= self.max_episodes:
             return False
         reported = self.episodes - self.tracks[0].sums[CANDIDATE].lost
-        return reported < EPISODES_FOR_A_LOSS_TO_SHOW
+        return reported < self.least_episodes
 
     @property
     def is_settled(self) -> bool:
-        """Whether it is time for the verdict."""
+        """Whether the test has passed, has failed or has run out of episodes."""
         if any(self._is_out_of_reach(place) for place in self.widened_tracks):
             return True
         if not self.episodes:
@@ -290,7 +283,7 @@ class OnPolicyTest:
         return all(track.is_cleared for track in self._all_tracks)
 
     def _is_out_of_reach(self, place: int) -> bool:
-        """Whether the widened range is too wide for the episodes that a staged candidate has left.
+        """Return whether the widened range is too wide for a staged candidate's episodes left.
 
         Such a trial would otherwise go on for ever, at a share of nearly nothing.
         """
@@ -308,8 +301,9 @@ class OnPolicyTest:
         *,
         void: str = "",
         cancelled: bool = False,
+        remedy: str = "",
     ) -> Decision:
-        """Return the gate's verdict on the episodes so far.
+        """Return the gate's verdict on the episodes so far, and enter it in the gate's ledger.
 
         Args:
             gate: The gate that spent this test's δ.
@@ -318,8 +312,18 @@ class OnPolicyTest:
             void: If a return has broken what the bounds rest on, a sentence that says so. The
                 verdict is then a refusal.
             cancelled: Whether the test was stopped from outside. That too makes it a refusal.
+            remedy: A sentence for the decision's `remedy`, in place of the test's own advice.
         """
         next_delta = self.delta_each * gate.delta_for(policy) / self.delta
+        findings = self._findings(notes, next_delta=next_delta, void=void, cancelled=cancelled)
+        if remedy and not void:
+            findings = replace(findings, remedy=remedy)
+        return settle(findings, policy, options=gate.options, ledger=gate.ledger)
+
+    def _findings(
+        self, notes: Sequence[str], *, next_delta: float, void: str, cancelled: bool
+    ) -> Findings:
+        """Judge every constraint, and refuse a pass that came too early or cannot be trusted."""
         checks = [self._check(place, notes, next_delta) for place in range(len(self.tracks))]
         remedy = self._remedy()
         if void:
@@ -327,23 +331,23 @@ class OnPolicyTest:
             remedy = void
         elif self.is_too_early and checks[0].passed:
             too_early = refused(checks[0], TOO_LITTLE_EVIDENCE)
-            checks[0] = replace(too_early, episodes_needed=EPISODES_FOR_A_LOSS_TO_SHOW)
+            checks[0] = replace(too_early, episodes_needed=self.least_episodes)
             remedy = (
-                f"Under a measured range nothing passes before {EPISODES_FOR_A_LOSS_TO_SHOW} "
+                f"Under a measured range nothing passes before {self.least_episodes} "
                 "episodes of the candidate, so that a rare loss can show."
             )
         elif cancelled and all(check.passed for check in checks):
             checks[0] = refused(checks[0], TOO_LITTLE_EVIDENCE)
             remedy = "The test was cancelled before its verdict."
         passed = all(check.passed for check in checks)
-        return gate._conclude(
-            policy,
-            tuple(checks),
+        return Findings(
+            checks=tuple(checks),
             certifies_nothing=passed and all(track.is_trivial for track in self._all_tracks),
             remedy=remedy,
         )
 
     def _remedy(self) -> str:
+        """Name an obstacle that more episodes would not remove, if there is one."""
         for place, track in enumerate(self.tracks):
             if self._is_out_of_reach(place):
                 wide = self.widened_tracks[place].spec
@@ -353,18 +357,21 @@ class OnPolicyTest:
                 )
             if track.quantity.group is not None and not track.sums[CANDIDATE].members:
                 return f"The subgroup where {track.quantity.group} is empty."
-            if absent := self._absent_value(track):
+            absent = self._absent_value(track)
+            if absent:
                 return f"The subgroup where {absent} is empty; check how that value is spelt."
         return ""
 
     def _check(self, place: int, notes: Sequence[str], next_delta: float) -> Check:
-        track = self.tracks[place]
-        bound = self._bound(place, notes)
-        clipping = bound.clipping
+        """Judge one constraint. If it needs more evidence, forecast how much at `next_delta`."""
+        tracks = self._tracks_of(place)
+        track = tracks[0]
         floor = track.demand.floor
+        delta = self.delta if self.paired else self.delta_each * len(track.arms)
+        bound = track_bounds.bound(tracks, delta=delta, method=self._method_name, notes=notes)
         if track.is_refuted:
             reason = LOOKS_WORSE
-        elif bound.episodes and clipping and clipping.hides_a_loss(floor, bound.relative):
+        elif bound.episodes and hides_a_loss(bound, floor):
             reason = HIDDEN_LOSS
         else:
             reason = TOO_LITTLE_EVIDENCE
@@ -373,54 +380,11 @@ class OnPolicyTest:
             return refused(check, TOO_LITTLE_EVIDENCE)
         if check.reason != TOO_LITTLE_EVIDENCE or bound.estimate <= floor:
             return check
-        return replace(check, episodes_needed=self._episodes_needed(place, next_delta))
+        needed = track_bounds.episodes_needed(tracks, episodes=self.episodes, delta=next_delta)
+        return replace(check, episodes_needed=needed)
 
-    def _bound(self, place: int, notes: Sequence[str]) -> Bound:
-        track = self.tracks[place]
-        members = track.sums[CANDIDATE].members
-        lower, _ = self.limits(place)
-        in_full = self._tracks_of(place)[-1]
-        own_notes = list(track.quantity.notes)
-        clipping = None
-        if track.spec.clip:
-            sums = [track.sums[arm] for arm in track.arms]
-            clipping = Clipping.of(
-                track.spec,
-                below=sum(each.below for each in sums),
-                above=sum(each.above for each in sums),
-                unclipped_estimate=track.estimate(clip=False),
-                widened=in_full.spec,
-            )
-            own_notes.append(clipping.note(max(sum(each.members for each in sums), 1)))
-        method = BETTING.name
+    @property
+    def _method_name(self) -> str:
         if self.final_bound is not None and self.episodes == self.max_episodes:
-            method += f" and {self.final_bound.name}"
-        return Bound.on_policy(
-            lower=lower,
-            mean=in_full.estimate(clip=True) if members else lower,
-            episodes=members,
-            delta=self.delta if self.paired else self.delta_each * len(track.arms),
-            relative=track.quantity.relative,
-            notes=(*own_notes, *notes),
-            clipping=clipping,
-            method=method,
-        )
-
-    def _episodes_needed(self, place: int, delta: float) -> int | None:
-        """Forecast how many episodes of the candidate a new test would need, to two digits."""
-        tracks = self._tracks_of(place)
-
-        def surplus(log_episodes: float) -> float:
-            growth = np.exp(log_episodes) / self.episodes
-            lower = min(track.forecast(growth, delta).limits[0] for track in tracks)
-            return lower - tracks[0].demand.floor
-
-        if not self.episodes:
-            return None
-        needed = np.log(self.episodes)
-        if surplus(np.log(_MOST_EPISODES)) < 0:
-            return None
-        if surplus(needed) < 0:
-            needed = brentq(surplus, needed, np.log(_MOST_EPISODES), xtol=0.01)
-        rounded = int(float(f"{_FORECAST_ROOM * np.exp(needed):.2g}"))
-        return max(rounded, self.episodes + 1)
+            return f"{BETTING.name} and {self.final_bound.name}"
+        return BETTING.name

@@ -1,4 +1,9 @@
-"""One constraint's part in an on-policy test: its bounds, and the share that it can pay for."""
+"""One constraint's part in an on-policy test: its bounds, and the share of traffic they allow.
+
+An *arm* is one of the two policies that run: the incumbent or the candidate. In a simulator the
+arms are *paired*, which means that they play episodes from the same seeds. In a *staged* rollout
+they share live traffic, and each arm's mean is bounded apart.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +14,8 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.samples import Samples
+from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.gate.running_mean import SKIPPED, MeanBounds, Sums, clipped
-from safe_rl.objectives.constraints import MeanFloor
 
 INCUMBENT = "incumbent"
 CANDIDATE = "candidate"
@@ -40,9 +45,11 @@ def affordable_share(incumbent: float, candidate: float, margin: float) -> float
 
 @dataclass(frozen=True)
 class Track:
-    """The evidence on one constraint, under one range of outcomes.
+    """A `Track` holds the evidence on one constraint, under one range of outcomes.
 
     Attributes:
+        demand: The constraint, as a floor under a mean.
+        quantity: What is bounded. Its spec gives the range.
         sums: The sums of each arm's outcomes.
         bounds: The bounds on each arm's mean. Paired episodes have a single entry.
     """
@@ -64,18 +71,23 @@ class Track:
 
     @property
     def spec(self) -> ReturnSpec:
-        """The range by which its outcomes are normalised."""
+        """The range by which the track's outcomes are normalised."""
         return self.quantity.outcome.spec
 
     @property
+    def compares(self) -> bool:
+        """Whether the track bounds the candidate's gain over the incumbent."""
+        return self.demand.comparator.is_policy
+
+    @property
     def arms(self) -> tuple[str, ...]:
-        """The arms on which its verdict rests."""
-        return ARMS if self.quantity.relative else (CANDIDATE,)
+        """The arms on which the track's verdict rests."""
+        return ARMS if self.compares else (CANDIDATE,)
 
     @property
     def is_trivial(self) -> bool:
-        """Whether its floor is so low that no policy could fall below it."""
-        return self.demand.level(self.quantity) <= self.quantity.least
+        """Whether the floor is so low that no policy could fall below it."""
+        return self.demand.is_trivial(self.quantity)
 
     def in_units(self, outcome: float) -> float:
         """Convert a normalised outcome to the env's units."""
@@ -95,18 +107,22 @@ class Track:
         return replace(self, sums=sums, bounds=bounds)
 
     def _update_pairs(self, outcomes: Mapping[str, np.ndarray], delta: float) -> "Track":
+        """Return the track after more pairs. A pair counts only if both are in the subgroup."""
         skipped = np.any([outcomes[arm] == SKIPPED for arm in self.arms], axis=0)
         kept = {arm: np.where(skipped, SKIPPED, outcomes[arm]) for arm in self.arms}
         sums = {arm: self.sums[arm].update(kept[arm]) for arm in self.arms}
         samples = clipped(kept[CANDIDATE])
-        if self.quantity.relative:
+        if self.compares:
             gains = samples - clipped(kept[INCUMBENT])
-            samples = (gains + 1) / 2
+            samples = (gains + 1) / 2  # from [−1, 1] to [0, 1]
         bounds = self.bounds[_PAIRS].update(samples, delta)
         return replace(self, sums={**self.sums, **sums}, bounds={_PAIRS: bounds})
 
     def with_final_bound(self, method: BoundMethod, delta: float, seed: int | None) -> "Track":
-        """Raise the lower bound on paired episodes to one that may be used only once."""
+        """Return the paired track, with its lower bound raised by a bound for a fixed size.
+
+        Such a bound is valid only once, when all the episodes have run.
+        """
         bounds = self.bounds[_PAIRS]
         if bounds.samples is None or len(bounds.samples) < max(method.least_samples, 2):
             return self
@@ -114,7 +130,8 @@ class Track:
         values = least + (1 - least) * bounds.samples
         no_weights = np.zeros(len(values))
         samples = Samples(values, low=least, high=1.0, log_weights=no_weights, outcomes=values)
-        final = (samples.lower(method, delta, seed, in_order=True) - least) / (1 - least)
+        lower = samples.lower(method, delta, seed, in_order=True)
+        final = (lower - least) / (1 - least)  # back to [0, 1], where the betting bounds are
         return replace(self, bounds={_PAIRS: replace(bounds, lower=max(bounds.lower, final))})
 
     @property
@@ -127,7 +144,7 @@ class Track:
         else:
             lower = self.bounds[CANDIDATE].lower
             upper = self.bounds[CANDIDATE].upper
-            if self.quantity.relative:
+            if self.compares:
                 lower -= self.bounds[INCUMBENT].upper
                 upper -= self.bounds[INCUMBENT].lower
         return self.quantity.in_user_units(lower), self.quantity.in_user_units(upper)
@@ -145,7 +162,7 @@ class Track:
     def estimate(self, *, clip: bool) -> float:
         """Return the candidate's mean outcome, or its gain, in the env's units."""
         mean = self.sums[CANDIDATE].mean(clip=clip)
-        if self.quantity.relative:
+        if self.compares:
             mean -= self.sums[INCUMBENT].mean(clip=clip)
         return self.quantity.in_user_units(mean)
 
@@ -155,23 +172,25 @@ class Track:
         return replace(self, bounds=bounds)
 
     def could_clear(self, best: float, max_episodes: int, delta: float) -> bool:
-        """Whether a staged candidate would pass if all its remaining outcomes were `best`."""
+        """Return whether a staged candidate would pass if every outcome to come were `best`."""
         remaining = max(max_episodes - self.sums[CANDIDATE].episodes, 0)
         lower = self.bounds[CANDIDATE].best_lower(self.spec.normalise(best), remaining, delta)
-        if self.quantity.relative:
+        if self.compares:
             lower -= self.bounds[INCUMBENT].lower  # its upper bound can hardly end below this
         return self.quantity.in_user_units(lower) >= self.demand.floor
 
     @property
     def share(self) -> float:
-        """The most traffic that a staged candidate may have.
+        """The largest share of the traffic that a staged candidate may have.
 
         The mean of the traffic's outcome is linear in the share, whatever the statistic.
         """
         candidate = self.in_units(self.bounds[CANDIDATE].lower)
-        if self.quantity.relative:
+        if self.compares:
             incumbent = self.in_units(self.bounds[INCUMBENT].upper)
-            share = affordable_share(incumbent, candidate, margin=-self.demand.floor)
+            share = affordable_share(
+                incumbent=incumbent, candidate=candidate, margin=-self.demand.floor
+            )
             return min(share, _EVEN_SHARE)
         incumbent = self.in_units(self.bounds[INCUMBENT].lower)
-        return safe_share(incumbent, candidate, rho_minus=self.demand.floor)
+        return safe_share(incumbent=incumbent, candidate=candidate, rho_minus=self.demand.floor)

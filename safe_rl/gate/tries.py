@@ -13,11 +13,11 @@ from safe_rl.estimators.trace import Candidate
 
 @dataclass(frozen=True)
 class Tries:
-    """The tests that one candidate has had.
+    """`Tries` counts the tests that one candidate has had.
 
     Attributes:
-        count: How many there were.
-        delta: The sum of their δ.
+        count: How many tests there were.
+        delta: The sum of the δ of those tests.
     """
 
     count: int = 0
@@ -41,7 +41,7 @@ def name_of(candidate: Candidate) -> str:
 
 
 def names(candidates: Sequence[Candidate], candidate_id: str | None) -> list[str]:
-    """Return the name of each candidate of one test. A single one may have been given its own."""
+    """Return the name of each candidate of one test. `candidate_id` names a single candidate."""
     if candidate_id is None:
         return [name_of(candidate) for candidate in candidates]
     if not isinstance(candidate_id, str) or not candidate_id:

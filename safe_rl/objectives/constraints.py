@@ -1,4 +1,4 @@
-"""What a candidate must satisfy. `rho_minus` is a constraint on the return."""
+"""Constraints, which say what a candidate must satisfy. `rho_minus` is the one on the return."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,35 +9,45 @@ from gymnasium import Space
 
 from safe_rl import _checks
 from safe_rl._cells import Cell, find
-from safe_rl.data import signals
 from safe_rl.data.returns import ReturnSpec, checked_pair
-from safe_rl.data.signals import Group, Wanted
-from safe_rl.estimators.base import Quantity
+from safe_rl.data.signals import Wanted
+from safe_rl.data.subgroups import Group, after_acting, observed
+from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
 from safe_rl.objectives.statistics import RETURN, Happens, Reaches, Shortfall, Sum, Total, between
 
-INCUMBENT, INITIAL, BEST = "incumbent", "initial", "best"
+# The two values of `rho_minus` for which an agent measures the floor itself.
+INITIAL = "initial"
+BEST = "best"
+
 MEAN = "mean"
 _MEDIAN = 0.5  # a tail holds at most this share of the episodes
+# Until episodes choose CVaR's ν, it lies this far along the way from the limit to the best total.
+# The choice is arbitrary, and any ν is valid: a higher one widens the outcome's range, and a lower
+# one leaves less room above the limit.
+_DEFAULT_PIVOT_SHARE = 1 / 4
 
 
 @dataclass(frozen=True, repr=False)
 class Constraint:
-    """A limit on a statistic of the return or of a signal, which a pass must also certify.
+    """A `Constraint` limits a statistic of the return or of a signal. A pass must certify it too.
 
     Args:
         outcome: "return", or the name of a signal: a key of the env's `info`, or a log's column.
             A signal is summed over the episode, without discount.
-        at_least: A number; for a mean or a chance, also "incumbent".
-        at_most: In place of that, a limit from above.
-        margin: With "incumbent", how much worse is tolerated.
-        statistic: "mean"; "chance" that it is nonzero at some step; the `alpha`-"quantile"; or
-            "cvar", the mean of the worst `alpha` of the episodes.
+        at_least: A limit from below, as a number. A mean or a chance also takes "incumbent", which
+            stands for the value under the policy that logged the episodes.
+        at_most: A limit from above, in the same forms. Give either this or `at_least`.
+        margin: With "incumbent", how much worse than that policy the candidate may be.
+        statistic: "mean" is the expected sum. "chance" is the chance that the outcome is nonzero
+            at some step. "quantile" is the `alpha`-quantile of the sum. "cvar" is the mean over
+            the worst `alpha` of the episodes.
         alpha: For a quantile or CVaR. It must name the harmful tail: at most 0.5, or for a
             quantile with `at_most`, at least 0.5.
         limits: The least and the greatest sum of an episode. A signal's mean and CVaR need them.
-        where: Only the episodes that start with these values, such as `{"country": "DE"}`. A list
-            allows any of its values. They must be fixed before the first action.
+        where: A subgroup, such as `{"country": "DE"}`. Only episodes that start with these values
+            count, and a list allows any of its values. The values must be fixed before the first
+            action.
 
     Examples:
         >>> import safe_rl as srl
@@ -65,256 +75,283 @@ class Constraint:
         if (self.at_least is None) == (self.at_most is None):
             raise ValueError(f"give the constraint on {self.outcome} either at_least or at_most")
         _checks.choice("statistic", self.statistic, STATISTICS)
-        side = "at_least" if self.at_most is None else "at_most"
-        tidy: dict[str, Any] = {"margin": _checks.finite("margin", self.margin)}
-        if isinstance(self.limit, str) and self.limit != INCUMBENT:
-            raise ValueError(f"{side} is {self.limit!r}; pass a number or 'incumbent'")
-        if not self.relative:
-            tidy[side] = _checks.finite(side, self.limit)
-            if self.margin:
-                raise ValueError(f"a margin goes with 'incumbent'; change {side} instead")
-        if self.limits is not None:
-            tidy["limits"] = low, high = checked_pair("limits", self.limits)
-            if low == high:
-                raise ValueError(f"limits is {self.limits!r}; leave room between the two")
-        if self.where is not None:
-            terms = Group.of(self.where).terms
-            tidy["where"] = {name: x[0] if len(x) == 1 else list(x) for name, x in terms}
-        if self._kind.of_tail:
-            tidy["alpha"] = _checks.fraction(f"a {self.statistic}'s alpha", self.alpha)
-        vars(self).update(tidy)
+        for name, value in self._checked_fields().items():
+            object.__setattr__(self, name, value)
         self._check_statistic()
         check_groups([self])
 
+    def _checked_fields(self) -> dict[str, Any]:
+        """Validate the numbers and the subgroup, and return them in one form that can be stored."""
+        side = self._side_name
+        fields: dict[str, Any] = {"margin": _checks.finite("margin", self.margin)}
+        if not self.comparator.is_policy:
+            if isinstance(self.limit, str):
+                raise ValueError(f"{side} is {self.limit!r}; pass a number or 'incumbent'")
+            fields[side] = _checks.finite(side, self.limit)
+            if self.margin:
+                raise ValueError(f"a margin goes with 'incumbent'; change {side} instead")
+        if self.limits is not None:
+            low, high = checked_pair("limits", self.limits)
+            if low == high:
+                raise ValueError(f"limits is {self.limits!r}; leave room between the two")
+            fields["limits"] = (low, high)
+        if self.where is not None:
+            fields["where"] = {
+                name: values[0] if len(values) == 1 else list(values)
+                for name, values in Group.of(self.where).terms
+            }
+        if self._statistic.of_tail:
+            fields["alpha"] = _checks.fraction(f"a {self.statistic}'s alpha", self.alpha)
+        return fields
+
     def _check_statistic(self) -> None:
-        kind, name = self._kind, self.outcome
-        if kind.of_tail and self.relative:
+        """Refuse arguments that the statistic cannot use, and require those that it needs."""
+        statistic = self._statistic
+        compares = self.comparator.is_policy
+        if statistic.of_tail and compares:
             raise ValueError(
                 f"a {self.statistic} takes a number: the incumbent's episodes do not bound a "
                 "difference of quantiles or of CVaRs"
             )
-        if not kind.of_tail and self.alpha is not None:
+        if not statistic.of_tail and self.alpha is not None:
             raise ValueError("alpha goes with statistic='quantile' or 'cvar'; leave it out")
-        if kind.needs_limits and self.limits is None and name != RETURN:
+        if statistic.needs_limits and self.limits is None and self.outcome != RETURN:
             raise ValueError(
-                f"the {self.statistic} of {name} needs limits=(low, high): the least and the "
-                "greatest sum that an episode can have"
+                f"the {self.statistic} of {self.outcome} needs limits=(low, high): the least and "
+                "the greatest sum that an episode can have"
             )
-        if kind is _CHANCE and not (self.relative or 0 <= self.threshold <= 1):
+        if statistic.is_probability and not compares and not 0 <= self.threshold <= 1:
             raise ValueError(f"a chance of {self.limit} is outside [0, 1]; write 1% as 0.01")
         if self.alpha is not None:
             self._check_tail(self.alpha)
 
     def _check_tail(self, alpha: float) -> None:
         """Refuse an alpha that names the harmless side, where 1 − alpha was surely meant."""
-        side, worst = ("at_least", "lowest") if self.at_most is None else ("at_most", "highest")
-        if self._on_a_share and self._share < _MEDIAN:
+        worst = "lowest" if self.at_most is None else "highest"
+        if self.bounds_a_share and self._required_share < _MEDIAN:
             raise ValueError(
-                f"{side} on the {alpha:g}-quantile would leave most episodes free; to limit all "
-                f"but the {worst} {100 * self._share:g}%, pass alpha={1 - alpha:g}"
+                f"{self._side_name} on the {alpha:g}-quantile would leave most episodes free; to "
+                f"limit all but the {worst} {100 * self._required_share:g}%, "
+                f"pass alpha={1 - alpha:g}"
             )
-        if not self._on_a_share and alpha > _MEDIAN:
+        if not self.bounds_a_share and alpha > _MEDIAN:
             raise ValueError(
                 f"CVaR's alpha is the share of the worst episodes, so {alpha:g} would average over "
                 f"most of them; for the {worst} {100 * (1 - alpha):g}%, pass alpha={1 - alpha:g}"
             )
 
     def __hash__(self) -> int:
+        # `where` is a dict, so the hash that a dataclass generates would fail.
         return hash((self.outcome, self.statistic, self.limit))
 
     def __repr__(self) -> str:
-        given = [f for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
-        options = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in given)
-        return f"Constraint({self.outcome!r}{options})"
+        arguments = [repr(self.outcome)]
+        for option in dataclasses.fields(self)[1:]:
+            value = getattr(self, option.name)
+            if value != option.default:
+                arguments.append(f"{option.name}={value!r}")
+        return f"Constraint({', '.join(arguments)})"
 
     def __str__(self) -> str:
-        what = self._kind.words.format(name=self.outcome, alpha=self.alpha)
-        limit = f"{self.limit:g}" if not self.relative else "the incumbent's"
+        limit = self.comparator.describe(self.limit)
         margin = f" {self.threshold:+g}" if self.margin else ""
-        return f"{what} {self._relation} {limit}{margin}{self._within}"
+        return f"{self._statistic_in_words} {self._relation} {limit}{margin}{self._where_clause}"
 
     @property
     def limit(self) -> Any:
-        """Whichever of `at_least` and `at_most` is set."""
+        """The value of `at_least` or of `at_most`, whichever is set."""
         return self.at_least if self.at_most is None else self.at_most
 
     @property
+    def direction(self) -> int:
+        """The direction that is better: 1 with `at_least`, and −1 with `at_most`."""
+        return 1 if self.at_most is None else -1
+
+    @property
+    def comparator(self) -> Comparator:
+        """What the candidate is compared with: a number, or the policy that logged the episodes."""
+        return comparator_for(self.limit)
+
+    @property
     def relative(self) -> bool:
-        """Whether it concerns the change from the policy that logged the episodes."""
-        return isinstance(self.limit, str)
+        """Whether the constraint concerns the change from the policy that logged the episodes."""
+        return self.comparator.is_policy
+
+    @property
+    def bounds_a_share(self) -> bool:
+        """Whether the bound is on the share of episodes that keep to the limit, as a quantile's."""
+        return self._statistic.bounds_a_share
 
     @property
     def threshold(self) -> float:
-        """What its bound must reach or stay within. A quantile's bound is on a chance."""
-        if self._on_a_share:
-            return self._share
-        return 0.0 - self._side * self.margin if self.relative else float(self.limit)
+        """The number that the bound must reach or stay within. For a quantile it is a share."""
+        if self.bounds_a_share:
+            return self._required_share
+        return self.comparator.threshold(self.limit, margin=self.margin, direction=self.direction)
 
     @property
     def subject(self) -> str:
-        """What its bound is on, in words."""
-        what = self._kind.words.format(name=self.outcome, alpha=self.alpha)
-        if self._on_a_share:
-            what = f"P({self.outcome} {self._relation} {self.limit:g})"
-        return what + self._within
+        """What the constraint's bound is on, in words."""
+        if self.bounds_a_share:
+            return f"P({self.outcome} {self._relation} {self.limit:g}){self._where_clause}"
+        return self._statistic_in_words + self._where_clause
 
     @property
-    def _kind(self) -> "_Kind":
+    def _statistic(self) -> "Statistic":
         return STATISTICS[self.statistic]
 
     @property
-    def _on_a_share(self) -> bool:
-        """Whether its bound is on the share of episodes that keep to the limit."""
-        return self._kind is _QUANTILE
+    def _required_share(self) -> float:
+        """The share of the episodes that must keep to a quantile's limit."""
+        alpha = self.alpha or 0
+        return 1 - alpha if self.at_most is None else alpha
 
     @property
-    def _side(self) -> int:
-        return 1 if self.at_most is None else -1
+    def _statistic_in_words(self) -> str:
+        return self._statistic.words.format(name=self.outcome, alpha=self.alpha)
+
+    @property
+    def _side_name(self) -> str:
+        return "at_least" if self.at_most is None else "at_most"
 
     @property
     def _relation(self) -> str:
         return ">=" if self.at_most is None else "<="
 
     @property
-    def _share(self) -> float:
-        """Of the episodes that must keep to a quantile's limit."""
-        return 1 - (self.alpha or 0) if self.at_most is None else self.alpha or 0
-
-    @property
-    def _within(self) -> str:
+    def _where_clause(self) -> str:
         return f" where {Group.of(self.where)}" if self.where else ""
 
-    @classmethod
-    def _floor(cls, rho_minus: Any, margin: Any = 0.0) -> "Constraint":
-        """The one that `rho_minus` stands for, with errors in its terms."""
-        if rho_minus in (INITIAL, BEST) or str(margin).endswith("%"):
-            raise ValueError(
-                "'initial', 'best' and margins in per cent are measured by Daedalus and SafePPO "
-                "as they learn; here, pass a number or 'incumbent', and a margin in return units"
-            )
-        if isinstance(rho_minus, str) and rho_minus != INCUMBENT:
-            raise ValueError(f"rho_minus is {rho_minus!r}; pass a number or 'incumbent'")
-        if rho_minus != INCUMBENT:
-            _checks.finite("rho_minus", rho_minus)
-            if _checks.finite("margin", margin):
-                raise ValueError(
-                    "a margin goes with rho_minus='incumbent'; lower rho_minus instead"
-                )
-        return cls(RETURN, at_least=rho_minus, margin=margin)
+    @staticmethod
+    def _floor(rho_minus: Any, margin: Any = 0.0) -> "Constraint":  # TRANSITIONAL
+        return return_constraint(rho_minus, margin)
 
 
 ConstraintsLike: TypeAlias = Sequence[Constraint | Mapping[str, object]]
 """Constraints, or the arguments of each as a mapping."""
 
 
-def _mean(c: Constraint, spec: ReturnSpec) -> Outcome:
-    if c.limits is None:
-        return Return(spec) if c._side > 0 else Negated.of(Return(spec))
-    ends = (c._side * end for end in c.limits)
-    return Sum(between(spec.horizon, *ends), Total(c.outcome, c.limits), c._side)
-
-
-def _chance(c: Constraint, spec: ReturnSpec) -> Outcome:
-    return Happens(between(spec.horizon, 0, c._side), Total(c.outcome, unsigned=True), c._side)
-
-
-def _quantile(c: Constraint, spec: ReturnSpec) -> Outcome:
-    total = Total(c.outcome, c.limits)
-    return Reaches(between(spec.horizon, 0, 1), total, c._side, c._side * c.limit)
-
-
-def _cvar(c: Constraint, spec: ReturnSpec) -> Outcome:
-    if c.limits is None and spec.automatic:
-        raise ValueError(
-            "CVaR needs limits on the return that you declared, since an automatic range would "
-            "hide the very losses that it concerns; pass limits=(low, high), or a ReturnSpec"
-        )
-    total = Total(c.outcome, c.limits or (spec.low, spec.high), spec.clip and not c.limits)
-    low, high = sorted(c._side * end for end in total.limits or ())
-    least = min(max(c._side * c.limit, low), high)
-    outcome = Shortfall(spec, total, c._side, c.alpha or 1, c._side * c.limit, high)
-    return outcome.at(least + (high - least) / 4)
-
-
 @dataclass(frozen=True)
-class _Kind:
-    """A statistic: the outcome whose mean bounds it, and what it needs."""
+class Statistic:
+    """A `Statistic` tells how to certify one value of a constraint's `statistic` argument.
+
+    The bounds know only how to bound a mean from below. So each statistic names an outcome, whose
+    mean reaches the constraint's threshold only if the constraint holds. To add a statistic, write
+    the function that builds its outcome, and add a row to `STATISTICS`.
+
+    Attributes:
+        outcome: Builds that outcome from a constraint and the spec of the episodes. More must be
+            better, so the outcome is negated where the constraint's `direction` is −1.
+        words: How messages name the statistic. `{name}` and `{alpha}` are filled in.
+        needs_limits: Whether a constraint on a signal must declare `limits`.
+        of_tail: Whether the statistic takes `alpha`. Such a statistic cannot be compared with
+            the incumbent's.
+        is_probability: Whether a numeric limit must lie in [0, 1].
+        bounds_a_share: Whether the outcome is 1 for an episode that keeps to the limit and 0 for
+            any other. Its mean must then reach the share that `alpha` asks for.
+    """
 
     outcome: Callable[[Constraint, ReturnSpec], Outcome]
     words: str
     needs_limits: bool = False
     of_tail: bool = False
+    is_probability: bool = False
+    bounds_a_share: bool = False
 
 
-_CHANCE = _Kind(_chance, "chance of any {name}")
-_QUANTILE = _Kind(_quantile, "{alpha:g}-quantile of {name}", of_tail=True)
+def _mean(constraint: Constraint, spec: ReturnSpec) -> Outcome:
+    sign = constraint.direction
+    if constraint.limits is None:  # only the return may go without, since the spec has its limits
+        return Return(spec) if sign > 0 else Negated.of(Return(spec))
+    low, high = constraint.limits
+    return Sum(
+        spec=between(spec.horizon, sign * low, sign * high),
+        total=Total(constraint.outcome, constraint.limits),
+        sign=sign,
+    )
+
+
+def _chance(constraint: Constraint, spec: ReturnSpec) -> Outcome:
+    return Happens(
+        spec=between(spec.horizon, 0, constraint.direction),
+        total=Total(constraint.outcome, unsigned=True),
+        sign=constraint.direction,
+    )
+
+
+def _quantile(constraint: Constraint, spec: ReturnSpec) -> Outcome:
+    return Reaches(
+        spec=between(spec.horizon, 0, 1),
+        total=Total(constraint.outcome, constraint.limits),
+        sign=constraint.direction,
+        mark=constraint.direction * constraint.limit,
+    )
+
+
+def _cvar(constraint: Constraint, spec: ReturnSpec) -> Outcome:
+    if constraint.limits is not None:
+        total = Total(constraint.outcome, constraint.limits)
+    elif spec.automatic:
+        raise ValueError(
+            "CVaR needs limits on the return that you declared, since an automatic range would "
+            "hide the very losses that it concerns; pass limits=(low, high), or a ReturnSpec"
+        )
+    else:
+        total = Total(constraint.outcome, (spec.low, spec.high), clip=spec.clip)
+    goal = constraint.direction * constraint.limit
+    # `at` replaces both the pivot and the spec that are given here.
+    outcome = Shortfall(
+        spec=spec,
+        total=total,
+        sign=constraint.direction,
+        alpha=constraint.alpha or 1,
+        goal=goal,
+        pivot=goal,
+    )
+    worst, best = outcome.signed_limits
+    least_pivot = min(max(goal, worst), best)
+    return outcome.at(least_pivot + (best - least_pivot) * _DEFAULT_PIVOT_SHARE)
+
+
 STATISTICS = {
-    MEAN: _Kind(_mean, "expected {name}", needs_limits=True),
-    "chance": _CHANCE,
-    "quantile": _QUANTILE,
-    "cvar": _Kind(_cvar, "CVaR({alpha:g}) of {name}", needs_limits=True, of_tail=True),
+    MEAN: Statistic(_mean, "expected {name}", needs_limits=True),
+    "chance": Statistic(_chance, "chance of any {name}", is_probability=True),
+    "quantile": Statistic(
+        _quantile, "{alpha:g}-quantile of {name}", of_tail=True, bounds_a_share=True
+    ),
+    "cvar": Statistic(_cvar, "CVaR({alpha:g}) of {name}", needs_limits=True, of_tail=True),
 }
 
 
-@dataclass(frozen=True)
-class MeanFloor:
-    """A constraint as a floor under a mean, which is all that the bounds know of.
-
-    Attributes:
-        eased: It asks only for a step towards the limit, from the policy that logged.
-    """
-
-    constraint: Constraint
-    eased: bool = False
-
-    @property
-    def sign(self) -> int:
-        """−1 if that mean is minus what the constraint's `subject` names."""
-        return 1 if self.constraint._on_a_share else self.constraint._side
-
-    @property
-    def floor(self) -> float:
-        """What the lower bound must reach."""
-        return 0.0 if self.eased else 0.0 + self.sign * self.constraint.threshold
-
-    def quantity(self, spec: ReturnSpec, pivot: float | None = None) -> Quantity:
-        """What is bounded, for episodes logged under `spec`; with CVaR's ν, if that is chosen."""
-        c = self.constraint
-        outcome, group = c._kind.outcome(c, spec), Group.of(c.where) if c.where else None
-        outcome = outcome if pivot is None else outcome.at(pivot)
-        return Quantity(outcome, c.relative or self.eased, group)
-
-    def level(self, quantity: Quantity) -> float:
-        """The floor in that quantity's normalised units."""
-        return quantity.normalise(self.floor)
-
-    def best(self, spec: ReturnSpec) -> float:
-        """The greatest value that the mean could have."""
-        outcome, relative = (quantity := self.quantity(spec)).outcome, quantity.relative
-        if isinstance(outcome, Shortfall) and not relative:
-            return max(outcome.sign * end for end in outcome.total.limits or ())
-        return quantity.in_user_units(1)
-
-    def check_reachable(self, spec: ReturnSpec) -> None:
-        """Refuse a limit that no number of episodes could certify."""
-        if self.floor >= self.best(spec):
-            raise ValueError(
-                f"the constraint '{self.constraint}' is unreachable: its bound can only approach "
-                f"{0.0 + self.sign * self.best(spec):g}; leave some room"
-            )
+def return_constraint(rho_minus: Any, margin: Any = 0.0) -> Constraint:
+    """Return the constraint that `rho_minus` and `margin` stand for. Errors use those two names."""
+    if rho_minus in (INITIAL, BEST) or str(margin).endswith("%"):
+        raise ValueError(
+            "'initial', 'best' and margins in per cent are measured by Daedalus and SafePPO "
+            "as they learn; here, pass a number or 'incumbent', and a margin in return units"
+        )
+    if rho_minus != INCUMBENT:
+        if isinstance(rho_minus, str):
+            raise ValueError(f"rho_minus is {rho_minus!r}; pass a number or 'incumbent'")
+        _checks.finite("rho_minus", rho_minus)
+        if _checks.finite("margin", margin):
+            raise ValueError("a margin goes with rho_minus='incumbent'; lower rho_minus instead")
+    return Constraint(RETURN, at_least=rho_minus, margin=margin)
 
 
 def checked(constraints: Any) -> tuple[Constraint, ...]:
-    """A `constraints=` argument."""
-    single = isinstance(constraints, Constraint | Mapping | str)
-    if not (single or isinstance(constraints or (), Iterable)):
+    """Validate a `constraints=` argument, and return its constraints. A single one is allowed."""
+    if isinstance(constraints, Constraint | Mapping | str):
+        constraints = [constraints]
+    constraints = constraints or ()
+    if not isinstance(constraints, Iterable):
         raise ValueError(f"constraints is {constraints!r}; pass a list of Constraint")
-    found = tuple(map(_checked, [constraints] if single else constraints or ()))
+    found = tuple(_as_constraint(item) for item in constraints)
     check_groups(found)
     return found
 
 
-def _checked(item: Any) -> Constraint:
+def _as_constraint(item: Any) -> Constraint:
     if isinstance(item, Constraint):
         return item
     if not isinstance(item, Mapping) or "outcome" not in item:
@@ -323,37 +360,61 @@ def _checked(item: Any) -> Constraint:
             "as {'outcome': 'cost', 'at_most': 25, 'limits': [0, 100]}"
         )
     known = [field.name for field in dataclasses.fields(Constraint)]
-    return Constraint(**{_checks.choice("constraint option", k, known): v for k, v in item.items()})
+    for name in item:
+        _checks.choice("constraint option", name, known)
+    return Constraint(**item)
 
 
 def to_state(constraint: Constraint) -> dict[str, Any]:
-    """Plain values for JSON and YAML, which `checked` and `from_state` read."""
+    """Return a constraint as plain values for JSON and YAML, which `from_state` reads."""
     keys = ("outcome", "at_least", "at_most", "margin", "statistic", "alpha", "where")
     state = {key: getattr(constraint, key) for key in keys}
-    state["limits"] = constraint.limits and list(constraint.limits)
+    if constraint.limits is not None:
+        state["limits"] = list(constraint.limits)
     return {key: value for key, value in state.items() if value is not None}
 
 
 def from_state(state: Mapping[str, Any]) -> Constraint:
-    """Rebuild a stored constraint. Files of format 2 may hold an alpha that is refused today."""
+    """Rebuild a stored constraint."""
     if "alpha" not in state:
         return Constraint(**state)
+    # Files of format 2 may hold an alpha on the harmless side, which the constructor refuses.
     constraint = Constraint(**{**state, "alpha": _MEDIAN})
     object.__setattr__(constraint, "alpha", _checks.fraction("alpha", state["alpha"]))
     return constraint
 
 
 def check_groups(constraints: Sequence[Constraint]) -> None:
-    """Refuse a subgroup that is defined by a signal which some constraint limits."""
-    for name in (name for c in constraints for name in c.where or ()):
-        if find(name, (c.outcome for c in constraints)):
-            raise signals.after_acting(name, "a signal")
+    """Refuse a subgroup that is defined by a signal which one of the constraints limits.
+
+    A signal depends on the actions, so a policy could move its bad episodes out of the subgroup.
+    """
+    limited = [constraint.outcome for constraint in constraints]
+    for name in _group_columns(constraints):
+        if find(name, limited):
+            raise after_acting(name, "a signal")
 
 
 def wanted(constraints: Sequence[Constraint], observations: Space) -> Wanted:
-    """What a collection must keep of an env's `info` for these constraints."""
-    groups = (name for c in constraints for name in c.where or ())
-    return Wanted(
-        tuple(c.outcome for c in constraints if c.outcome != RETURN),
-        tuple(name for name in groups if not signals.observed(name, observations)),
+    """Return the keys of an env's `info` that a collection must keep for these constraints."""
+    signal_names = tuple(each.outcome for each in constraints if each.outcome != RETURN)
+    group_names = tuple(
+        name for name in _group_columns(constraints) if not observed(name, observations)
     )
+    return Wanted(signal_names, group_names)
+
+
+def _group_columns(constraints: Sequence[Constraint]) -> list[str]:
+    """Return the names of the columns that define the constraints' subgroups."""
+    return [name for constraint in constraints for name in constraint.where or ()]
+
+
+class MeanFloor:  # TRANSITIONAL
+    """Import this class from `safe_rl.gate.mean_floor`."""
+
+    def __new__(cls, *args: Any) -> Any:
+        from safe_rl.gate import mean_floor
+
+        return mean_floor.MeanFloor(*args)
+
+    def __getattr__(self, name: str) -> Any: ...

@@ -1,4 +1,7 @@
-"""What is bounded: a number an episode, with limits known beforehand."""
+"""Outcomes: one number for each episode, with limits that are known beforehand.
+
+Every confidence bound in the package is a lower bound on the mean of some outcome.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,11 +15,14 @@ from safe_rl.data.returns import ReturnSpec
 
 @dataclass(frozen=True)
 class Outcome(ABC):
-    """The discounted sum of a number a step, of which more is better.
+    """An `Outcome` is the discounted sum, over an episode, of one number a step. More is better.
+
+    Some outcomes have a *pivot*, which is a free parameter such as the ν of CVaR. Every value of
+    the pivot gives a valid bound, and a good value gives a tight one.
 
     Attributes:
         spec: The horizon, the discount, and the limits of a step and of the sum.
-        needs_tuning: Whether it has a pivot, which episodes that are not tested should choose.
+        needs_tuning: Whether the outcome has a pivot. Only untested episodes may choose a pivot.
     """
 
     spec: ReturnSpec
@@ -24,48 +30,53 @@ class Outcome(ABC):
 
     @abstractmethod
     def per_step(self, data: Episodes) -> np.ndarray:
-        """The undiscounted number of each row."""
+        """Return each step's number, without discount."""
 
     def discounted(self, data: Episodes) -> np.ndarray:
-        """γᵗ times the number of each row."""
-        steps = self.per_step(data)
-        return steps if self.spec.gamma == 1 else steps * self.spec.discounts[data.steps]
+        """Return each step's number times γᵗ."""
+        values = self.per_step(data)
+        if self.spec.gamma == 1:
+            return values
+        return values * self.spec.discounts[data.steps]
 
     def totals(self, data: Episodes) -> np.ndarray:
-        """Each episode's sum, in the user's units."""
+        """Return each episode's outcome, in the user's units."""
         return np.add.reduceat(self.discounted(data), data.offsets[:-1])
 
     def normalised(self, data: Episodes) -> np.ndarray:
-        """Each episode's sum in [0, 1]: G of (2.5)."""
+        """Return each episode's outcome scaled to [0, 1], which is G of thesis equation (2.5)."""
         return np.clip(self.spec.normalise(self.totals(data)), 0, 1)
 
     def excess(self, data: Episodes) -> np.ndarray | None:
-        """What clipping took off each normalised sum, negative below; None if none is clipped."""
+        """Return what clipping took off each normalised outcome, or None if the spec does not clip.
+
+        The excess is negative for an outcome below the range.
+        """
         if not self.spec.clip:
             return None
-        raw = self.spec.normalise(self.totals(data))
-        return raw - np.clip(raw, 0, 1)
+        unclipped = self.spec.normalise(self.totals(data))
+        return unclipped - np.clip(unclipped, 0, 1)
 
     def of_total(self, totals: np.ndarray) -> np.ndarray:
-        """Its value in episodes of which only the sum, such as the return, is known."""
+        """Return the outcomes of episodes of which only the sums, such as returns, are known."""
         return totals
 
     def tuned(self, data: Episodes, weights: np.ndarray) -> Self:
-        """With the pivot that suits these weighted episodes."""
+        """Return the outcome with the pivot that suits these importance-weighted episodes."""
         return self
 
     def at(self, pivot: float) -> Self:
-        """With that pivot."""
+        """Return the outcome with the given pivot. An outcome without a pivot stays unchanged."""
         return self
 
     @property
     def notes(self) -> list[str]:
-        """What a result must say of it."""
+        """The sentences that a result must include about this outcome."""
         return [f"The return sums {self.spec.described}."]
 
 
 class Return(Outcome):
-    """The sum of the rewards."""
+    """The `Return` is the discounted sum of an episode's rewards."""
 
     def per_step(self, data: Episodes) -> np.ndarray:
         return data.rewards
@@ -79,13 +90,16 @@ class Return(Outcome):
 
 @dataclass(frozen=True)
 class Negated(Outcome):
-    """Minus another outcome. A lower bound on it is an upper bound on that one (§4.9.2)."""
+    """A `Negated` outcome is minus another outcome.
+
+    A lower bound on the negation gives an upper bound on the original (thesis §4.9.2).
+    """
 
     original: Outcome
 
     @classmethod
     def of(cls, original: Outcome) -> "Negated":
-        """The mirror image of `original`."""
+        """Return the negation of an outcome, with the range mirrored to match."""
         return cls(original.spec.negated(), original)
 
     def per_step(self, data: Episodes) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Outcomes whose means are a constraint's statistics: sums, chances, quantiles and CVaR.
+"""The outcomes whose means give a constraint's statistic: a mean, a chance, a quantile or CVaR.
 
-Each is a function of one total an episode, turned by `sign` so that more is better.
+Each of these outcomes is a function of one total an episode, such as the summed cost. A `sign` of
+−1 negates the total, so that more is better even where the constraint is a limit from above.
 """
 
 from abc import abstractmethod
@@ -10,21 +11,23 @@ from typing import Self
 import numpy as np
 
 from safe_rl.data import signals
-from safe_rl.data.episodes import Episodes, outside
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.ragged import outside
 from safe_rl.data.returns import ReturnSpec, Span
 from safe_rl.objectives.outcomes import Outcome
 
-RETURN = "return"
+RETURN = "return"  # the name that stands for the return wherever a signal's name is taken
 
 
 @dataclass(frozen=True)
 class Total:
-    """An episode's discounted return, or its plain sum of a signal.
+    """A `Total` is an episode's discounted return, or its undiscounted sum of a signal.
 
     Attributes:
-        limits: Where it always lies, if that is declared.
-        clip: Whether one outside them is clipped, and not an error.
-        unsigned: Sum the sizes, so that the total is 0 only if every step is.
+        name: "return", or the signal's name.
+        limits: The least and the greatest total possible, if they are declared.
+        clip: Whether a total outside the limits is clipped. Otherwise such a total is an error.
+        unsigned: Whether to sum absolute values, so that the total is 0 only if every step is.
     """
 
     name: str
@@ -33,84 +36,98 @@ class Total:
     unsigned: bool = False
 
     def steps(self, data: Episodes) -> np.ndarray:
-        """What each row adds."""
+        """Return what each step adds to its episode's total."""
         steps = data.discounted_rewards if self.name == RETURN else signals.signal(data, self.name)
         return np.abs(steps) if self.unsigned else steps
 
     def of(self, data: Episodes) -> np.ndarray:
-        """Each episode's."""
+        """Return each episode's total."""
         return self.checked(np.add.reduceat(self.steps(data), data.offsets[:-1]))
 
     def checked(self, totals: np.ndarray) -> np.ndarray:
-        """Totals within the limits."""
+        """Return the totals within the limits. One outside them is an error unless `clip` is on."""
         if self.limits is None:
             return totals
-        if not self.clip and (wrong := outside(totals, *self.limits)).any():
-            raise ValueError(
-                f"an episode's {self.name} sums to {totals[wrong][0]:g}, outside its declared "
-                f"limits [{self.limits[0]:g}, {self.limits[1]:g}]; fix the env or the log, or "
-                "widen limits"
-            )
-        return totals.clip(*self.limits)
+        low, high = self.limits
+        if not self.clip:
+            is_outside = outside(totals, low, high)
+            if is_outside.any():
+                raise ValueError(
+                    f"an episode's {self.name} sums to {totals[is_outside][0]:g}, outside its "
+                    f"declared limits [{low:g}, {high:g}]; fix the env or the log, or widen limits"
+                )
+        return totals.clip(low, high)
 
 
 @dataclass(frozen=True)
-class Statistic(Outcome):
-    """A function of a total. Its `spec` holds the horizon and that function's range."""
+class FunctionOfTotal(Outcome):
+    """A `FunctionOfTotal` is an outcome that depends on an episode only through one total.
+
+    Attributes:
+        spec: The horizon, and the range of the function's values.
+        total: What is summed over the episode.
+        sign: 1 if a larger total is better, and −1 if a smaller one is.
+    """
 
     total: Total
     sign: int
 
     @abstractmethod
-    def of_total(self, totals: np.ndarray) -> np.ndarray: ...
+    def of_total(self, totals: np.ndarray) -> np.ndarray:
+        """Return the function's value at each of these totals."""
 
     def totals(self, data: Episodes) -> np.ndarray:
         return self.of_total(self.total.of(data))
 
     def per_step(self, data: Episodes) -> np.ndarray:
-        """How each row changes the outcome so far, which tells a search the step to blame."""
-        steps, starts = self.total.steps(data), data.offsets[:-1]
-        running = np.cumsum(steps)
-        running -= np.repeat(running[starts] - steps[starts], data.lengths)
-        now, at_first = self.of_total(running), self.of_total(np.zeros(1))
-        changes = np.diff(now, prepend=at_first)
-        changes[starts] = now[starts] - at_first
+        """Return how each step changes the outcome so far, so a search knows the step to blame."""
+        steps = self.total.steps(data)
+        starts = data.offsets[:-1]
+        running_totals = np.cumsum(steps)
+        running_totals -= np.repeat(running_totals[starts] - steps[starts], data.lengths)
+        so_far = self.of_total(running_totals)
+        before_any_step = self.of_total(np.zeros(1))
+        changes = np.diff(so_far, prepend=before_any_step)
+        changes[starts] = so_far[starts] - before_any_step
         return changes
 
     @property
     def notes(self) -> list[str]:
-        name, limits = self.total.name, self.total.limits
         notes = [f"Constraints concern an episode's first {self.spec.horizon:,} steps."]
-        if limits is None:
-            return notes
-        how = "is clipped to" if self.total.clip else "always lies in"
-        return [*notes, f"An episode's {name} {how} [{limits[0]:g}, {limits[1]:g}], as declared."]
+        if self.total.limits is not None:
+            low, high = self.total.limits
+            verb = "is clipped to" if self.total.clip else "always lies in"
+            notes.append(f"An episode's {self.total.name} {verb} [{low:g}, {high:g}], as declared.")
+        return notes
 
 
-def between(horizon: int, *ends: float) -> ReturnSpec:
-    """The spec of a statistic with these extremes."""
-    return ReturnSpec(horizon, return_range=(min(ends), max(ends)))
+Statistic = FunctionOfTotal  # TRANSITIONAL
 
 
-class Sum(Statistic):
-    """The total itself."""
+def between(horizon: int, one_end: float, other_end: float) -> ReturnSpec:
+    """Return the spec of an outcome that lies between two ends, given in either order."""
+    return ReturnSpec(horizon, return_range=(min(one_end, other_end), max(one_end, other_end)))
+
+
+class Sum(FunctionOfTotal):
+    """A `Sum` is sign·total. Its mean is the expected total, up to the sign."""
 
     def of_total(self, totals: np.ndarray) -> np.ndarray:
         return self.sign * totals
 
 
-class Happens(Statistic):
-    """Whether the total is not 0."""
+class Happens(FunctionOfTotal):
+    """`Happens` is `sign` if the total is nonzero, and else 0. Its mean is a signed chance."""
 
     def of_total(self, totals: np.ndarray) -> np.ndarray:
         return self.sign * (totals != 0).astype(float)
 
 
 @dataclass(frozen=True)
-class Reaches(Statistic):
-    """Whether sign·total reaches `mark`.
+class Reaches(FunctionOfTotal):
+    """`Reaches` is 1 if sign·total is at least `mark`, and 0 otherwise.
 
-    The α-quantile of G is at least q if P(G ≥ q) is at least 1 − α.
+    Its mean bounds a quantile: the α-quantile of G is at least q if P(G ≥ q) is at least 1 − α.
     """
 
     mark: float
@@ -120,14 +137,16 @@ class Reaches(Statistic):
 
 
 @dataclass(frozen=True)
-class Shortfall(Statistic):
-    """ν − (ν − G)⁺/α, for G = sign·total (Rockafellar and Uryasev, 2000).
+class Shortfall(FunctionOfTotal):
+    """A `Shortfall` is ν − (ν − G)⁺/α, for G = sign·total (Rockafellar and Uryasev, 2000).
 
-    For any ν its mean is at most the CVaR of G's worst α, and at G's α-quantile it is that.
+    For any ν, its mean is at most the CVaR of G, which is the mean of G over the worst α of the
+    episodes. The two are equal when ν is the α-quantile of G.
 
     Attributes:
-        goal: What the CVaR must reach. A pivot below it could not show that.
-        pivot: ν.
+        alpha: The share of the episodes that count as the worst.
+        goal: What the CVaR must reach. The outcome never exceeds ν, so a lower ν could not pass.
+        pivot: The value of ν.
     """
 
     alpha: float
@@ -139,16 +158,23 @@ class Shortfall(Statistic):
     def of_total(self, totals: np.ndarray) -> np.ndarray:
         return self.pivot - np.maximum(self.pivot - self.sign * totals, 0) / self.alpha
 
+    @property
+    def signed_limits(self) -> list[float]:
+        """The least and the greatest value of G."""
+        return sorted(self.sign * end for end in self.total.limits or ())
+
     def at(self, pivot: float) -> Self:
-        """With another ν."""
+        """Return the outcome with another ν, and with the range that goes with that ν."""
         moved = replace(self, pivot=float(pivot))
-        ends = moved.of_total(np.array(self.total.limits))
-        return replace(moved, spec=between(self.spec.horizon, *ends))
+        one_end, other_end = moved.of_total(np.array(self.total.limits))
+        return replace(moved, spec=between(self.spec.horizon, one_end, other_end))
 
     def tuned(self, data: Episodes, weights: np.ndarray) -> Self:
+        """Return the outcome with ν at the weighted α-quantile, or the next value that can pass."""
         values = self.sign * self.total.of(data)
         order = np.argsort(values)
-        values, mass = values[order], np.cumsum(weights[order])
-        least = max(self.goal, min(self.sign * end for end in self.total.limits or ()))
-        usable = values[(mass >= self.alpha * weights.sum()) & (values > least)]
+        values = values[order]
+        is_past_quantile = np.cumsum(weights[order]) >= self.alpha * weights.sum()
+        could_pass = values > max(self.goal, self.signed_limits[0])
+        usable = values[is_past_quantile & could_pass]
         return self.at(usable[0]) if len(usable) else self

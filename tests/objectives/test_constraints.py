@@ -13,7 +13,7 @@ from experiments.audit_limits import CANDIDATE, KINDS, LOGGERS, just_past
 from experiments.limits import COST, ROAD, driver, exact
 from helpers import assert_mean
 from safe_rl.envs.hazard_road import HazardRoad
-from safe_rl.objectives.constraints import MeanFloor
+from safe_rl.gate.mean_floor import MeanFloor
 
 KEPT = {"signals": ["cost"], "groups": ["lane"]}
 NEAR = LOGGERS["near"]
