@@ -15,7 +15,7 @@ import safe_rl as srl
 from experiments.trials import Study
 from safe_rl import _parallel
 from safe_rl.policies.mixture import towards
-from safe_rl.policies.parametric import searchable
+from safe_rl.policies.searchable import searchable
 
 Work = Callable[[], Any]
 COIN = srl.ReturnSpec(1, (0, 1))

@@ -21,7 +21,7 @@ import pandas as pd
 import safe_rl as srl
 from safe_rl.cli import main
 from safe_rl.envs.gridworld import towards_goal
-from safe_rl.policies.parametric import AdjustedPolicy
+from safe_rl.policies.adjusted import AdjustedPolicy
 
 SIMPLE = "SafeRL/SimpleGridworld-v0"
 MODULES = ("safe_rl", "safe_rl.bounds", "safe_rl.envs", "safe_rl.estimators", "safe_rl.policies")
