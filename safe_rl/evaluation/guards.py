@@ -1,4 +1,9 @@
-"""Checks that importance weights can be what they claim to be."""
+"""Checks that importance weights can be what they claim to be.
+
+True importance weights average at most 1, so one mistyped probability can often be caught. These
+checks only refuse a log or lower a bound. Their constants are therefore judgement calls that the
+guarantee does not depend on: stricter ones would catch more mistakes, and trouble more sound logs.
+"""
 
 import numpy as np
 
@@ -7,10 +12,20 @@ from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Candidate, Trace, capped
 from safe_rl.policies.tabular import probability_table
 
-_IMPOSSIBLE = 1e-6  # the chance of refusing a sound log for its mean weight
-_DOUBTFUL = 0.1
-_LEAST_OUTLIER, _OUTLIER_SHARE = 20, 1 / 20  # a weight, and a share of the whole log's
-RARE = 0.02
+# Levels for the p-value of "the weights average at most 1".
+_REFUSAL_LEVEL = 1e-6  # below this the log is refused, as one sound log in a million would be
+_DOUBT_LEVEL = 0.1  # below this, heavy episodes earn the candidate nothing
+# That p-value is costly, so it is computed only if some episode is heavy, or if the mean weight is
+# this many standard errors above 1.
+_SUSPECT_STANDARD_ERRORS = 3
+# An episode is heavy if its weight exceeds both this number and this share of the episode count.
+_LEAST_HEAVY_WEIGHT = 20
+_HEAVY_SHARE = 1 / 20
+_DOMINANT_SHARE = 1 / 10  # an error blames one episode if it has this share of all the weight
+_WEIGHT_ROUNDING = 1e-4  # a network's float32 probabilities may lift the mean weight by this much
+_LOG_RATIO_ROUNDING = 1e-9  # room for floating-point error in the logarithm of a ratio
+
+RARE = 0.02  # an action whose estimated probability is lower counts as not covered by the log
 ESTIMATED = (
     "The propensities were estimated, so this is approximate. It assumes no hidden confounding: "
     "whatever swayed both the logged action and the reward is among the features."
@@ -18,7 +33,11 @@ ESTIMATED = (
 
 
 def overlap(scored: Trace) -> np.ndarray:
-    """The steps, and the candidate's total chance in them of actions that are not rare."""
+    """Return two counts: all steps, and those in which the candidate would take a covered action.
+
+    The second is an expected number. An action is covered unless it is `RARE` in the log. Both
+    counts add up over the parts of a log, and their ratio is the overlap that a result reports.
+    """
     data = scored.data
     if scored.tables and data.all_log_probs is not None:
         covered = np.exp(scored.table)[data.all_log_probs >= np.log(RARE)].sum()
@@ -28,35 +47,44 @@ def overlap(scored: Trace) -> np.ndarray:
 
 
 def outliers(samples: Samples) -> np.ndarray:
-    """The episodes too heavy to trust; an error if the weights' mean is provably above 1.
+    """Return the indices of the episodes that are too heavy to trust.
 
-    True weights average at most 1. A few episodes that take the mean well past that are far
-    likelier to hold a wrong probability than to be luck, and would carry a pass by themselves.
+    A few episodes that take the mean weight well past 1 are far likelier to hold a wrong
+    probability than to be luck, and they would carry a pass by themselves.
+
+    Raises:
+        ValueError: If the mean weight is provably above 1.
     """
-    weights, n = capped(samples.log_weights), len(samples)
-    heavy = max(_LEAST_OUTLIER, _OUTLIER_SHARE * n)
+    weights = capped(samples.log_weights)
+    size = len(samples)
+    heavy = max(_LEAST_HEAVY_WEIGHT, _HEAVY_SHARE * size)
+    weights_seen = weights
     if np.isfinite(samples.low) and samples.values.max() > heavy:
-        # A weight can soar and fall again within an episode. Scaled so, samples average 1 at most.
+        # A weight can soar and fall again within an episode, which shows only in a per-decision
+        # sample. Scaled like this, true samples also average at most 1.
         scaled = np.maximum(samples.values - samples.low, 0) / (1 - samples.low)
-        _require_mean_of_one(scaled)
+        _require_mean_at_most_one(scaled)
         weights_seen = np.where(scaled > heavy, np.maximum(scaled, weights), weights)
-    else:
-        weights_seen = weights
     found = np.flatnonzero(weights_seen > heavy)
-    if len(found) or weights.mean() - 3 * weights.std() / np.sqrt(n) > 1:
-        _require_mean_of_one(weights)
-    return found if len(found) and _chance(weights_seen) < _DOUBTFUL else found[:0]
+    lowest_mean = weights.mean() - _SUSPECT_STANDARD_ERRORS * weights.std() / np.sqrt(size)
+    if len(found) or lowest_mean > 1:
+        _require_mean_at_most_one(weights)
+    if len(found) and _p_value(weights_seen) < _DOUBT_LEVEL:
+        return found
+    return np.empty(0, dtype=found.dtype)
 
 
-def _chance(weights: np.ndarray) -> float:
-    """The p-value of "their mean is at most 1", with room for a network's rounding."""
-    return gaffke.tail_probability(weights, 1 + 1e-4) if weights.mean() > 1 else 1.0
+def _p_value(weights: np.ndarray) -> float:
+    """Return the p-value of "the weights average at most 1", by Gaffke's test."""
+    if weights.mean() > 1:
+        return gaffke.tail_probability(weights, 1 + _WEIGHT_ROUNDING)
+    return 1.0
 
 
-def _require_mean_of_one(weights: np.ndarray) -> None:
-    if _chance(weights) >= _IMPOSSIBLE:
+def _require_mean_at_most_one(weights: np.ndarray) -> None:
+    if _p_value(weights) >= _REFUSAL_LEVEL:
         return
-    if weights.max() > weights.sum() / 10:
+    if weights.max() > _DOMINANT_SHARE * weights.sum():
         remedy = f"one episode alone weighs {weights.max():.3g}, so look for a tiny action_prob"
     else:
         remedy = "log them exactly, or pass prob_decimals= if they are rounded"
@@ -66,22 +94,41 @@ def _require_mean_of_one(weights: np.ndarray) -> None:
     )
 
 
-def largest_ratio(candidate: Candidate, scored: Trace, declared: float | None, user: str) -> float:
-    """ς of (3.14), as declared or from two tables. It is never estimated from the episodes."""
-    data, ratio, table = scored.data, declared, probability_table(candidate)
-    logging = [data.behavior_tables.get(f"{tag:016x}") for tag in np.unique(data.behaviors)]
-    if ratio is None and table is not None and all(t is not None for t in logging):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratio = max(1.0, float(np.nanmax(table / np.array(logging))))
+def largest_ratio(
+    candidate: Candidate, scored: Trace, *, declared: float | None, needed_by: str
+) -> float:
+    """Return the largest possible ratio of action probabilities, ς of thesis equation (3.14).
+
+    The ratio is either declared or worked out from the tables of tabular policies. It is never
+    estimated from the episodes, since they may not show the largest one.
+
+    Args:
+        candidate: The policy whose probabilities are the numerators.
+        scored: The candidate's scores on the episodes, which must not contradict the ratio.
+        declared: The user's `max_ratio`, if any.
+        needed_by: The name of the method that needs the ratio, for an error message.
+    """
+    ratio = _ratio_of_tables(candidate, scored) if declared is None else declared
     if ratio is None or ratio == np.inf:
         cause = (
             "unknown here" if ratio is None else "infinite, as the logs lack support for an action"
         )
         raise ValueError(
-            f"{user} needs the largest possible ratio of action probabilities, which is {cause}; "
-            "pass max_ratio=, or use npdis with gaffke"
+            f"{needed_by} needs the largest possible ratio of action probabilities, which is "
+            f"{cause}; pass max_ratio=, or use npdis with gaffke"
         )
     seen = scored.log_ratios if scored.log_max_ratios is None else scored.log_max_ratios
-    if seen.max() > np.log(ratio) + 1e-9:
+    if seen.max() > np.log(ratio) + _LOG_RATIO_ROUNDING:
         raise ValueError(f"the log shows a ratio above max_ratio={ratio:g}; pass the true largest")
     return ratio
+
+
+def _ratio_of_tables(candidate: Candidate, scored: Trace) -> float | None:
+    """Return the largest ratio if the candidate and every behaviour policy are tabular."""
+    data = scored.data
+    table = probability_table(candidate)
+    behavior_tables = [data.behavior_tables.get(f"{tag:016x}") for tag in np.unique(data.behaviors)]
+    if table is None or any(each is None for each in behavior_tables):
+        return None
+    with np.errstate(divide="ignore", invalid="ignore"):  # 0/0 is an action that neither takes
+        return max(1.0, float(np.nanmax(table / np.array(behavior_tables))))

@@ -1,39 +1,46 @@
 """Off-policy estimates and confidence bounds, in the env's own units (thesis chapters 3 and 4)."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from safe_rl import _checks, identity
+from safe_rl import _checks
 from safe_rl.bounds import methods
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log, as_log
-from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators import table
 from safe_rl.estimators.base import Estimator, Quantity
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.self_normalised import CWPDIS, WIS, steadiest
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.estimators.trace import Candidate, Trace, trace
+from safe_rl.estimators.trace import Trace, trace
 from safe_rl.evaluation import guards
-from safe_rl.evaluation.evidence import Evidence, Method
-from safe_rl.evaluation.gathering import Question, gather
+from safe_rl.evaluation.candidates import as_candidate, depends_on
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.gathering import gather
+from safe_rl.evaluation.method import Method
+from safe_rl.evaluation.question import Question
 from safe_rl.evaluation.results import Bound, RiskCurve, UpperBound
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
 from safe_rl.policies.base import PolicyLike
-from safe_rl.policies.coercion import as_policy
 
 _FITTED = "The policy was fitted on some of these episodes, so the bound is optimistic."
+_TUNING_DELTA = 0.05  # "auto" tunes for the usual δ, where a function asks about many values of δ
+# `confidence` searches between these log-odds of δ, which is from about 1e-11 to 1 − 6e-6. Beyond
+# them an answer would differ from 1 or from 0 by less than matters.
+_LEAST_LOG_ODDS = -25
+_MOST_LOG_ODDS = 12
+# From about 0.001 to 0.95, evenly spaced in log-odds so that the small values get enough points.
+_CURVE_DELTAS = expit(np.linspace(-7, 3, 31))
 
 
 class BoundOptions(TypedDict, total=False):
-    """The keyword options of `hcope`."""
+    """`BoundOptions` types the keyword options of `hcope`, which other functions take too."""
 
     estimator: EstimatorLike
     bound: str
@@ -42,43 +49,35 @@ class BoundOptions(TypedDict, total=False):
     n_jobs: int | None
 
 
-def as_candidate(policy: PolicyLike) -> Candidate:
-    """A column's name as it is, and anything else as a policy."""
-    return policy if isinstance(policy, str) else as_policy(policy)
-
-
-def depends_on(candidates: Sequence[Candidate], evidence: Evidence) -> bool:
-    """Return whether a candidate or the estimator was fitted on these episodes or their units."""
-    own = [each.fitted_on for each in candidates if not isinstance(each, str)]
-    fitted = identity.merge(*own, evidence.method.estimator.fitted_on)
-    episodes = evidence.log.identities
-    return bool(identity.overlap(episodes, fitted)) or identity.share_a_unit(episodes, fitted)
-
-
 def _gather(
     policy: PolicyLike,
     data: Log,
     delta: float,
-    outcome: Callable[[ReturnSpec], Outcome] = Return,
-    /,
-    **options: Unpack[BoundOptions],
+    options: BoundOptions,
+    *,
+    negated: bool = False,
 ) -> tuple[Evidence, tuple[str, ...]]:
-    """The evidence on one outcome, and any caveats."""
-    n_jobs, candidate, data = options.pop("n_jobs", None), as_candidate(policy), as_log(data)
-    question = Question(Quantity(outcome(data.spec)), Method.named(**options))  # type: ignore[misc]
-    (evidence,) = gather(candidate, data, [question], _checks.fraction("delta", delta), n_jobs)
-    return evidence, (_FITTED,) if depends_on([candidate], evidence) else ()
+    """Return the evidence on the policy's return, or on its negation, and any caveats."""
+    candidate = as_candidate(policy)
+    data = as_log(data)
+    method_options: dict[str, Any] = dict(options)
+    n_jobs = method_options.pop("n_jobs", None)
+    outcome = Negated.of(Return(data.spec)) if negated else Return(data.spec)
+    question = Question(Quantity(outcome), Method.named(**method_options))
+    delta = _checks.fraction("delta", delta)
+    (evidence,) = gather(candidate, data, [question], delta=delta, n_jobs=n_jobs)
+    caveats = (_FITTED,) if depends_on([candidate], evidence) else ()
+    return evidence, caveats
 
 
-def _for_a_number(evidence: Evidence) -> Evidence:
-    """A bare number cannot carry its label, so a warning does."""
+def _warn_if_estimated(evidence: Evidence) -> None:
+    """Warn of estimated probabilities, for a result that is a bare number and so has no label."""
     if evidence.overlap is not None:
         warnings.warn(guards.ESTIMATED, stacklevel=3)
-    return evidence
 
 
 def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -> float:
-    """A point estimate of the policy's expected return, with no guarantee.
+    """Return a point estimate of the policy's expected return, with no guarantee.
 
     Args:
         policy: A policy, an SB3 model, or the name of a column of its probabilities.
@@ -97,9 +96,11 @@ def estimate(policy: PolicyLike, data: Episodes, *, estimator: str = "cwpdis") -
     chosen = table.named(estimator)
     if not isinstance(data, Episodes) or not len(data):
         raise ValueError("there are no episodes to estimate from; pass a non-empty Episodes")
-    chosen = steadiest(data.spec) if chosen is CWPDIS else chosen
+    if chosen is CWPDIS:
+        chosen = steadiest(data.spec)
     chosen.check_applies(data.spec)
-    check_labels(candidate := as_candidate(policy), data, whole=True)
+    candidate = as_candidate(policy)
+    check_labels(candidate, data, whole=True)
     if data.estimated:
         warnings.warn(guards.ESTIMATED, stacklevel=2)
     return point_estimate(chosen, trace(candidate, data), Return(data.spec))
@@ -129,7 +130,9 @@ def hcope(
     max_ratio: float | None = None,
     n_jobs: int | None = None,
 ) -> Bound:
-    """A 1−δ lower bound on the policy's expected return (Algorithms 4.8 to 4.11).
+    """Return a 1−δ lower bound on the policy's expected return, from another policy's episodes.
+
+    This is the thesis's high-confidence off-policy evaluation, Algorithms 4.8 to 4.11.
 
     Args:
         policy: A policy, an SB3 model, or the name of a column of its probabilities. It must have
@@ -139,7 +142,7 @@ def hcope(
         estimator: "auto", is, pdis, npdis, wis, cwpdis, stopped, budgeted or modelled; or an
             `estimators.Stopped` or `estimators.Budgeted`.
         bound: A method of `bounds.lower_bound`, or "bea".
-        seed: For the bounds that draw: cut, cut+am and bca.
+        seed: For the bounds that draw random numbers: cut, cut+am and bca.
         max_ratio: The largest possible ratio of action probabilities, for ch, mpeb, bm and PDIS.
             It is worked out when both policies are tabular.
         n_jobs: Worker processes for `Shards`.
@@ -152,15 +155,19 @@ def hcope(
         >>> srl.hcope(candidate, data).lower < srl.envs.exact_value(env, candidate)
         True
     """
-    options = BoundOptions(estimator=estimator, bound=bound, seed=seed, max_ratio=max_ratio)
-    evidence, caveats = _gather(policy, data, delta, **options | {"n_jobs": n_jobs})
+    options = BoundOptions(
+        estimator=estimator, bound=bound, seed=seed, max_ratio=max_ratio, n_jobs=n_jobs
+    )
+    evidence, caveats = _gather(policy, data, delta, options)
     return evidence.describe(float(delta), caveats)
 
 
 def hcope_upper(
     policy: PolicyLike, data: Log, delta: float = 0.05, **options: Unpack[BoundOptions]
 ) -> UpperBound:
-    """A 1−δ upper bound on the policy's expected return, from the negated rewards (§4.9.2).
+    """Return a 1−δ upper bound on the policy's expected return.
+
+    It is minus the lower bound on the negated rewards (thesis §4.9.2).
 
     Args:
         policy: As in `hcope`.
@@ -175,10 +182,15 @@ def hcope_upper(
         >>> srl.hcope_upper(policy, srl.collect(env, policy, 500, seed=0)).upper < -8.8
         True
     """
-    evidence, caveats = _gather(policy, data, delta, lambda s: Negated.of(Return(s)), **options)
-    mirrored = evidence.describe(float(delta), caveats)
-    clipping = mirrored.clipping and mirrored.clipping.negated()
-    return UpperBound(-mirrored.lower, -mirrored.estimate, mirrored.exact, mirrored.delta, clipping)
+    evidence, caveats = _gather(policy, data, delta, options, negated=True)
+    on_negation = evidence.describe(float(delta), caveats)
+    return UpperBound(
+        upper=-on_negation.lower,
+        estimate=-on_negation.estimate,
+        exact=on_negation.exact,
+        delta=on_negation.delta,
+        clipping=None if on_negation.clipping is None else on_negation.clipping.negated(),
+    )
 
 
 def predicted_bound(
@@ -189,13 +201,13 @@ def predicted_bound(
     episodes: int,
     **options: Unpack[BoundOptions],
 ) -> float:
-    """What `hcope` is predicted to give on more or fewer episodes (Algorithms 5.1 and 5.2).
+    """Predict what `hcope` would give on more or fewer episodes (thesis Algorithms 5.1 and 5.2).
 
     Args:
         policy: As in `hcope`.
         data: The episodes at hand.
-        delta: That of the bound to predict.
-        episodes: How many the bound would get.
+        delta: The δ of the bound to predict.
+        episodes: How many episodes the bound would get.
         **options: Those of `hcope`. The bound is gaffke, betting, cut, cut+am, ttest or bca.
 
     Examples:
@@ -207,13 +219,15 @@ def predicted_bound(
     """
     methods.named(options.get("bound", "gaffke"), "bound for a prediction", lambda b: b.predict)
     size = _checks.count("episodes", episodes, least=2)
-    return _for_a_number(_gather(policy, data, delta, **options)[0]).predict(delta, size)
+    evidence, _ = _gather(policy, data, delta, options)
+    _warn_if_estimated(evidence)
+    return evidence.predict(delta, size)
 
 
 def confidence(
     policy: PolicyLike, data: Log, value: float, **options: Unpack[BoundOptions]
 ) -> float:
-    """The largest 1−δ at which `hcope` reaches `value` (Corollary 7).
+    """Return the largest confidence 1−δ at which `hcope` reaches `value` (thesis Corollary 7).
 
     Args:
         policy: As in `hcope`.
@@ -228,9 +242,12 @@ def confidence(
         >>> round(srl.confidence(policy, data, srl.hcope(policy, data).lower), 2)
         0.95
     """
-    value, (evidence, _) = _checks.finite("value", value), _gather(policy, data, 0.05, **options)
-    _for_a_number(evidence)
-    return methods.invert(lambda delta: evidence.lower(delta) - value, -25, 12)
+    value = _checks.finite("value", value)
+    evidence, _ = _gather(policy, data, _TUNING_DELTA, options)
+    _warn_if_estimated(evidence)
+    return methods.invert(
+        lambda delta: evidence.lower(delta) - value, _LEAST_LOG_ODDS, _MOST_LOG_ODDS
+    )
 
 
 def risk_curve(
@@ -240,7 +257,7 @@ def risk_curve(
     deltas: ArrayLike | None = None,
     **options: Unpack[BoundOptions],
 ) -> RiskCurve:
-    """The lower bound over a range of δ (§4.10.4).
+    """Return the lower bound at each of many values of δ (thesis §4.10.4).
 
     Args:
         policy: As in `hcope`.
@@ -256,22 +273,22 @@ def risk_curve(
         >>> cautious < bold
         True
     """
-    evidence, caveats = _gather(policy, data, 0.05, **options)
+    evidence, caveats = _gather(policy, data, _TUNING_DELTA, options)
     return curve(evidence, deltas, caveats)
 
 
 def curve(
     evidence: Evidence, deltas: ArrayLike | None = None, caveats: tuple[str, ...] = ()
 ) -> RiskCurve:
-    """`risk_curve` from gathered evidence."""
-    given = expit(np.linspace(-7, 3, 31)) if deltas is None else np.ravel(deltas)
+    """Return what `risk_curve` does, from evidence that has been gathered already."""
+    given = _CURVE_DELTAS if deltas is None else np.ravel(deltas)
     checked = np.array([_checks.fraction("delta", delta) for delta in given])
     in_full = evidence.in_full
     return RiskCurve(
-        checked,
-        np.array([evidence.lower(delta) for delta in checked]),
-        in_full.quantity.in_user_units(in_full.samples.steady),
-        in_full.quantity.in_user_units(in_full.samples.logged),
-        evidence.is_exact(caveats),
-        evidence.clipping,
+        deltas=checked,
+        lower=np.array([evidence.lower(delta) for delta in checked]),
+        estimate=in_full.quantity.in_user_units(in_full.samples.steady),
+        behavior_estimate=in_full.quantity.in_user_units(in_full.samples.logged),
+        exact=evidence.is_exact(caveats),
+        clipping=evidence.clipping,
     )

@@ -6,20 +6,21 @@ import numpy as np
 
 from safe_rl.data.returns import ReturnSpec
 
-_RULE_OF_THREE = 3  # an event that n trials never showed has a chance of at most about 3/n
+# With 95% confidence, an event that n trials never showed has a chance of at most about 3/n.
+_RULE_OF_THREE = 3
 
 
 @dataclass(frozen=True)
 class Clipping:
-    """Says that a result concerns the clipped return, and what the clipping did.
+    """A `Clipping` says that a result concerns the clipped return, and what the clipping did.
 
     Attributes:
         low: The least return that counts.
-        high: The greatest.
+        high: The greatest return that counts.
         below: How many of the episodes were raised to `low`.
         above: How many were lowered to `high`.
         automatic: Whether `spec="auto"` chose the range.
-        unclipped_estimate: The WIS estimate on the returns as they were.
+        unclipped_estimate: The estimate by weighted importance sampling (WIS) without clipping.
         assumed_worst: Under a measured range with no `worst_return`, the return that the result
             takes to be the worst possible. It lies beyond every loss that was seen.
 
@@ -70,20 +71,23 @@ class Clipping:
         )
 
     def hides_a_loss(self, threshold: float, relative: bool = False) -> bool:
-        """Whether a range that the user did not choose is what lifts the estimate to a threshold.
+        """Return whether the estimate misses a threshold once a measured range stops clipping it.
+
+        A range that the user declared hides nothing, since the user chose to clip.
 
         Args:
             threshold: What the bound has to reach.
-            relative: Whether it concerns a gain, which cutting the incumbent's wins lifts too.
+            relative: Whether the bound is on a gain, which clipping the incumbent's wins lifts too.
         """
-        cut = self.below > 0 or (relative and self.above > 0)
-        return self.automatic and cut and not self.unclipped_estimate >= threshold
+        could_flatter = self.below > 0 or (relative and self.above > 0)
+        reaches_unclipped = self.unclipped_estimate >= threshold  # false for NaN, which fails safe
+        return self.automatic and could_flatter and not reaches_unclipped
 
     def note(self, episodes: int) -> str:
         """Say what the clipping means for a result.
 
         Args:
-            episodes: How many were tested.
+            episodes: How many episodes were tested.
         """
         shares = f"{self.below / episodes:.1%} and {self.above / episodes:.1%}"
         note = f"What is certified is the return {self} ({shares})."
@@ -94,7 +98,7 @@ class Clipping:
         return note
 
     def negated(self) -> "Clipping":
-        """The same for the negated rewards."""
+        """Return the description of the same clipping, for the negated rewards."""
         return Clipping(
             low=-self.high,
             high=-self.low,
@@ -114,27 +118,32 @@ class Clipping:
 
 @dataclass(frozen=True)
 class Bound:
-    """A lower confidence bound on a policy's expected return, from `hcope` or a `Decision`.
+    """A `Bound` is a lower confidence bound on a policy's expected return, with its diagnostics.
+
+    `hcope` returns one, and so does each check of a `Decision`.
 
     Attributes:
-        lower: Below the true value with probability 1−δ, if `exact`.
+        lower: The bound. If `exact`, it lies below the true value with probability at least 1−δ.
         estimate: The estimator's own estimate. It can be noisy enough to leave the return range.
-        weighted_estimate: The WIS estimate, which is steadier but biased.
+        weighted_estimate: The estimate by weighted importance sampling (WIS), which is steadier
+            but biased.
         exact: False if the error rate may exceed δ, as it may under a measured range.
         delta: The chance that `lower` is too high.
         estimator: The estimator's name; for "auto", that of the one it chose.
         method: The bound's name.
-        episodes: How many entered the bound. "auto" may set some aside to choose the estimator.
-        effective_sample_size: How many episodes the weights are worth.
-        mean_weight: Near 1 when the log covers the policy.
-        relative: Whether the three figures are gains over the logging policy, not returns.
+        episodes: How many episodes entered the bound. "auto" may set some others aside, to choose
+            the estimator.
+        effective_sample_size: How many equally weighted episodes the weighted ones are worth.
+        mean_weight: The mean importance weight, which is near 1 when the log covers the policy.
+        relative: Whether the bound and the estimates are gains over the behaviour policy, and not
+            returns.
         notes: What the bound concerns and assumes.
-        clipping: If it concerns the clipped return, the range and the episodes outside it.
-        subject: In the check of a constraint, what it concerns in place of the return.
+        clipping: If the bound concerns the clipped return, the range and the episodes outside it.
+        subject: In the check of a constraint, what the bound concerns in place of the return.
         upper: In the check of a limit from above, the bound. `lower` is then the least possible.
         overlap: With estimated propensities, the share of the candidate's choices that the log had
             at least a 2% chance of making.
-        conditional: Whether it is exact provided that its `condition` holds.
+        conditional: Whether the bound is exact provided that its `condition` holds.
         units: In a log with a `unit`, how many units the episodes belong to.
 
     Examples:
@@ -180,11 +189,11 @@ class Bound:
 
         Args:
             lower: The bound.
-            mean: Of the samples.
-            episodes: Their number.
+            mean: The mean of the samples.
+            episodes: The number of samples.
             delta: The chance that `lower` is too high.
-            relative: Whether they are gains.
-            notes: What it assumes.
+            relative: Whether the samples are gains over the incumbent.
+            notes: What the bound assumes.
             clipping: What was clipped. It decides whether the bound is exact or conditional.
             method: The bound's name.
         """
@@ -235,10 +244,15 @@ class Bound:
     @property
     def claim(self) -> str:
         """The bound and its grounds in words, without any condition."""
-        what = "clipped " * bool(self.clipping) + ("gain" if self.relative else "return")
-        what = "change in " * self.relative + self.subject if self.subject else what
-        claim = f">= {self.lower:.5g}" if self.upper is None else f"<= {self.upper:.5g}"
-        return f"{what} {claim} {self.grounds}"
+        limit = f">= {self.lower:.5g}" if self.upper is None else f"<= {self.upper:.5g}"
+        return f"{self._what_is_bounded} {limit} {self.grounds}"
+
+    @property
+    def _what_is_bounded(self) -> str:
+        if self.subject:
+            return f"change in {self.subject}" if self.relative else self.subject
+        what = "gain" if self.relative else "return"
+        return f"clipped {what}" if self.clipping else what
 
     def __str__(self) -> str:
         return f"{self.claim}. {self.condition}" if self.condition else self.claim
@@ -257,10 +271,10 @@ class Bound:
 
 @dataclass(frozen=True)
 class UpperBound:
-    """An upper confidence bound on a policy's expected return, from `hcope_upper`.
+    """An `UpperBound` is what `hcope_upper` returns: an upper bound on an expected return.
 
     Attributes:
-        upper: Above the true value with probability 1−δ, if `exact`.
+        upper: The bound. If `exact`, it lies above the true value with probability at least 1−δ.
         estimate: The estimator's own estimate.
         exact: False if the error rate may exceed δ.
         delta: The chance that `upper` is too low.
@@ -283,12 +297,14 @@ class UpperBound:
 
 @dataclass(frozen=True)
 class RiskCurve:
-    """The bound at each δ (§4.10.4), from `risk_curve`. Each point holds alone, not all at once.
+    """A `RiskCurve` is what `risk_curve` returns: the lower bound at each δ (thesis §4.10.4).
+
+    Each point holds by itself. They do not all hold at once.
 
     Attributes:
         deltas: The values of δ.
-        lower: The lower bound at each.
-        estimate: The candidate's WIS estimate.
+        lower: The lower bound at each of those values.
+        estimate: The candidate's estimate by weighted importance sampling.
         behavior_estimate: The mean return in the log.
         exact: False if a point's error rate may exceed its δ.
         clipping: As in `Bound`.

@@ -6,8 +6,8 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.estimators.trace import Candidate
+from safe_rl.evaluation.candidates import depends_on
 from safe_rl.evaluation.evidence import Evidence
-from safe_rl.evaluation.off_policy import depends_on
 
 _REUSED = "Some of these episodes were tested before, so the error rate may exceed δ."
 

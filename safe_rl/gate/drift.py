@@ -4,18 +4,21 @@ import numpy as np
 
 from safe_rl.evaluation.evidence import Evidence
 
-_LATEST = (1 / 2, 1 / 4, 1 / 8)  # shares of the episodes, by their start times
+# The shares of the episodes, by their start times, that are looked at apart. A short part shows a
+# recent change, and a long one a small change. Each further part would make the others less
+# sensitive, since they share δ.
+_LATEST = (1 / 2, 1 / 4, 1 / 8)
 
 
-def has_drifted(evidence: Evidence, threshold: float, delta: float) -> bool:
+def has_drifted(evidence: Evidence, *, threshold: float, delta: float) -> bool:
     """Return whether an upper bound on some latest part of the log is below the threshold.
 
     This only ever adds a refusal, so an approximate bound will do, and it costs no δ.
 
     Args:
-        evidence: Of the whole log.
-        threshold: In the normalised units of the evidence's quantity.
-        delta: Is shared among the parts.
+        evidence: The evidence of the whole log.
+        threshold: The threshold, in the normalised units of the evidence's quantity.
+        delta: The chance of a needless refusal, which the parts share.
     """
     times = evidence.design.start_times
     if times is None or np.isnan(times).all():

@@ -11,7 +11,8 @@ from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.subgroups import after_acting
 from safe_rl.estimators.auto import AUTO
 from safe_rl.evaluation.evidence import Evidence
-from safe_rl.evaluation.gathering import Question, gather
+from safe_rl.evaluation.gathering import gather
+from safe_rl.evaluation.question import Question
 from safe_rl.gate import looks, tries
 from safe_rl.gate.admission import admit
 from safe_rl.gate.decision import Decision
@@ -136,7 +137,7 @@ class OffPolicyTest:
                 tuned=tuning.pivot is not None,
             )
             questions.append(question)
-        return gather(rung.policy, self.data, questions, delta, self.n_jobs)
+        return gather(rung.policy, self.data, questions, delta=delta, n_jobs=self.n_jobs)
 
 
 def _last_pass(ladder: Iterator[TestedRung]) -> TestedRung:

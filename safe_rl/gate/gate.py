@@ -12,8 +12,9 @@ from safe_rl._types import PathLike
 from safe_rl.data.log import Log, as_log
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.evaluation.evidence import Evidence, Method
-from safe_rl.evaluation.off_policy import as_candidate
+from safe_rl.evaluation.candidates import as_candidate
+from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.results import Bound
 from safe_rl.gate import tries, verdict
 from safe_rl.gate.check import judge

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from safe_rl import _checks
 from safe_rl.estimators.table import EstimatorLike
-from safe_rl.evaluation.evidence import Method
+from safe_rl.evaluation.method import Method
 from safe_rl.gate import tries
 from safe_rl.objectives import constraints as limits
 from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for

@@ -8,7 +8,7 @@ from safe_rl.data.behavior import declare, tag
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.evaluation.evidence import Method
+from safe_rl.evaluation.method import Method
 from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.constraints import Constraint, return_constraint
 from safe_rl.policies import Policy

@@ -123,7 +123,7 @@ class OnPolicyTest:
             for demand, pivot in zip(plan.demands, pivots, strict=True)
         )
         bound = plan.method.bound
-        has_enough = max_episodes >= max(bound.least_samples, 2)
+        has_enough = max_episodes >= plan.method.least_samples
         adds_to_betting = paired and bound.exact and not bound.anytime and has_enough
         return cls(
             spec=spec,

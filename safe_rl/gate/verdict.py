@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.trace import Candidate
-from safe_rl.evaluation.evidence import Method
+from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.results import Bound
 from safe_rl.gate import tries
 from safe_rl.gate.check import CLEARED, NOT_TESTED, Check, gravest, judge

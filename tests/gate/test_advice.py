@@ -1,13 +1,12 @@
-"""What a decision says, and the guard on weights."""
+"""What a decision says: its reason, its estimates and its advice."""
 
 import re
 
 import numpy as np
 import pandas as pd
-import pytest
 
 import safe_rl as srl
-from experiments.faults_gate import COIN, clicks, corrupt_probability
+from experiments.faults_gate import COIN, clicks
 from helpers import SIMPLE, baseline_log
 from safe_rl.envs import exact_value
 from safe_rl.envs.gridworld import towards_goal
@@ -19,39 +18,6 @@ BASELINE, DATA = srl.baseline_policy(SIMPLE), baseline_log(600)
 def bandit(seed, n, rates, **more):
     log = clicks(np.random.default_rng(seed), n, rates).assign(**more)
     return srl.read_episodes(log, spec=COIN)
-
-
-@pytest.mark.parametrize("value", [3.1416e-4, 3.1416e-5, 1.1416e-5])
-def test_one_unlikely_probability_cannot_carry_a_pass(value):
-    for decision in (corrupt_probability(seed, value) for seed in range(5)):
-        assert (decision.passed, "smallest action_prob" in decision.advice) == (False, True)
-
-
-def test_an_impossible_weight_is_refused_even_if_it_falls_again():
-    with pytest.raises(ValueError, match="one episode alone"):
-        corrupt_probability(0, 1e-13)
-    logged, candidate = np.full((2, 400), 0.5)
-    logged[0], candidate[1] = 1e-13, 0
-    data = srl.Episodes.from_steps(
-        episode=np.arange(400) // 2,
-        reward=1.0 * (np.arange(400) == 0),
-        action_prob=logged,
-        columns={"new": candidate},
-        spec=srl.ReturnSpec(2, (0, 1)),
-    )
-    with pytest.raises(ValueError, match="provably above 1"):
-        srl.hcope("new", data, estimator="npdis")
-
-
-def test_a_rare_action_that_was_logged_truly_still_counts():
-    rare = np.arange(1000) % 200 == 0
-    data = srl.Episodes.from_steps(
-        reward=1.0 * rare,
-        action_prob=np.where(rare, 1 / 200, 199 / 200),
-        columns={"new": np.full(1000, 0.5)},
-        spec=COIN,
-    )
-    assert srl.hcope("new", data).lower == pytest.approx(srl.bounds.lower_bound(100 * rare, 0.05))
 
 
 def test_looks_worse_needs_an_upper_bound_below_the_threshold():

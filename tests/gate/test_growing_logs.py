@@ -1,6 +1,7 @@
 """The betting bound on logs that grow, are sorted, or come from a logger that learns."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import safe_rl as srl
@@ -77,3 +78,19 @@ def test_a_search_gets_only_the_beginning_of_a_learning_loggers_log():
     assert (decision.data, decision.exact) == (data[875:].fingerprint, True)
     unordered = learning_log(0, in_start_order=False)
     assert not srl.improve("TabularPolicy", unordered, 0.3, bound="betting").exact
+
+
+def test_the_key_of_a_look_is_the_one_that_stored_records_hold():
+    """The key hashes the `repr` of outcomes, specs and subgroups, which a renaming would change."""
+    columns = {"reward": np.arange(20) % 2, "action_prob": 1.0, "new": 1.0, "cost": 0.0, "lane": 1}
+    data = srl.read_episodes(pd.DataFrame(columns), spec=srl.ReturnSpec(1, (0, 1)), behavior="coin")
+    limits = [
+        srl.Constraint("cost", at_most=1, limits=(0, 2), where={"lane": 1}),
+        srl.Constraint("cost", statistic="chance", at_most="incumbent", margin=0.5),
+        srl.Constraint("return", statistic="quantile", alpha=0.1, at_least=0),
+        srl.Constraint("return", statistic="cvar", alpha=0.5, at_least=0.1),
+        srl.Constraint("return", at_most=0.9),
+    ]
+    gate = srl.SafetyGate(0.2, bound="betting", constraints=limits)
+    gate.test("new", data)
+    assert list(gate.to_state()["looks"]) == ["846ec6497507acc53c0f446a9c076d30"]

@@ -14,6 +14,8 @@ from experiments.limits import COST, ROAD, driver, exact
 from helpers import assert_mean
 from safe_rl.envs.hazard_road import HazardRoad
 from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.constraints import STATISTICS, Statistic
+from safe_rl.objectives.statistics import Reaches, Total, between
 
 KEPT = {"signals": ["cost"], "groups": ["lane"]}
 NEAR = LOGGERS["near"]
@@ -192,22 +194,6 @@ def test_cvar_refuses_an_automatic_range():
     assert judge(dataclasses.replace(KINDS["CVaR"], limits=(10, 30)), data=data).tested
 
 
-def test_the_band_holds_the_exact_distribution_closely():
-    truth = HazardRoad().exact_totals(CANDIDATE).sum(axis=1).cumsum()
-    band = srl.return_band(CANDIDATE, LOG)
-    lower, upper = band.at(np.arange(len(truth)) + 0.5)
-    assert ((lower <= truth + 1e-9) & (truth <= upper + 1e-9)).all()
-    assert (truth[band.points.astype(int)] - band.lower).max() < 0.06
-
-
-def test_on_its_own_episodes_the_band_is_clopper_pearson_with_delta_shared_out():
-    data = OWN[:200]
-    band, k = srl.return_band(CANDIDATE, data, points=[13, 14]), (data.returns <= 13).sum()
-    assert band.at(13.5) == pytest.approx(
-        (stats.beta.ppf(0.05 / 4, k, 201 - k), stats.beta.ppf(1 - 0.05 / 4, k + 1, 200 - k))
-    )
-
-
 @pytest.mark.parametrize(
     "slip",
     [
@@ -236,3 +222,17 @@ def test_cvar_refuses_a_total_outside_its_limits_even_if_the_return_is_clipped()
     limit = srl.Constraint("cost", statistic="cvar", alpha=0.5, at_most=5, limits=(0, 10))
     with pytest.raises(ValueError, match="1000, outside its declared limits"):
         srl.SafetyGate(0.5, constraints=[limit]).test("new", data)
+
+
+def test_a_new_statistic_needs_only_its_row(monkeypatch):
+    def spotless(constraint, spec):
+        total = Total(constraint.outcome, unsigned=True)
+        return Reaches(between(spec.horizon, 0, 1), total, sign=-1, mark=0)
+
+    row = Statistic(spotless, "chance of no {name}", is_probability=True)
+    monkeypatch.setitem(STATISTICS, "spotless", row)
+    limit = srl.Constraint("cost", statistic="spotless", at_least=0.1)
+    mirror = srl.Constraint("cost", statistic="chance", at_most=0.9)
+    _, new, known = judge(limit, mirror, data=OWN[:300]).checks
+    assert str(limit) == "chance of no cost >= 0.1"
+    assert new.value == pytest.approx(1 - known.value)

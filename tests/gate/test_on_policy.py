@@ -1,0 +1,37 @@
+"""The on-policy test, driven with plain arrays and no env."""
+
+import numpy as np
+
+import safe_rl as srl
+from safe_rl.gate.sequential import OnPolicyTest
+from safe_rl.gate.tracks import CANDIDATE
+
+POLICY = srl.TabularPolicy.from_probs([[0.5, 0.5]])
+MEASURED = srl.ReturnSpec(1, seen=(0, 1))
+
+
+def after_best_outcomes(gate, plan, episodes, **options):
+    delta = gate.spend(POLICY)
+    test = OnPolicyTest.start(plan, MEASURED, delta=delta, max_episodes=999, paired=True, **options)
+    return test.update({CANDIDATE: np.ones((episodes, 1))})
+
+
+def test_a_measured_range_waits_for_the_least_episodes():
+    gate = srl.SafetyGate(0.0, bound="betting")
+    assert not after_best_outcomes(gate, gate.plan(), 100).is_settled
+    assert after_best_outcomes(gate, gate.plan(), 300).is_settled
+    assert after_best_outcomes(gate, gate.plan(), 100, least_episodes=0).is_settled
+
+
+def test_the_verdict_is_on_the_threshold_of_the_plan():
+    gate = srl.SafetyGate(0.0, bound="betting")
+    test = after_best_outcomes(gate, gate.plan().with_threshold(0.5), 300)
+    decision = test.conclude(gate, POLICY)
+    assert (decision.passed, decision.threshold, gate.threshold) == (True, 0.5, 0.0)
+
+
+def test_a_cancelled_test_is_a_refusal_in_the_callers_words():
+    gate = srl.SafetyGate(0.0, bound="betting")
+    test = after_best_outcomes(gate, gate.plan(), 300)
+    decision = test.conclude(gate, POLICY, cancelled=True, remedy="The budget ran out.")
+    assert (decision.passed, decision.remedy) == (False, "The budget ran out.")
