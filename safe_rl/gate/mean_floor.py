@@ -1,6 +1,7 @@
 """A constraint restated as a floor under a mean, which is the only form that the bounds know."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.subgroups import Group
@@ -26,7 +27,7 @@ class MeanFloor:
     constraint: Constraint
     eased: bool = False
 
-    @property
+    @cached_property
     def comparator(self) -> Comparator:
         """What the candidate is compared with in this test."""
         return BEHAVIOR_POLICY if self.eased else self.constraint.comparator
@@ -36,7 +37,7 @@ class MeanFloor:
         """The factor, 1 or −1, that turns the constraint's `subject` into the bounded mean."""
         return 1 if self.constraint.bounds_a_share else self.constraint.direction
 
-    @property
+    @cached_property
     def floor(self) -> float:
         """The number that the lower bound must reach, in the user's units."""
         if self.eased:
