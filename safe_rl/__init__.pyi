@@ -17,7 +17,7 @@ from .agents.deployment.staging import Trial as Trial
 from .agents.deployment.watching import Watch as Watch
 from .agents.learning.daedalus import Daedalus as Daedalus
 from .agents.learning.daedalus import Daedalus2 as Daedalus2
-from .agents.learning.progress import Iteration as Iteration
+from .agents.learning.iteration import Iteration as Iteration
 from .agents.learning.safe_ppo import SafePPO as SafePPO
 from .data.collect.rollout import collect as collect
 from .data.episodes import Episodes as Episodes

@@ -12,7 +12,8 @@ from safe_rl.data.returns import ReturnSpec
 from safe_rl.evaluation.off_policy import hcope
 from safe_rl.evaluation.results import Bound
 
-_PILOT = 20  # episodes that set the range of an agent which has none yet; `collect`'s fewest
+# The episodes that set the range of an agent which has none yet. `collect` uses at least as many.
+_PILOT = 20
 
 
 def certify(
@@ -25,6 +26,7 @@ def certify(
     """
     policy = progress.policy
     spec = progress.spec
+    # Episodes that wait for a test may set this bound's range, though not the agent's own.
     for waiting in (progress.test, *progress.pending):
         if waiting is not None:
             spec = ranges.widened(spec, ranges.span(waiting))

@@ -1,10 +1,14 @@
-"""Repeated safe policy improvement (thesis §5.5)."""
+"""Repeated safe policy improvement (thesis §5.5), with the interface of an SB3 model.
+
+`Daedalus` runs the env and keeps the state. What it does with each iteration's episodes is in
+`algorithm.py`.
+"""
 
 import dataclasses
 import functools
+import math
 import warnings
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,26 +17,36 @@ import safe_rl
 from safe_rl import _checks, _console, _random
 from safe_rl import search as searches
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
-from safe_rl.agents.learning import certificate, holding, normalisation, pacing, setbacks, summary
+from safe_rl.agents.learning import (
+    certificate,
+    checkpoint,
+    holdout,
+    normalisation,
+    pacing,
+    setbacks,
+    summary,
+)
+from safe_rl.agents.learning.algorithm import Algorithm
+from safe_rl.agents.learning.checkpoint import Checkpoint
+from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.agents.learning.lineage import Tenure
-from safe_rl.agents.learning.loop import Holdout, Loop
 from safe_rl.agents.learning.monitoring import Monitor
-from safe_rl.agents.learning.progress import Iteration, Progress
-from safe_rl.agents.learning.settings import MAX_TEST_BYTES, Settings
+from safe_rl.agents.learning.normalisation import Normalisation
+from safe_rl.agents.learning.progress import Progress
+from safe_rl.agents.learning.settings import MAX_TEST_BYTES, AgentSettings
 from safe_rl.agents.learning.start import check_masks, starting_policy
 from safe_rl.data.collect.source import Source
-from safe_rl.data.episodes import Episodes, concatenate
-from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
+from safe_rl.data.returns import ReturnSpec, SpecLike
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evaluation.results import Bound
-from safe_rl.gate import SafetyGate
-from safe_rl.gate.floors import MovingGate
+from safe_rl.gate import GateOptions, SafetyGate
 from safe_rl.objectives.constraints import ConstraintsLike, wanted
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.view import View
-from safe_rl.search.ppo.settings import OPTIMISER
-from safe_rl.storage import archive
+from safe_rl.search.base import Search
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -40,12 +54,12 @@ if TYPE_CHECKING:
     from stable_baselines3.common.type_aliases import MaybeCallback
     from stable_baselines3.common.vec_env import VecNormalize
 
-_FIRST_SIZE = 100
-_COPIES = 32  # of the env: a network acts on these about as fast as on one
+# The public names of the classes that a saved agent is rebuilt as, whichever class loads it.
+_OWN_CLASSES = ("Daedalus", "Daedalus2", "SafePPO")
 
 
 class Daedalus:
-    """Runs a policy, and replaces it only with one that the gate has passed.
+    """`Daedalus` runs a policy, and replaces it only with one that the gate has passed.
 
     Test episodes pile up until the training episodes predict a pass. They are then tested once and
     become training episodes, so each iteration deploys a policy below `rho_minus` with probability
@@ -56,9 +70,10 @@ class Daedalus:
         policy: Where to start: a policy, an SB3 model, "baseline", "TabularPolicy", "LinearPolicy"
             or "MlpPolicy". It runs until something passes, and is not itself tested.
         env: Anything that `collect` takes.
-        rho_minus: A return in the env's units; "incumbent" for "no worse than what runs"; "initial"
-            for the starting policy's level less the margin; or "best" for the highest that any
-            policy's level less the margin has been. A level is a mean less two standard errors.
+        rho_minus: The floor under the expected return. It is a number in the env's units;
+            "incumbent" for "no worse than what runs"; "initial" for the starting policy's level
+            less the margin; or "best" for the highest that any policy's level less the margin has
+            been. A policy's level is its mean return less two standard errors.
         delta: The chance that a test passes a policy that falls short.
         constraints: As in `SafetyGate`; their signals are collected. While the running policy looks
             outside one, a test may ask only for a step towards it, and the decision says so.
@@ -103,12 +118,14 @@ class Daedalus:
         -6
     """
 
+    _fixed_holdout: ClassVar[holdout.Holdout | None] = None  # if None, `keep_test_set` chooses
+
     def __init__(
         self,
         policy: PolicyLike | type,
         env: EnvLike,
         rho_minus: float | str = "incumbent",
-        delta: float = 0.05,
+        delta: float = GateOptions.delta,
         *,
         constraints: ConstraintsLike = (),
         episodes_per_iteration: int | str = 100,
@@ -116,10 +133,10 @@ class Daedalus:
         spec: SpecLike | None = None,
         worst_return: float | None = None,
         search: str = "gradient",
-        estimator: EstimatorLike = "auto",
-        bound: str = "gaffke",
-        margin: float | str = 0.0,
-        budget: str = "test",
+        estimator: EstimatorLike = GateOptions.estimator,
+        bound: str = GateOptions.bound,
+        margin: float | str = GateOptions.margin,
+        budget: str = GateOptions.budget,
         max_ratio: float | None = None,
         train_fraction: float | None = None,
         keep_test_set: bool = False,
@@ -135,69 +152,102 @@ class Daedalus:
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
     ) -> None:
-        found, policy_kwargs = searches.named(search), dict(policy_kwargs or {})
-        # SB3 takes the optimiser among the policy's arguments, but it is the learner's.
-        moved = [key for key in OPTIMISER if key in policy_kwargs and found.learns_after_testing]
-        learner_kwargs = (learner_kwargs or {}) | {key: policy_kwargs.pop(key) for key in moved}
-        self._search = found = found.configured(learner_kwargs, device)
-        if train_fraction is not None:
-            train_fraction = _checks.fraction("train_fraction", train_fraction)
-        usual = 0.0 if found.learns_after_testing else found.train_fraction
-        size = pacing.FIRST if found.learns_after_testing else _FIRST_SIZE
-        if episodes_per_iteration != AUTO:
-            size = _checks.count("episodes_per_iteration", episodes_per_iteration, least=5)
-        if max_test_episodes is not None:
-            max_test_episodes = _checks.count("max_test_episodes", max_test_episodes, least=2)
-        if n_envs is None and found.learns_after_testing:
-            n_envs = _COPIES
-        self.settings = Settings(
-            seed=_random.resolve(seed),
-            episodes_per_iteration=AUTO if episodes_per_iteration == AUTO else size,
-            search=search,
-            train_fraction=train_fraction or usual,
-            keep_test_set=_checks.flag("keep_test_set", keep_test_set),
-            max_train_steps=_checks.count("max_train_steps", max_train_steps),
-            n_envs=n_envs,
+        searcher = searches.named(search)
+        policy_kwargs = dict(policy_kwargs or {})
+        learner_kwargs = dict(learner_kwargs or {})
+        for key in searcher.learner_keys:
+            if key in policy_kwargs:
+                learner_kwargs[key] = policy_kwargs.pop(key)
+        searcher = searcher.configured(learner_kwargs, device)
+        settings = AgentSettings.checked(
+            searcher,
+            search_name=search,
+            seed=seed,
+            episodes_per_iteration=episodes_per_iteration,
+            train_fraction=train_fraction,
+            keep_test_set=keep_test_set,
+            max_train_steps=max_train_steps,
             max_test_episodes=max_test_episodes,
-            learner_kwargs=found.options,
-            probe=_checks.flag("probe", probe),
-            max_test_bytes=_checks.count("max_test_bytes", max_test_bytes),
+            max_test_bytes=max_test_bytes,
+            n_envs=n_envs,
+            probe=probe,
         )
-        options: dict[str, Any] = {"margin": margin, "budget": budget, "max_ratio": max_ratio}
-        options["constraints"] = constraints
-        self._gate = MovingGate(
-            rho_minus, delta, estimator=estimator, bound=bound, seed=self.settings.seed, **options
+        gate_options = GateOptions(
+            rho_minus,
+            delta,
+            constraints=constraints,
+            estimator=estimator,
+            bound=bound,
+            seed=settings.seed,
+            margin=margin,
+            budget=budget,
+            max_ratio=max_ratio,
         )
-        seed = _random.derive(self.settings.seed, "weights")
-        start, source = starting_policy(policy, env, policy_kwargs, n_envs, found, seed)
-        found.check(start)
+        start, source = starting_policy(
+            policy,
+            env,
+            searcher,
+            policy_kwargs=policy_kwargs,
+            n_envs=settings.n_envs,
+            seed=_random.derive(settings.seed, "weights"),
+        )
         spec = source.spec(spec, worst_return)
-        if episodes_per_iteration == AUTO:
-            most_steps = holding.max_test_steps(self.settings, source.observation_space)
-            size = pacing.affordable(size, length=spec.horizon, most_steps=most_steps)
-        self._progress = Progress(lineage=(Tenure(start),), spec=spec, size=size)
-        self._normalisation = normalisation.Normalisation.of(env, start)
-        self._gate.normalised_threshold(self.spec)
-        self._gate.method.estimator.check_applies(self.spec)
-        self._attach(source, n_jobs, verbose, tensorboard_log)
+        size = pacing.first_size(settings, searcher, spec, source.observation_space)
+        self._assemble(
+            settings,
+            SafetyGate.from_options(gate_options),
+            searcher,
+            Progress(lineage=(Tenure(start),), spec=spec, size=size),
+            Normalisation.of(env, start),
+            n_jobs=n_jobs,
+            verbose=verbose,
+            tensorboard_log=tensorboard_log,
+        )
+        # Refuse a floor that no policy could reach, or an unsuitable estimator, before any episode.
+        plan = self._algorithm.plan(self._progress)
+        plan.normalised_threshold(spec)
+        plan.method.estimator.check_applies(spec)
+        self._use(source)
 
-    def _attach(
-        self, source: Source | None, n_jobs: int | None, verbose: int, tensorboard_log: Any
+    def _assemble(
+        self,
+        settings: AgentSettings,
+        gate: SafetyGate,
+        search: Search,
+        progress: Progress,
+        normalisation: Normalisation,
+        *,
+        n_jobs: int | None,
+        verbose: int,
+        tensorboard_log: PathLike | None,
     ) -> None:
-        self._source, self._stalled = source, False
-        self._loop = Loop(self.settings, self._gate, self._search, self._holdout())
-        self._gate.aim(self._progress.floor, self.spec)
-        self.n_jobs, self.verbose, self.tensorboard_log = n_jobs, verbose, tensorboard_log
+        """Set every attribute of a new or a loaded agent. It has no env until `_use` is called."""
+        rule = holdout.KEEP_UNTIL_A_PASS if settings.keep_test_set else holdout.TEST_ONCE
+        self._algorithm = Algorithm(settings, gate, search, self._fixed_holdout or rule)
+        self._progress = progress
+        self._normalisation = normalisation
+        self._source: Source | None = None
+        self._has_warned_of_stall = False
+        self.settings = settings
+        self.observation_space = progress.policy.observation_space
+        self.action_space = progress.policy.action_space
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.tensorboard_log = tensorboard_log
         self.monitor = Monitor(self)
-        self.observation_space = self.policy.observation_space
-        self.action_space = self.policy.action_space
-        if source is not None:
-            source.probe = self.settings.probe
-            self.policy.check_spaces(source.observation_space, source.action_space)
-            source.wanted = wanted(self._gate.constraints, source.observation_space)
 
-    def _holdout(self) -> Holdout:
-        return Holdout(kept_after_failure=self.settings.keep_test_set)
+    def _use(self, source: Source) -> None:
+        """Check that an env suits the policy, and collect from that env from now on."""
+        self.policy.check_spaces(source.observation_space, source.action_space)
+        self._algorithm.search.check(self.policy)
+        source.probe = self.settings.probe
+        source.wanted = wanted(self.gate.constraints, source.observation_space)
+        self._source = source
+
+    def _required_source(self) -> Source:
+        if self._source is None:
+            raise ValueError("this agent has no env; load it with env=")
+        return self._source
 
     @property
     def policy(self) -> Policy:
@@ -211,8 +261,8 @@ class Daedalus:
 
     @property
     def gate(self) -> SafetyGate:
-        """The gate, with the δ that it has spent."""
-        return self._gate
+        """The gate, with the δ that it has spent and the threshold that is now in force."""
+        return self._algorithm.gate.at(self._progress.floor, self.spec)
 
     @property
     def history(self) -> list[Iteration]:
@@ -222,16 +272,16 @@ class Daedalus:
     @property
     def within_limits(self) -> bool:
         """Whether the running policy has passed a test of every constraint, if there are any."""
-        return len(self._gate.constraints) == 1 or self._progress.running.within_limits
+        return self._progress.is_within_limits(self.gate.options)
 
     @property
     def num_episodes(self) -> int:
-        """Episodes collected so far."""
+        """How many episodes have been collected."""
         return self._progress.episodes
 
     @property
     def num_timesteps(self) -> int:
-        """Steps collected so far, or as far as SB3's callbacks have been told of them."""
+        """How many steps have been collected. SB3's callbacks see only those they were told of."""
         return self._progress.timesteps - self.monitor.untold
 
     def learn(
@@ -264,33 +314,79 @@ class Daedalus:
         """
         if total_timesteps is None and total_episodes is None:
             raise ValueError("pass total_episodes or total_timesteps")
-        if self._source is None:
-            raise ValueError("this agent has no env; load it with env=")
-        check_masks(self.policy, self._source)
+        check_masks(self.policy, self._required_source())
         self._normalisation.prepare(callback)
-        steps, episodes = (
-            np.inf if more is None else _checks.count(name, more, least=0) + done
-            for name, more, done in (
-                ("total_timesteps", total_timesteps, self.num_timesteps),
-                ("total_episodes", total_episodes, self.num_episodes),
-            )
-        )
-        totals = (total_episodes, total_timesteps)
-        name = tb_log_name or type(self).__name__
-        with self.monitor.watch(callback, totals, name, reset_num_timesteps, progress_bar):
-            while self.num_timesteps < steps and self.num_episodes < episodes:
-                if self.monitor.start_iteration(self._source):
-                    self._progress = setbacks.after_known_change(self._progress, self._gate)
-                done = max(self.num_timesteps / steps, self.num_episodes / episodes)
-                self._collect(self._source, most=episodes - self.num_episodes)
-                if self._progress.missing == 0 and not self._iterate(1 - done, log_interval):
-                    break
+        last_step = self.num_timesteps + _count_or_infinity("total_timesteps", total_timesteps)
+        last_episode = self.num_episodes + _count_or_infinity("total_episodes", total_episodes)
+        with self.monitor.watch(
+            callback,
+            total_episodes=total_episodes,
+            total_timesteps=total_timesteps,
+            name=tb_log_name or type(self).__name__,
+            new_run=reset_num_timesteps,
+            progress_bar=progress_bar,
+        ):
+            while self.num_timesteps < last_step and self.num_episodes < last_episode:
+                env_has_changed = self.monitor.start_iteration(self._required_source())
+                if env_has_changed:
+                    self._progress = setbacks.after_known_change(self._progress, self.gate.options)
+                share_done = max(self.num_timesteps / last_step, self.num_episodes / last_episode)
+                self._collect(most=last_episode - self.num_episodes)
+                if self._progress.missing == 0:
+                    episodes = self._iterate(remaining=1 - share_done)
+                    if not self.monitor.report(episodes, log_interval):  # a callback says to stop
+                        break
         if self.verbose:
             _console.show(self.summary())
         return self
 
+    def _collect(self, most: float) -> None:
+        """Run the episodes that the iteration still needs, or as many of them as are allowed."""
+        source = self._required_source()
+        progress = self._progress
+        count = int(min(progress.missing, most))
+        if count == 0:
+            return
+        seed = self._algorithm.seed(progress)
+        already_run = progress.episodes - (progress.history[-1].episodes if progress.history else 0)
+        if already_run > 0:  # the rest of an iteration must not repeat its first episodes
+            seed = _random.derive(seed, "rest", already_run)
+        keep = functools.partial(self._keep_finished, one_at_a_time=source.width == 1)
+        episodes = self.monitor.draw(
+            source, self.policy, count, seed, self.spec, self.n_jobs, on_failure=keep
+        )
+        self._progress = progress.with_pending(episodes)
+
+    def _keep_finished(self, episodes: Episodes, one_at_a_time: bool) -> None:
+        """Keep the episodes that had finished when the env raised an error.
+
+        Of episodes that ran side by side, the first to finish are the short ones. Those may train,
+        but must neither test a policy nor measure a floor.
+        """
+        if one_at_a_time:
+            self._progress = self._progress.with_pending(episodes)
+        else:
+            progress = self._progress.with_counted(episodes).with_range_widened(episodes)
+            self._progress = progress.with_training(episodes, self.settings, self._algorithm.search)
+
+    def _iterate(self, remaining: float) -> Episodes:
+        """Decide on a full iteration's episodes, and return them."""
+        episodes = concatenate(self._progress.pending)
+        self._progress = dataclasses.replace(self._progress, pending=(episodes,))  # frees the parts
+        # An interruption spends no δ, and leaves the episodes pending.
+        with self._algorithm.gate.transaction():
+            self._progress = self._algorithm.iterate(
+                self._progress, episodes, remaining=remaining, n_jobs=self.n_jobs
+            )
+        self.monitor.learner = self._progress.figures
+        stall = summary.stall(self._progress, self.gate, self.settings)
+        if stall and not self._has_warned_of_stall:
+            warnings.warn(stall, stacklevel=3)
+        self._has_warned_of_stall = bool(stall)
+        return episodes
+
     def certify(self, episodes: int = 100) -> Bound:
-        """A 1−δ lower bound on the return of the policy that runs now, from fresh episodes.
+        """Return a 1−δ lower bound on the running policy's expected return, from fresh episodes.
 
         The bound holds however many tests led to this policy. Each call runs new episodes, and has
         its own chance δ of being wrong. They are not counted or learnt from, but a measured range
@@ -299,8 +395,7 @@ class Daedalus:
         Args:
             episodes: How many to run. More give a tighter bound.
         """
-        if self._source is None:
-            raise ValueError("this agent has no env; load it with env=")
+        source = self._required_source()
         episodes = _checks.count("episodes", episodes, least=2)
         calls = self._progress.certificates
         seed = _random.derive(self.settings.seed, "certificate", self.num_episodes)
@@ -308,64 +403,17 @@ class Daedalus:
         with self.monitor.playing():
             bound, self._progress = certificate.certify(
                 self._progress,
-                self._source,
+                source,
                 episodes=episodes,
-                delta=self._gate.delta,
+                delta=self.gate.options.delta,
                 seed=_random.derive(seed, "call", calls),
                 n_jobs=self.n_jobs,
             )
-        self._gate.aim(self._progress.floor, self.spec)
         return bound
 
     def summary(self) -> str:
-        """The run so far in words: its tests, what they certified, and the cause of any stall."""
-        return summary.of_run(self._progress, self._gate, self.settings)
-
-    def _collect(self, source: Source, most: float) -> None:
-        """Run the episodes that the iteration still needs, or as many of them as are allowed."""
-        progress = self._progress
-        size = int(min(progress.missing, most))
-        if size == 0:
-            return
-        seed = self._loop.seed(progress)
-        before = progress.history[-1].episodes if progress.history else 0
-        if progress.episodes > before:
-            seed = _random.derive(seed, "rest", progress.episodes - before)
-        keep = functools.partial(self._keep_finished, one_at_a_time=source.width == 1)
-        fresh = self.monitor.draw(
-            source, self.policy, size, seed, self.spec, self.n_jobs, on_failure=keep
-        )
-        self._progress = progress.with_pending(fresh)
-
-    def _keep_finished(self, episodes: Episodes, one_at_a_time: bool) -> None:
-        """Keep the episodes that had finished when the env raised an error.
-
-        Of episodes that ran side by side, the first to finish are the short ones. Those may train,
-        but must neither test a policy nor measure a floor.
-        """
-        progress = self._progress
-        if one_at_a_time:
-            self._progress = progress.with_pending(episodes)
-        else:
-            progress = progress.counting(episodes).seeing(episodes)
-            self._progress = progress.with_training(episodes, self.settings, self._search)
-
-    def _iterate(self, remaining: float, log_interval: int) -> bool:
-        """Decide on a full iteration's episodes, and return False if a callback wants to stop."""
-        fresh = concatenate(self._progress.pending)
-        self._progress = dataclasses.replace(self._progress, pending=(fresh,))
-        try:
-            with self._gate.transaction():  # an interruption leaves the episodes pending
-                result = self._loop.step(self._progress, fresh, remaining, self.n_jobs)
-                self._progress = result.progress
-        finally:
-            self._gate.aim(self._progress.floor, self.spec)
-        self.monitor.learner = result.figures or self.monitor.learner
-        cause = summary.stall(self._progress, self._gate, self.settings)
-        if cause and not self._stalled:
-            warnings.warn(cause, stacklevel=3)
-        self._stalled = bool(cause)
-        return self.monitor.report(fresh, log_interval)
+        """Describe the run so far: its tests, what they certified, and the cause of any stall."""
+        return summary.of_run(self._progress, self.gate, self.settings)
 
     def predict(
         self,
@@ -377,7 +425,7 @@ class Daedalus:
         *,
         rng: RngLike = None,
     ) -> tuple[np.ndarray, View | None]:
-        """The running policy's `predict`.
+        """Draw actions from the running policy, and return them with its state, as SB3 does.
 
         Args:
             observation: One, or a batch, as the agent's env gives it, under any VecNormalize.
@@ -388,13 +436,18 @@ class Daedalus:
             action_masks: Which actions are allowed.
             rng: A seed or a generator.
         """
-        observation = self._normalisation.raw(observation)
-        more = (episode_start, deterministic, action_masks)
-        return self.policy.predict(observation, state, *more, rng=rng)
+        return self.policy.predict(
+            self._normalisation.raw(observation),
+            state=state,
+            episode_start=episode_start,
+            deterministic=deterministic,
+            action_masks=action_masks,
+            rng=rng,
+        )
 
     @property
     def logger(self) -> "Logger":
-        """SB3's logger."""
+        """The SB3 logger that the agent writes to."""
         return self.monitor.logger
 
     def set_logger(self, logger: "Logger") -> None:
@@ -410,7 +463,7 @@ class Daedalus:
         self.monitor.dump()
 
     def get_env(self) -> VecEnv | None:
-        """The env as an SB3 VecEnv, for callbacks."""
+        """Return the env as an SB3 VecEnv, for callbacks, or None if the agent has no env."""
         if self._source is None:
             return None
         own = self.monitor.training_env(self._source)  # which also starts to watch for changes
@@ -425,21 +478,18 @@ class Daedalus:
             env: Anything that `collect` takes.
         """
         env = normalisation.adapted(env, self._progress.start)
-        source = Source(env, self.policy, self.settings.n_envs, probe=self.settings.probe)
-        self.policy.check_spaces(source.observation_space, source.action_space)
-        self._search.check(self.policy)
-        if self._source is not None:  # episodes of the old env cannot test a policy for this one
+        had_an_env = self._source is not None
+        self._use(Source(env, self.policy, self.settings.n_envs, probe=self.settings.probe))
+        if had_an_env:  # episodes of the old env cannot test a policy for this one
             self._progress = self._progress.in_another_env()
-        source.wanted = wanted(self._gate.constraints, source.observation_space)
-        self._source = source
-        self._normalisation = normalisation.Normalisation.of(env, self._progress.start)
+        self._normalisation = Normalisation.of(env, self._progress.start)
 
     def to_sb3(self) -> "BaseAlgorithm":
-        """The running policy as a plain SB3 model; see `Policy.to_sb3`."""
+        """Return the running policy as a plain SB3 model; see `Policy.to_sb3`."""
         return self.policy.to_sb3()
 
     def get_vec_normalize_env(self) -> "VecNormalize | None":
-        """The env's VecNormalize, which gives the observations that `predict` takes; or None."""
+        """Return the env's VecNormalize, which gives what `predict` takes, or None."""
         return self._normalisation.wrapper
 
     def save(self, path: PathLike) -> None:
@@ -448,13 +498,15 @@ class Daedalus:
         Args:
             path: The file; `.zip` is added to a bare name.
         """
-        state = self._progress.to_state() | {
-            "class": type(self).__name__,
-            "gate": self._gate.to_state(),
-            "takes_normalised": self._normalisation.takes_normalised,
-            "settings": dataclasses.asdict(self.settings),
-        }
-        archive.save(path if Path(path).suffix else f"{path}.zip", "agent", state)
+        saved = Checkpoint(
+            class_name=type(self).__name__,
+            settings=self.settings,
+            gate=self._algorithm.gate,
+            search=self._algorithm.search,
+            progress=self._progress,
+            takes_normalised=self._normalisation.takes_normalised,
+        )
+        saved.save(path)
 
     @classmethod
     def load(
@@ -481,39 +533,29 @@ class Daedalus:
             verbose: 1 prints a line for each decision.
             tensorboard_log: A folder for TensorBoard.
         """
-
-        def read(state: dict[str, Any]) -> Daedalus:
-            agent = object.__new__(_class_named(state["class"]) or cls)
-            agent.settings = settings = Settings(**state["settings"])
-            search = searches.named(settings.search)
-            agent._search = search.configured(settings.learner_kwargs or {}, device)
-            agent._progress = Progress.from_state(state, custom_objects)
-            agent._gate = MovingGate.from_state(state["gate"])
-            agent._normalisation = normalisation.Normalisation.stored(
-                agent._progress.start, state.get("takes_normalised", False)
-            )
-            return agent
-
-        agent = archive.load(path, {"agent": read})
+        saved = checkpoint.load(path, custom_objects=custom_objects, device=device)
+        settings = saved.settings
         if probe is not None:
-            agent.settings = dataclasses.replace(agent.settings, probe=_checks.flag("probe", probe))
-        source = None
+            settings = dataclasses.replace(settings, probe=_checks.flag("probe", probe))
+        kind = getattr(safe_rl, saved.class_name) if saved.class_name in _OWN_CLASSES else cls
+        agent: Daedalus = object.__new__(kind)  # `__init__` would start a new run
+        agent._assemble(
+            settings,
+            saved.gate,
+            saved.search,
+            saved.progress,
+            Normalisation.stored(saved.progress.start, saved.takes_normalised),
+            n_jobs=n_jobs,
+            verbose=verbose,
+            tensorboard_log=tensorboard_log,
+        )
         if env is not None:
-            env = normalisation.adapted(env, agent._progress.start)
-            agent._normalisation = normalisation.Normalisation.of(env, agent._progress.start)
-            source = Source(env, agent.policy, agent.settings.n_envs)
-            agent._search.check(agent.policy)
-        agent._attach(source, n_jobs, verbose, tensorboard_log)
+            agent.set_env(env)
         return agent
 
 
-def _class_named(name: str) -> type[Daedalus] | None:
-    """One of the package's own agents."""
-    return getattr(safe_rl, name) if name in ("Daedalus", "Daedalus2", "SafePPO") else None
-
-
 class Daedalus2(Daedalus):
-    """`Daedalus` that tests at every iteration and never clears its test set.
+    """`Daedalus2` is a `Daedalus` that tests at every iteration and never clears its test set.
 
     Its decisions are exact up to the first change of policy, and labelled approximate after it.
     With "incumbent", the set is cleared at each change, since only the incumbent's episodes count.
@@ -527,5 +569,8 @@ class Daedalus2(Daedalus):
         (True, False)
     """
 
-    def _holdout(self) -> Holdout:
-        return Holdout(kept_after_failure=True, kept_after_pass=True)
+    _fixed_holdout = holdout.KEEP_ALWAYS
+
+
+def _count_or_infinity(name: str, value: int | None) -> float:
+    return math.inf if value is None else _checks.count(name, value, least=0)

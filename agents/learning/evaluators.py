@@ -9,7 +9,7 @@ from safe_rl.env_checks import wrappers
 
 
 def among(callback: Any) -> Iterator[Any]:
-    """The callbacks that have an env to evaluate in, however deep in lists and events they are."""
+    """Yield the callbacks that have an env to evaluate in, however deeply they are nested."""
     if hasattr(callback, "eval_env") and wrappers.is_vec_env(callback.eval_env):
         yield callback
     children = callback if isinstance(callback, list) else getattr(callback, "callbacks", [])
@@ -25,7 +25,7 @@ def give_masks(callback: Any) -> None:
 
 
 def with_masks_of(env: Any, actor: Any) -> Any:
-    """An agent or a policy that SB3's `evaluate_policy`, which knows no masks, can run in `env`."""
+    """Wrap an agent or a policy for SB3's `evaluate_policy`, which knows nothing of masks."""
     policy = getattr(actor, "policy", actor)
     if policy.needs_masks and env.has_attr("action_masks"):
         return _AskingForMasks(actor, env)
@@ -33,7 +33,7 @@ def with_masks_of(env: Any, actor: Any) -> Any:
 
 
 class _AskingForMasks:
-    """Stands for an agent or a policy, and asks a VecEnv for the masks that `predict` needs."""
+    """An `_AskingForMasks` stands for an agent or a policy, and gets its masks from a VecEnv."""
 
     def __init__(self, actor: Any, env: Any) -> None:
         self._actor = actor

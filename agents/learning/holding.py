@@ -8,8 +8,9 @@ from gymnasium import Space
 from gymnasium.vector.utils import create_empty_array
 
 from safe_rl import _trees
-from safe_rl.agents.learning.settings import Settings
-from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.agents.learning.settings import AgentSettings
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP
 from safe_rl.search.base import Search
 
@@ -17,12 +18,13 @@ from safe_rl.search.base import Search
 MAX_TRAIN_BYTES = 256_000_000
 # The most iterations whose episodes wait for a test by default. It bounds the cost of a test.
 MAX_WAITING_ITERATIONS = 100
-# Older episodes come from policies so unlike the running one that they add cost and little else.
+# The usual training window. Its size is a tuned choice: older episodes come from policies so unlike
+# the running one that they add cost and little else.
 _RECENT_ITERATIONS = 10
 _MIN_RECENT_EPISODES = 500
-# The cap on steps gives way to the first number of episodes, and that on bytes to the second.
-_MIN_EPISODES = 10
-_MIN_LARGE_EPISODES = 2
+# A search needs some episodes however long they are, so the caps give way to arbitrary floors.
+_MIN_EPISODES = 10  # whatever `max_train_steps` says
+_MIN_LARGE_EPISODES = 2  # whatever `MAX_TRAIN_BYTES` says
 # Where rewards are rare, the window reaches back for this many of them, within a number of steps.
 # Both were tuned on FrozenLake-v1, where a third as many rewards left one seed in three stalled.
 _RARE_KEPT = 600
@@ -69,20 +71,20 @@ def usual_window(size: int) -> int:
 
 
 def training_window(
-    parts: Sequence[Episodes], settings: Settings, search: Search, size: int, waited: int
+    parts: Sequence[Episodes], settings: AgentSettings, search: Search, *, size: int, waited: int
 ) -> Episodes:
     """Return the latest of some training episodes, as many as the search is to be given.
 
     Args:
         parts: The episodes, oldest first.
-        size: The episodes of an iteration.
+        size: How many episodes an iteration has.
         waited: The iterations since the last test. A longer wait keeps more episodes.
     """
     outline = concatenate([_without_bulk(part) for part in parts])
     window_steps = search.window(outline)
     if window_steps is None:
-        waiting = settings.train_fraction * min(waited, MAX_WAITING_ITERATIONS)
-        count = max(usual_window(size), int(waiting * size), _reach_for_rare(outline))
+        since_test = int(settings.train_fraction * min(waited, MAX_WAITING_ITERATIONS) * size)
+        count = max(usual_window(size), since_test, _reach_for_rare(outline))
     else:
         count = _episodes_within(outline, window_steps)
     count = max(min(count, _episodes_within(outline, settings.max_train_steps)), _MIN_EPISODES)
@@ -91,12 +93,12 @@ def training_window(
     return dataclasses.replace(latest(parts, count), in_start_order=False, behavior_policy=None)
 
 
-def max_test_steps(settings: Settings, observation_space: Space) -> int:
+def max_test_steps(settings: AgentSettings, observation_space: Space) -> int:
     """Return how many steps' observations fit into `max_test_bytes`."""
     return settings.max_test_bytes // bytes_per_step(observation_space)
 
 
-def max_waiting(settings: Settings, size: int, train: Episodes | None) -> int:
+def max_waiting(settings: AgentSettings, size: int, train: Episodes | None) -> int:
     """Return how many episodes may wait for a test.
 
     The cap on bytes goes by the length of the training episodes. The lengths of the waiting ones
@@ -110,6 +112,7 @@ def max_waiting(settings: Settings, size: int, train: Episodes | None) -> int:
 
 
 def _without_bulk(episodes: Episodes) -> Episodes:
+    """Return the episodes without their large columns, so that joining them is cheap."""
     return dataclasses.replace(episodes, observations=None, all_log_probs=None, masks=None)
 
 
@@ -125,9 +128,9 @@ def rare_episodes(returns: np.ndarray) -> np.ndarray:
     further below the median than the median's own size.
     """
     lower, median, upper = np.percentile(returns, [25, 50, 75])
-    usual = _RARE_DISTANCE * (upper - lower)
-    rewarded = returns > median + usual
-    penalised = returns < median - max(usual, abs(median))
+    usual_distance = _RARE_DISTANCE * (upper - lower)
+    rewarded = returns > median + usual_distance
+    penalised = returns < median - max(usual_distance, abs(median))
     return np.flatnonzero(rewarded | penalised)
 
 

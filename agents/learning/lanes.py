@@ -14,7 +14,7 @@ from safe_rl.data.episodes import Episodes
 
 @dataclass
 class _Queued:
-    """The steps of one episode that are still to be told: the rows from `row` up to `end`."""
+    """A `_Queued` episode has the rows from `row` up to `end` still to show to the callbacks."""
 
     data: Episodes
     infos: np.ndarray
@@ -23,7 +23,7 @@ class _Queued:
 
 
 class Lanes:
-    """One queue of episodes for each env of a VecEnv.
+    """`Lanes` holds one queue of episodes, called a lane, for each env of a VecEnv.
 
     An episode joins the shortest queue, and a step takes the next row of every queue. So the steps
     of an episode stay together in one lane. Some may have to wait for the next iteration's
@@ -62,17 +62,19 @@ class Lanes:
             self._lengths[lane] += end - start
 
     def step(self) -> dict[str, Any]:
-        """The next step of every lane, under the names of the variables in SB3's rollout."""
+        """Take the next step of every lane, and return it as the variables of SB3's rollout."""
         rows = [_next_row(queue) for queue in self._queues]
         self._lengths -= 1
-        names: dict[str, Any] = {
+        variables: dict[str, Any] = {
             name: np.array([row[name] for row in rows])
             for name in ("actions", "log_probs", "rewards", "dones")
         }
-        names["clipped_actions"] = names["actions"]  # ours lie within their space when drawn
-        names["new_obs"] = _trees.map(_stacked, *(row["new_obs"] for row in rows))
-        names["infos"] = [row["info"] for row in rows]
-        return names
+        variables["clipped_actions"] = variables[
+            "actions"
+        ]  # ours lie within their space when drawn
+        variables["new_obs"] = _trees.map(_stacked, *(row["new_obs"] for row in rows))
+        variables["infos"] = [row["info"] for row in rows]
+        return variables
 
 
 def _stacked(*parts: Any) -> np.ndarray:
@@ -80,6 +82,7 @@ def _stacked(*parts: Any) -> np.ndarray:
 
 
 def _next_row(queue: deque[_Queued]) -> dict[str, Any]:
+    """Take the next step off a lane."""
     episode = queue[0]
     data = episode.data
     row = episode.row

@@ -17,16 +17,16 @@ _LATEST_BYTES = 32_000_000
 
 @dataclass(frozen=True)
 class Tenure:
-    """One policy's time as the running policy.
+    """A `Tenure` holds a policy, and what is known of its time as the running policy.
 
     Attributes:
         depth: How many deployments led to it. The starting policy has 0.
         floor: The return that its test certified, if any. Against "incumbent", this is its
-            predecessor's level less the margin.
-        test_size: The episodes of that test.
+            predecessor's level (mean less two standard errors) less the margin.
+        test_size: How many episodes that test had.
         within_limits: Whether it passed every constraint, and has not been seen to break one.
-        returns: Those of its own episodes, since it last began to run or the env was changed.
-        broke_range: Whether one of those fell below the measured range.
+        returns: The returns of its own episodes, since it last began to run or the env changed.
+        broke_range: Whether one of those returns fell below the measured range.
     """
 
     policy: Policy
@@ -36,6 +36,11 @@ class Tenure:
     within_limits: bool = False
     returns: Tally = dataclasses.field(default_factory=Tally)
     broke_range: bool = False
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether the policy was deployed by a test, but is not known to meet every limit."""
+        return self.depth > 0 and not self.within_limits
 
     def afresh(self) -> "Tenure":
         """Return the same tenure with none of the policy's own episodes counted."""
@@ -87,10 +92,14 @@ def network_bytes(policy: Policy) -> int:
 
 
 def _stays(tenure: Tenure, newest_depth: int) -> bool:
-    """Of the older networks, keep the start and one for each doubling of the age."""
+    """Return whether a tenure stays in the lineage.
+
+    Every policy that is not an SB3 network stays, and so do the latest networks. Of the older
+    networks, the start stays and one for each doubling of the age.
+    """
     age = newest_depth - tenure.depth
     size = network_bytes(tenure.policy)
     if size == 0 or (age < _LATEST_NETWORKS and age * size < _LATEST_BYTES):
         return True
-    spacing = 2 ** (age.bit_length() - 1)
+    spacing = 2 ** (age.bit_length() - 1)  # the greatest power of 2 that is at most the age
     return tenure.depth % spacing == 0

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from safe_rl import _console
 from safe_rl.agents.learning import evaluators
+from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.agents.learning.lanes import Lanes
 from safe_rl.data.collect import rollout
 from safe_rl.data.collect.source import Source
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Monitor:
-    """Tells the outside about an agent's iterations. SB3 is imported only if it is asked for.
+    """A `Monitor` reports an agent's iterations. It imports SB3 only if that is asked for.
 
     To callbacks, an iteration is one of SB3's rollouts. They hear of its steps only once it is
     over, so that they cannot cut a test short or change the env in the middle of one.
@@ -35,21 +36,28 @@ class Monitor:
     """
 
     def __init__(self, agent: Any) -> None:
-        self._agent = agent
         self.untold = 0
+        self.listeners: list[Callable[[], None]] = []
+        self.learner: dict[str, float] = {}
+        self._agent = agent
+        self._logger: Any = None
+        self._user_chose_logger = False
+        self._figures: dict[str, float] = {}
         self._training_env: TrainingEnv | None = None
         self._lanes: Lanes | None = None
-        self._in_rollout = False
-        self.listeners: list[Any] = []
-        self._logger: Any = None
+
+        # These concern the call of `learn` that is under way, and `watch` sets them.
         self._callback: Any = None
-        self._own_logger = True
-        self._figures: dict[str, float] = {}
-        self.learner: dict[str, float] = {}
+        self._in_rollout = False
+        self._bar: Any = None
+        self._bar_counts_episodes = False
+        self._start_time = 0.0
+        self._start_timesteps = 0
 
     def use(self, logger: Any) -> None:
-        """Keep this logger from now on."""
-        self._logger, self._own_logger = logger, False
+        """Write to this SB3 logger from now on, whatever `tensorboard_log` says."""
+        self._logger = logger
+        self._user_chose_logger = True
 
     @property
     def logger(self) -> Any:
@@ -61,7 +69,7 @@ class Monitor:
         return self._logger
 
     def training_env(self, source: Source) -> Any:
-        """The source's env as an SB3 VecEnv. Changes made through it reach the copies that play."""
+        """Return the source's env as an SB3 VecEnv, whose changes reach the copies that play."""
         if self._training_env is None or self._training_env.source is not source:
             from safe_rl.agents.learning.training_env import TrainingEnv
 
@@ -71,47 +79,79 @@ class Monitor:
 
     @contextmanager
     def watch(
-        self, callback: Any, limits: tuple[Any, Any], name: str, new_run: bool, progress_bar: bool
+        self,
+        callback: Any,
+        *,
+        total_episodes: int | None,
+        total_timesteps: int | None,
+        name: str,
+        new_run: bool,
+        progress_bar: bool,
     ) -> Iterator[None]:
-        """Span one call of `learn`. `limits` are its episodes and its steps."""
-        if self._own_logger and self._agent.tensorboard_log is not None:
-            from stable_baselines3.common.utils import configure_logger
+        """Open and close the logger, the callbacks and the progress bar around a call of `learn`.
 
-            try:
-                self._logger = configure_logger(0, str(self._agent.tensorboard_log), name, new_run)
-            except ImportError as error:
-                raise ValueError("tensorboard_log needs it; run pip install tensorboard") from error
-        self._callback = None if callback is None else _as_callback(callback)
-        self._in_rollout = False
-        if self._callback is None:
-            self._lanes = None
+        Args:
+            callback: What the user passed to `learn`, as are the two totals and `progress_bar`.
+            name: The name of the TensorBoard run.
+            new_run: Whether to start a new TensorBoard run, and not go on with the last.
+        """
+        self._open_tensorboard(name, new_run=new_run)
+        self._start_callbacks(callback, total_timesteps, name)
+        self._start_time = time.monotonic()
+        self._start_timesteps = self._agent.num_timesteps
+        self._bar_counts_episodes = total_episodes is not None
+        if self._bar_counts_episodes:
+            self._bar = tqdm(total=total_episodes, unit="episode", disable=not progress_bar)
         else:
-            env = self._agent.get_env()  # from here on, changes to it are noticed
-            self._callback.init_callback(self._agent)
-            evaluators.give_masks(self._callback)
-            # As in SB3, the total includes the steps of earlier calls.
-            steps = math.inf if limits[1] is None else self._agent.num_timesteps + limits[1]
-            names = {
-                "self": self._agent,
-                "env": env,
-                "callback": self._callback,
-                "total_timesteps": steps,
-                "tb_log_name": name,
-            }
-            self._callback.on_training_start(names, {})
-        self._began = time.monotonic(), self._agent.num_timesteps
-        self._by_episodes = limits[0] is not None
-        total, unit = (limits[0], "episode") if self._by_episodes else (limits[1], "step")
-        with tqdm(total=total, unit=unit, disable=not progress_bar) as self._bar:
+            self._bar = tqdm(total=total_timesteps, unit="step", disable=not progress_bar)
+        with self._bar:
             yield
         if self._callback is not None:
-            self._end_rollout()  # episodes that were too few for an iteration
+            self._end_rollout()  # for episodes that were too few to fill an iteration
             self._callback.on_training_end()
         if self._logger is not None and self._logger.name_to_value:
             self._logger.dump(self._agent.num_timesteps)
 
+    def _open_tensorboard(self, name: str, *, new_run: bool) -> None:
+        folder = self._agent.tensorboard_log
+        if folder is None or self._user_chose_logger:
+            return
+        from stable_baselines3.common.utils import configure_logger
+
+        try:
+            self._logger = configure_logger(
+                verbose=0,
+                tensorboard_log=str(folder),
+                tb_log_name=name,
+                reset_num_timesteps=new_run,
+            )
+        except ImportError as error:
+            raise ValueError(
+                "tensorboard_log needs TensorBoard; run pip install tensorboard"
+            ) from error
+
+    def _start_callbacks(self, callback: Any, total_timesteps: int | None, name: str) -> None:
+        self._in_rollout = False
+        if callback is None:
+            self._callback = None
+            self._lanes = None
+            return
+        self._callback = _as_callback(callback)
+        env = self._agent.get_env()  # from here on, changes to the env are noticed
+        self._callback.init_callback(self._agent)
+        evaluators.give_masks(self._callback)
+        more_steps = math.inf if total_timesteps is None else total_timesteps
+        variables = {
+            "self": self._agent,
+            "env": env,
+            "callback": self._callback,
+            "total_timesteps": self._agent.num_timesteps + more_steps,  # SB3 counts earlier calls
+            "tb_log_name": name,
+        }
+        self._callback.on_training_start(variables, {})
+
     def start_iteration(self, source: Source) -> bool:
-        """Announce that episodes will be drawn. Returns whether the env has been changed."""
+        """Announce that episodes will be drawn, and return whether the env has been changed."""
         if self._callback is not None and not self._in_rollout:
             self._in_rollout = True
             self._callback.on_rollout_start()
@@ -120,7 +160,7 @@ class Monitor:
 
     @contextmanager
     def playing(self) -> Iterator[None]:
-        """Span episodes in the agent's env, so that what they move is not taken for a change."""
+        """Mark a block that runs episodes, so that what those move is not taken for a change."""
         if self._training_env is not None:
             self._training_env.before_play()
         yield
@@ -159,38 +199,25 @@ class Monitor:
         return fresh
 
     def report(self, fresh: Episodes, log_interval: int | None) -> bool:
-        """Announce the iteration that just ended; False if a callback wants to stop."""
+        """Announce the iteration that has just ended. Return False if a callback wants to stop."""
         history = self._agent.history
-        record, decision = history[-1], history[-1].decision
+        record = history[-1]
         for listener in self.listeners:
             listener()
-        self._bar.update(len(fresh) if self._by_episodes else len(fresh.rewards))
+        self._bar.update(len(fresh) if self._bar_counts_episodes else len(fresh.rewards))
         if self._agent.verbose:
             with tqdm.external_write_mode():
                 _console.show(record)
-        seconds = max(time.monotonic() - self._began[0], 1e-9)
-        self._figures = self.learner | {
-            "rollout/ep_rew_mean": record.mean_return,
-            "rollout/ep_len_mean": float(fresh.lengths.mean()),
-            "time/episodes": record.episodes,
-            "time/iterations": len(history),
-            "time/fps": int((record.timesteps - self._began[1]) / seconds),
-            "time/time_elapsed": int(seconds),
-            "gate/floor": decision.threshold,
-            "gate/episodes": len(fresh),
-            "gate/tested": int(decision.tested),
-            "gate/passed": int(is_certified(decision)),
-            "gate/went_back": int(record.went_back),
-            "gate/delta_spent": decision.delta_spent,
-        }
-        if decision.tested:
-            self._figures["gate/lower_bound"] = decision.bound.lower
-            self._figures["gate/effective_sample_size"] = decision.bound.effective_sample_size
-            self._figures |= of_checks(decision)
-        go_on = self._callback is None or self._end_rollout()
+
+        seconds = max(time.monotonic() - self._start_time, 1e-9)
+        self._figures = self.learner | _iteration_figures(record, fresh)
+        self._figures["time/iterations"] = len(history)
+        self._figures["time/fps"] = int((record.timesteps - self._start_timesteps) / seconds)
+        self._figures["time/time_elapsed"] = int(seconds)
+        should_go_on = self._callback is None or self._end_rollout()
         if self._logger is not None and log_interval and len(history) % log_interval == 0:
             self.dump()
-        return go_on
+        return should_go_on
 
     def dump(self) -> None:
         """Write the figures of the last iteration to the logger, with whatever else it holds."""
@@ -200,28 +227,31 @@ class Monitor:
         self.logger.dump(self._agent.num_timesteps)
 
     def _end_rollout(self) -> bool:
-        """Call back once for each step of all the envs, as SB3 does; False if asked to stop."""
+        """Call back once for each step of all the envs, as SB3 does. Return False to stop."""
         if not self._in_rollout:
             return True
         self._in_rollout = False
         lanes = self._lanes
         self._lanes = None  # steps that are left over from a stop or an error are never told
-        if lanes is not None and not self._tell(lanes):
+        if lanes is not None and not self._call_on_steps(lanes):
             return False
         self._lanes = lanes
         self._callback.on_rollout_end()
         return True
 
-    def _tell(self, lanes: Lanes) -> bool:
+    def _call_on_steps(self, lanes: Lanes) -> bool:
+        """Call `on_step` while every lane has a step. Return False if a callback says to stop."""
         import torch
 
         calls = lanes.ready
         try:
             for call in range(calls):
-                names = lanes.step()
-                names["log_probs"] = torch.from_numpy(names["log_probs"])
+                variables = lanes.step()
+                variables["log_probs"] = torch.from_numpy(variables["log_probs"])
+                variables["n_steps"] = call
+                variables["n_rollout_steps"] = calls
                 self.untold = lanes.waiting
-                self._callback.update_locals(names | {"n_steps": call, "n_rollout_steps": calls})
+                self._callback.update_locals(variables)
                 if not self._callback.on_step():
                     return False
         finally:
@@ -229,21 +259,44 @@ class Monitor:
         return True
 
 
+def _iteration_figures(record: Iteration, fresh: Episodes) -> dict[str, float]:
+    """Return the logger's figures for an iteration and its episodes."""
+    decision = record.decision
+    figures = {
+        "rollout/ep_rew_mean": record.mean_return,
+        "rollout/ep_len_mean": float(fresh.lengths.mean()),
+        "time/episodes": record.episodes,
+        "gate/floor": decision.threshold,
+        "gate/episodes": len(fresh),
+        "gate/tested": int(decision.tested),
+        "gate/passed": int(is_certified(decision)),
+        "gate/went_back": int(record.went_back),
+        "gate/delta_spent": decision.delta_spent,
+    }
+    if decision.tested:
+        figures["gate/lower_bound"] = decision.bound.lower
+        figures["gate/effective_sample_size"] = decision.bound.effective_sample_size
+        figures |= of_checks(decision)
+    return figures
+
+
 def is_certified(decision: Decision) -> bool:
-    """Whether a decision is a pass of a floor that a policy could have missed."""
+    """Return whether a decision is a pass of a floor that a policy could have missed."""
     return decision.passed and not decision.certifies_nothing
 
 
 def of_checks(decision: Decision) -> dict[str, float]:
-    """Each further constraint's figures, under its number."""
-    return {
-        f"gate/constraint_{number}_{name}": value
-        for number, check in enumerate(decision.checks[1:], 1)
-        for name, value in (("bound", check.value), ("limit", check.limit), ("met", +check.passed))
-    }
+    """Return the logger's figures for each constraint after the return's, numbered from 1."""
+    figures = {}
+    for number, check in enumerate(decision.checks[1:], start=1):
+        figures[f"gate/constraint_{number}_bound"] = check.value
+        figures[f"gate/constraint_{number}_limit"] = check.limit
+        figures[f"gate/constraint_{number}_met"] = int(check.passed)
+    return figures
 
 
 def _as_callback(callback: Any) -> Any:
+    """Return one SB3 callback for a callback, a list of them or a function."""
     from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
     if isinstance(callback, list):

@@ -25,7 +25,8 @@ from safe_rl.policies.masks import Masked
 
 Statistics = dict[str, Any]  # "clip", and "moments": [mean, deviation] by Dict key, or under ""
 
-# Statistics of fewer observations come from a reset or a look at the env, and not from training.
+# Statistics of fewer observations are taken to come from a reset or a look at the env, and not from
+# training. The line is arbitrary: one rollout of SB3's PPO already has 2,048.
 _FEWEST_MEASURED = 1000
 # Beside this count no update moves a mean or a variance, even in a copy that is left training.
 _FROZEN_COUNT = 1e30
@@ -34,11 +35,11 @@ _HARMLESS = ("VecMonitor", "VecCheckNan", "VecTransposeImage")  # they change no
 
 @dataclass(frozen=True)
 class Normalisation:
-    """What stands between an agent's env and its policy.
+    """A `Normalisation` says what stands between an agent's env and its policy.
 
     Attributes:
         env: The env as it was given, if it is under a VecNormalize that the agent has set.
-        statistics: Those by which the observations that `predict` is given have been normalised.
+        statistics: The statistics that have normalised the observations which `predict` is given.
     """
 
     env: Any = None
@@ -46,7 +47,7 @@ class Normalisation:
 
     @classmethod
     def of(cls, env: Any, start: Policy) -> "Normalisation":
-        """The normalisation of an env that has been through `adapted`."""
+        """Return the normalisation of an env that has been through `adapted`."""
         wrapper = _adaptable(env)
         if wrapper is None:
             return cls()
@@ -54,7 +55,7 @@ class Normalisation:
 
     @classmethod
     def stored(cls, start: Policy, takes_normalised: bool) -> "Normalisation":
-        """The normalisation of an agent that was loaded without an env."""
+        """Return the normalisation of an agent that was loaded without an env."""
         return cls(None, _statistics_inside(start) if takes_normalised else None)
 
     @property
@@ -68,7 +69,7 @@ class Normalisation:
         return _vec_normalize(self.env)
 
     def raw(self, observation: Any) -> Any:
-        """An observation that the policy normalises into this one, clipped values included."""
+        """Undo the normalising, so that the policy's own gives this observation back."""
         if self.statistics is None:
             return observation
         moments = self.statistics["moments"]
@@ -91,17 +92,18 @@ class Normalisation:
                 evaluator.eval_env = VecNormalize(
                     evaluator.eval_env, norm_obs=False, norm_reward=False
                 )
-            if (wrapper := _adaptable(evaluator.eval_env)) is not None:
-                _set(wrapper, self.statistics)
+            wrapper = _adaptable(evaluator.eval_env)
+            if wrapper is not None:
+                _freeze(wrapper, self.statistics)
 
 
 def adapted(env: Any, start: Policy) -> Any:
-    """The env, with its VecNormalize set for an agent that starts from that policy."""
+    """Return the env, with its VecNormalize set for an agent that starts from that policy."""
     if callable(env):
         return functools.partial(_made_and_adapted, env, start)
     wrapper = _adaptable(env)
     if wrapper is not None:
-        _set(wrapper, _statistics_inside(start) if wrapper.norm_obs else None)
+        _freeze(wrapper, _statistics_inside(start) if wrapper.norm_obs else None)
     return env
 
 
@@ -110,22 +112,26 @@ def _made_and_adapted(factory: Callable[[], Any], start: Policy) -> Any:
 
 
 def measured(env: Any) -> Statistics | None:
-    """The observation statistics of the env's VecNormalize, if training has measured them."""
+    """Return the observation statistics of the env's VecNormalize, if training measured them."""
     wrapper = _vec_normalize(env)
     if wrapper is None or not wrapper.norm_obs:
         return None
     from safe_rl.policies.sb3.inputs import statistics_of
 
-    counts = [running.count for running in _running(wrapper).values()]
+    counts = [running.count for running in _running_moments(wrapper).values()]
     return statistics_of(wrapper) if min(counts, default=0) >= _FEWEST_MEASURED else None
 
 
 def _vec_normalize(env: Any) -> Any:
-    return next((x for x in wrappers.shell(env) if wrappers.is_a(x, "VecNormalize")), None)
+    """Return the env's outermost VecNormalize, or None."""
+    for layer in wrappers.shell(env):
+        if wrappers.is_a(layer, "VecNormalize"):
+            return layer
+    return None
 
 
 def _adaptable(env: Any) -> Any:
-    """The env's VecNormalize, if it is SB3's own and is the last to change the observations."""
+    """Return the env's VecNormalize, if it is SB3's own and the last to change the observations."""
     for layer in wrappers.shell(env):
         name = wrappers.library_name(layer)
         if name not in _HARMLESS:
@@ -133,20 +139,20 @@ def _adaptable(env: Any) -> Any:
     return None
 
 
-def _running(wrapper: Any) -> dict[str, Any]:
-    """The wrapper's running moments by Dict key, or under ""."""
+def _running_moments(wrapper: Any) -> dict[str, Any]:
+    """Return the wrapper's running moments by their key in a Dict space, or else under ""."""
     running = vars(wrapper).get("obs_rms", {})
     return running if isinstance(running, dict) else {"": running}
 
 
 def _statistics_inside(policy: Policy) -> Statistics | None:
-    """The statistics through which the policy sees all that it observes, if there are such."""
+    """Return the statistics by which the policy normalises all that it observes, if it has any."""
     if type(policy) is Masked or type(policy) is AdjustedPolicy:
         return _statistics_inside(policy.original)
     return getattr(policy, "statistics", None) if hasattr(policy, "blueprint") else None
 
 
-def _set(wrapper: Any, statistics: Statistics | None) -> None:
+def _freeze(wrapper: Any, statistics: Statistics | None) -> None:
     """Freeze a VecNormalize at those statistics. Without any, have it change nothing."""
     from stable_baselines3.common.running_mean_std import RunningMeanStd
 
@@ -157,7 +163,7 @@ def _set(wrapper: Any, statistics: Statistics | None) -> None:
         wrapper.clip_obs = np.inf
         moments = {
             key: [np.zeros(running.mean.shape).view(_NeverClipped), np.ones(running.mean.shape)]
-            for key, running in _running(wrapper).items()
+            for key, running in _running_moments(wrapper).items()
         }
     else:
         wrapper.clip_obs = statistics["clip"]
@@ -167,7 +173,7 @@ def _set(wrapper: Any, statistics: Statistics | None) -> None:
     for key, (mean, deviation) in moments.items():
         frozen[key] = RunningMeanStd(epsilon=_FROZEN_COUNT, shape=mean.shape)
         frozen[key].mean = mean.copy()
-        frozen[key].var = _variance(_running(wrapper).get(key), deviation, wrapper.epsilon)
+        frozen[key].var = _variance(_running_moments(wrapper).get(key), deviation, wrapper.epsilon)
     if "" in frozen:
         wrapper.obs_rms = frozen[""]
     elif frozen:
@@ -176,14 +182,14 @@ def _set(wrapper: Any, statistics: Statistics | None) -> None:
 
 
 def _variance(running: Any, deviation: np.ndarray, epsilon: float) -> np.ndarray:
-    """The variance that gives this deviation: the wrapper's own, to the last bit, if that does."""
+    """Return a variance that gives this deviation, preferring the wrapper's own to the last bit."""
     if running is not None and np.array_equal(np.sqrt(running.var + epsilon), deviation):
         return running.var
     return deviation**2 - epsilon
 
 
 class _NeverClipped(np.ndarray):
-    """A mean of 0 whose results `np.clip` leaves alone.
+    """A `_NeverClipped` is a mean of 0, such that `np.clip` leaves what it has normalised alone.
 
     SB3 copies a VecNormalize's mean and variance to an evaluation env, but not its `clip_obs`, so
     that env would cut raw observations off at ±10. It is pickled as a plain array.

@@ -1,4 +1,4 @@
-"""PPO behind the gate."""
+"""`SafePPO`: a `Daedalus` whose candidates come from SB3's PPO."""
 
 from typing import Any, TypedDict, Unpack
 
@@ -6,13 +6,14 @@ from safe_rl._types import EnvLike, PathLike
 from safe_rl.agents.learning.daedalus import Daedalus
 from safe_rl.data.returns import SpecLike
 from safe_rl.estimators.table import EstimatorLike
+from safe_rl.gate import GateOptions
 from safe_rl.objectives.constraints import ConstraintsLike
 from safe_rl.policies.base import PolicyLike
 from safe_rl.search.ppo import settings
 
 
-class Options(TypedDict, total=False):
-    """What `SafePPO` passes on: options of `Daedalus`, then arguments of SB3's PPO."""
+class SafePPOKeywords(TypedDict, total=False):
+    """The keywords that `SafePPO` passes on: options of `Daedalus`, then arguments of PPO."""
 
     estimator: EstimatorLike
     bound: str
@@ -42,12 +43,12 @@ class Options(TypedDict, total=False):
     target_kl: float | None
 
 
-class _Usual(str):
-    """The default margin, told apart from one that was passed."""
+class _DefaultMargin(str):
+    """A `_DefaultMargin` can be told apart from an equal margin that the user passed."""
 
 
 class SafePPO(Daedalus):
-    """Learns with SB3's PPO, and runs only the steps of it that the gate has passed.
+    """`SafePPO` learns with SB3's PPO, and runs only the steps of it that the gate has passed.
 
     Each iteration deploys a policy whose expected return is below the floor in force with
     probability at most δ. It is a `Daedalus` with other defaults.
@@ -86,10 +87,10 @@ class SafePPO(Daedalus):
         policy: PolicyLike | type,
         env: EnvLike,
         rho_minus: float | str = "best",
-        delta: float = 0.05,
+        delta: float = GateOptions.delta,
         *,
         constraints: ConstraintsLike = (),
-        margin: float | str = _Usual("10%"),
+        margin: float | str = _DefaultMargin("10%"),
         spec: SpecLike | None = "auto",
         worst_return: float | None = None,
         episodes_per_iteration: int | str = "auto",
@@ -100,19 +101,21 @@ class SafePPO(Daedalus):
         device: str = "auto",
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[SafePPOKeywords],
     ) -> None:
-        ours: dict[str, Any] = {k: v for k, v in options.items() if k not in settings.DEFAULTS}
-        theirs = {key: value for key, value in options.items() if key in settings.DEFAULTS}
-        if twice := theirs.keys() & (learner_kwargs or {}).keys():
+        agent_options: dict[str, Any] = dict(options)
+        ppo_options = {key: agent_options.pop(key) for key in options if key in settings.DEFAULTS}
+        learner_kwargs = learner_kwargs or {}
+        if twice := ppo_options.keys() & learner_kwargs.keys():
             raise ValueError(f"{min(twice)} is also in learner_kwargs; pass it once")
-        if unknown := ours.keys() - Options.__annotations__.keys():
+        if unknown := agent_options.keys() - SafePPOKeywords.__annotations__.keys():
             raise ValueError(
                 f"SafePPO has no option {min(unknown)}; leave it out. Of PPO's arguments it takes "
                 + ", ".join(settings.DEFAULTS)
             )
-        if isinstance(margin, _Usual):
-            margin = str.__str__(margin) if isinstance(rho_minus, str) else 0.0
+        if isinstance(margin, _DefaultMargin):
+            # A floor that is a number takes no margin.
+            margin = str(margin) if isinstance(rho_minus, str) else 0.0
         super().__init__(
             policy,
             env,
@@ -126,9 +129,9 @@ class SafePPO(Daedalus):
             search=search,
             seed=seed,
             policy_kwargs=policy_kwargs,
-            learner_kwargs=(learner_kwargs or {}) | theirs,
+            learner_kwargs=learner_kwargs | ppo_options,
             device=device,
             verbose=verbose,
             tensorboard_log=tensorboard_log,
-            **ours,
+            **agent_options,
         )

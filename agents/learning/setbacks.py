@@ -13,18 +13,22 @@ import numpy as np
 from safe_rl.agents.learning import holding
 from safe_rl.agents.learning.lineage import Tenure
 from safe_rl.agents.learning.progress import Progress
-from safe_rl.agents.learning.settings import Settings
+from safe_rl.agents.learning.settings import AgentSettings
 from safe_rl.bounds import upper_bound
 from safe_rl.data.behavior import tag
-from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
 from safe_rl.estimators.trace import trace
+from safe_rl.gate import GateOptions
 from safe_rl.gate.check import CLOSER
-from safe_rl.gate.floors import MovingGate, counted_returns
-from safe_rl.objectives.constraints import Constraint, MeanFloor
+from safe_rl.gate.floors import counted_returns
+from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.constraints import Constraint
 from safe_rl.policies import Policy
 from safe_rl.search.base import Search
 
-# The upper bounds are looked at in every iteration, and a false alarm undoes some learning.
+# The δ of the upper bounds. It is small because they are looked at in every iteration, and a false
+# alarm undoes some learning. A smaller one would notice a real fall later.
 _ALARM_DELTA = 0.001
 # How many tests' worth of episodes are looked back on. More would hide a change for longer.
 _TESTS_IN_VIEW = 8
@@ -32,11 +36,11 @@ _TESTS_IN_VIEW = 8
 
 @dataclass(frozen=True)
 class Setback:
-    """The running policy's own episodes, which show that it falls short.
+    """A `Setback` holds episodes of the running policy that show it to fall short.
 
     Attributes:
         episodes: Those episodes, in a few parts, the newest last.
-        values: Each one's outcome, of which more is better; NaN outside a subgroup.
+        values: Each episode's outcome, of which more is better. It is NaN outside a subgroup.
         ceiling: The best outcome that there is reason to allow for.
         floor: What the mean outcome had to reach.
         limit: The constraint that is broken, or None for the floor under the return.
@@ -81,19 +85,24 @@ def observed(progress: Progress, fresh: Episodes) -> Progress:
 
 
 def find(
-    progress: Progress, fresh: Episodes, gate: MovingGate, settings: Settings
+    progress: Progress, fresh: Episodes, options: GateOptions, settings: AgentSettings
 ) -> Setback | None:
     """Return the evidence that the running policy is below its floor or outside a limit, if any."""
     running = progress.running
-    if running.depth == 0 and not gate.moves:
+    if running.depth == 0 and not options.moves:
         return None  # there is no policy to go back to, and no floor to measure again
+    # Where all of an iteration's episodes are tested at once, a test's worth is an iteration's.
     test_size = running.test_size if settings.train_fraction and running.depth else len(fresh)
     samples = list(_samples(progress, fresh, test_size, settings.train_fraction))
-    if setback := _below_floor(progress, samples, test_size, gate):
+    setback = _below_floor(progress, samples, test_size, options)
+    if setback is not None or not running.within_limits:  # it cannot break what it never met
         return setback
-    for constraint in gate.constraints[1:] if running.within_limits else ():
-        for sample in () if constraint.relative else samples:
-            if setback := _outside_limit(constraint, sample):
+    for constraint in options.constraints:
+        if constraint.comparator.is_policy:  # its limit is the running policy's own outcome
+            continue
+        for sample in samples:
+            setback = _outside_limit(constraint, sample)
+            if setback is not None:
                 return setback
     return None
 
@@ -101,7 +110,10 @@ def find(
 def _samples(
     progress: Progress, fresh: Episodes, test_size: int, train_fraction: float
 ) -> Iterator[list[Episodes]]:
-    """Yield the running policy's latest episodes: this iteration's, twice as many, and so on."""
+    """Yield the running policy's latest episodes: this iteration's, twice as many, and so on.
+
+    Each sample is a list of parts, drawn from the training set, the test set and `fresh`.
+    """
     own = tag(progress.policy)
     available = min(progress.running.returns.count, _TESTS_IN_VIEW * max(test_size, len(fresh)))
     count = len(fresh)
@@ -124,47 +136,55 @@ def _latest_own(episodes: Episodes | None, own: np.uint64, count: int) -> list[E
 
 
 def _values(sample: Sequence[Episodes], of_part: Callable[[Episodes], np.ndarray]) -> np.ndarray:
+    """Return a value for each episode of a sample, given a function of one part."""
     return np.concatenate([of_part(part) for part in sample])
 
 
-def _is_plainly_below(values: np.ndarray, ceiling: float, floor: float) -> bool:
-    """Whether an upper confidence bound on the mean is below the floor."""
+def _is_plainly_below(values: np.ndarray, *, ceiling: float, floor: float) -> bool:
+    """Return whether an upper confidence bound on the mean is below the floor."""
     if len(values) < 2 or values.mean() >= floor:
         return False
     return upper_bound(values, _ALARM_DELTA, high=ceiling) < floor
 
 
 def _below_floor(
-    progress: Progress, samples: Sequence[list[Episodes]], test_size: int, gate: MovingGate
+    progress: Progress, samples: Sequence[list[Episodes]], test_size: int, options: GateOptions
 ) -> Setback | None:
-    floor = _floor_in_force(progress, gate)
+    """Return evidence that the return is below the floor: an upper bound, or else a plain mean."""
+    floor = _floor_in_force(progress, options)
     if floor is None:
         return None
     highest = min(progress.floor.seen[1], progress.spec.high)
     for sample in samples:
         returns = _values(sample, counted_returns)
         ceiling = max(highest, floor, float(returns.max()))
-        if _is_plainly_below(returns, ceiling, floor):
-            return Setback(sample, returns, ceiling, floor)
-    # A mean alone is too noisy to hold against a floor that no test left room above: one that
-    # has risen since, or a predecessor's level. A loss below the range is more than noise.
+        if _is_plainly_below(returns, ceiling=ceiling, floor=floor):
+            return Setback(sample, returns, ceiling=ceiling, floor=floor)
+    # Now try the plain mean of the largest sample. A mean is noisy, so it is held only against the
+    # floor that this policy passed, above which its test left room. There is no such room above a
+    # floor that has risen since, or above a predecessor's level. But once a return has fallen below
+    # the measured range, the shortfall is more than noise, and the floor in force applies.
     running = progress.running
     if not running.broke_range:
-        if running.floor is None or gate.relative:
+        if running.floor is None or options.comparator.is_policy:
             return None
         floor = min(floor, running.floor)
     if len(returns) >= test_size and returns.mean() < floor:
-        return Setback(samples[-1], returns, ceiling, floor)
+        return Setback(samples[-1], returns, ceiling=ceiling, floor=floor)
     return None
 
 
-def _floor_in_force(progress: Progress, gate: MovingGate) -> float | None:
-    if gate.relative or (gate.moves and progress.floor.stale):
+def _floor_in_force(progress: Progress, options: GateOptions) -> float | None:
+    """Return the return that the running policy is held to, if there is one yet."""
+    if options.comparator.is_policy:
         return progress.running.floor
-    return progress.floor.value if gate.moves else gate.threshold
+    if options.moves:
+        return progress.running.floor if progress.floor.stale else progress.floor.value
+    return float(options.rho_minus)
 
 
 def _outside_limit(constraint: Constraint, sample: list[Episodes]) -> Setback | None:
+    """Return evidence that a sample breaks a constraint, if an upper bound shows that it does."""
     demand = MeanFloor(constraint)
     largest = max(sample, key=len)
     quantity = demand.quantity(largest.spec)
@@ -178,23 +198,27 @@ def _outside_limit(constraint: Constraint, sample: list[Episodes]) -> Setback | 
         values = np.where(_values(sample, group.members), values, np.nan)
     inside = values[~np.isnan(values)]
     ceiling = float(inside.max(initial=max(outcome.spec.high, demand.floor)))
-    if _is_plainly_below(inside, ceiling, demand.floor):
-        return Setback(sample, values, ceiling, demand.floor, limit=constraint)
+    if _is_plainly_below(inside, ceiling=ceiling, floor=demand.floor):
+        return Setback(sample, values, ceiling=ceiling, floor=demand.floor, limit=constraint)
     return None
 
 
 def respond(
-    progress: Progress, setback: Setback, gate: MovingGate, settings: Settings, search: Search
+    progress: Progress,
+    setback: Setback,
+    options: GateOptions,
+    settings: AgentSettings,
+    search: Search,
 ) -> tuple[Progress, str]:
-    """Go back, and return the progress and an account of that in words."""
+    """Go back to an earlier policy, and return the new progress and an account of what was done."""
     place = _place_to_go_back_to(progress, setback)
     target = progress.lineage[place]
-    floor_is_wrong = gate.moves and _floor_is_wrong(progress, setback, target)
-    progress = _learning_from(progress, setback, settings, search)
+    floor_is_wrong = options.moves and _floor_is_wrong(progress, setback, target)
+    progress = _restart_training(progress, setback, settings, search)
     if target is not progress.running:
-        where = (
-            f"the earlier policy {target.policy.fingerprint}" if place else "its starting policy"
-        )
+        where = "its starting policy"
+        if place > 0:
+            where = f"the earlier policy {target.policy.fingerprint}"
         account = f"{setback}, so the agent went back to {where}"
         # These episodes picked that policy, and the search's memory belongs to the one that fell.
         target = dataclasses.replace(target, policy=progress.marked(target.policy))
@@ -224,12 +248,12 @@ def _place_to_go_back_to(progress: Progress, setback: Setback) -> int:
             return place
     started_outside = any(record.decision.reason == CLOSER for record in progress.history)
     if setback.limit is not None and started_outside:
-        return len(lineage) - 1
+        return len(lineage) - 1  # the start is known to break a limit, so the agent stays
     return 0
 
 
 def _floor_is_wrong(progress: Progress, setback: Setback, target: Tenure) -> bool:
-    """Whether a measured floor is out of the reach of the policy that is to run."""
+    """Return whether a measured floor is out of the reach of the policy that is to run."""
     floor = progress.floor.value
     if floor is None:
         return False
@@ -240,24 +264,26 @@ def _floor_is_wrong(progress: Progress, setback: Setback, target: Tenure) -> boo
     return progress.running.broke_range or setback.at_best(target.policy) < floor
 
 
-def _learning_from(
-    progress: Progress, setback: Setback, settings: Settings, search: Search
+def _restart_training(
+    progress: Progress, setback: Setback, settings: AgentSettings, search: Search
 ) -> Progress:
     """Train on the setback's episodes alone: older ones may be of a world that is gone."""
     if progress.test is not None:
-        progress = progress.seeing(progress.test).depending_on(progress.test)
+        progress = progress.with_range_widened(progress.test).depending_on(progress.test)
     episodes = concatenate(setback.episodes)
-    progress = dataclasses.replace(progress.seeing(episodes), train=None, test=None, waited=0)
+    progress = dataclasses.replace(
+        progress.with_range_widened(episodes), train=None, test=None, waited=0
+    )
     return progress.with_training(episodes, settings, search)
 
 
-def after_known_change(progress: Progress, gate: MovingGate) -> Progress:
+def after_known_change(progress: Progress, options: GateOptions) -> Progress:
     """Return the progress once the env is known to have changed, as in a curriculum.
 
     What was measured in the old env is no reason to go back. A number that the user gave still is.
     """
     progress = progress.in_another_env()
-    if not (gate.moves or gate.relative):
+    if not (options.moves or options.comparator.is_policy):
         return progress
     lineage = tuple(dataclasses.replace(tenure, floor=None) for tenure in progress.lineage)
     return dataclasses.replace(progress, lineage=lineage, floor=progress.floor.outdated())

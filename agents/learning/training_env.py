@@ -15,7 +15,10 @@ _KEPT = "kept"  # begins the paths that describe the first of a source's kept co
 
 
 class TrainingEnv:
-    """A source's env as callbacks see it, and a watch on what they do to it.
+    """A `TrainingEnv` shows a source's env to callbacks, and notices when they change it.
+
+    The agent may play in copies of the env that the user gave, so a change must reach those too.
+    Playing also moves an env's attributes, and such moves must not be taken for a change.
 
     Attributes:
         source: Where the agent's episodes come from.
@@ -36,8 +39,8 @@ class TrainingEnv:
             self.vec_env = _OfVectorEnv(self)
 
     def changed(self) -> bool:
-        """Whether the env's settings have been changed since this was last asked."""
-        self._take_stock()
+        """Return whether the env's settings have been changed since this was last asked."""
+        self._look_for_changes()
         changed = self._changed
         self._changed = False
         return changed
@@ -50,15 +53,15 @@ class TrainingEnv:
     def before_play(self) -> None:
         """Note that the env is about to be stepped, by the agent or by a callback's evaluation."""
         if not self._is_being_played:
-            self._take_stock()
+            self._look_for_changes()
             self._is_being_played = True
 
     def before_call(self, name: str, arguments: list[Any]) -> list[gym.Env]:
-        """Note a call that may change the env. Returns the other copies that it must reach."""
+        """Note a call that may change the env, and return the other copies that it must reach."""
         if self._is_being_played:
             self.after_play()
         if self.source.factory is not None:
-            self._take_stock()
+            self._look_for_changes()
             self.source.keep_copies()
             self._changes.forget()
         # A call with other arguments than last time is taken for a change, even if what it sets
@@ -68,7 +71,7 @@ class TrainingEnv:
         self._latest_arguments[name] = latest
         return self.source.kept
 
-    def _take_stock(self) -> None:
+    def _look_for_changes(self) -> None:
         """Look for changes. If the copies do not follow one, play in the env that has it."""
         if self._is_being_played:
             self.after_play()
@@ -81,7 +84,7 @@ class TrainingEnv:
             self._changes.forget()
 
     def _describe(self) -> Description:
-        """The env whose attributes callbacks see, and whatever the copies that play follow."""
+        """Describe the env that callbacks see, and the kept copy or the factory that plays."""
         source = self.source
         description = changes.describe(source.env)
         if source.kept:
@@ -92,7 +95,7 @@ class TrainingEnv:
         return description
 
     def _copies_follow(self, changed: set[Path]) -> bool:
-        """Whether the copies that play show a change too; not if it went to `envs[0]` alone."""
+        """Return whether the copies that play show a change too. One made to `envs[0]` does not."""
         source = self.source
         own = {path for path in changed if isinstance(path[0], int)}
         if not own or not (source.kept or source.factory):
@@ -108,7 +111,7 @@ class TrainingEnv:
 
 
 class _Copies(DummyVecEnv):
-    """One env, as the user gave it, whose calls go to every copy of it that plays."""
+    """`_Copies` is a VecEnv of the user's one env, whose calls go to every copy that plays."""
 
     def __init__(self, owner: TrainingEnv) -> None:
         self._owner = owner
@@ -143,7 +146,7 @@ class _Copies(DummyVecEnv):
 
 
 class _OfVectorEnv(VecEnv):
-    """The copies of a Gymnasium vector env, for callbacks to read and change."""
+    """`_OfVectorEnv` lets callbacks read and change the copies of a Gymnasium vector env."""
 
     def __init__(self, owner: TrainingEnv) -> None:
         self._owner = owner
@@ -151,6 +154,7 @@ class _OfVectorEnv(VecEnv):
         super().__init__(source.env.num_envs, source.observation_space, source.action_space)
 
     def _in_copies(self, indices: VecEnvIndices, function: Any, *arguments: Any) -> list[Any]:
+        """Return `function(copy, *arguments)` for each copy that `indices` names."""
         env = self._owner.source.env
         chosen = [range(self.num_envs)[index] for index in self._get_indices(indices)]
         if wrappers.is_made_of_copies(env):
@@ -199,6 +203,7 @@ def _not_for_stepping() -> ValueError:
 def _in_chosen(
     copies: list[Any], first: int, chosen: list[int], function: Any, arguments: tuple[Any, ...]
 ) -> dict[int, Any]:
+    """Call a function on the chosen ones of a process's copies, which are numbered from `first`."""
     numbered = enumerate(copies, start=first)
     return {index: function(env, *arguments) for index, env in numbered if index in chosen}
 

@@ -1,25 +1,24 @@
-"""Candidate selection. A search is handed training episodes only."""
+"""Candidate selection: searches that propose policies from training episodes alone.
+
+`base.py` says what a `Search` is. A search is told of the `UpcomingTest`, but never sees that
+test's episodes, and returns a `Proposal`. The searches are in `gradient.py`, `evolution.py`, `ppo/`
+and `blend.py`. The other modules are parts that they share.
+"""
 
 from safe_rl import _checks
-from safe_rl.search import evolution, gradient
-from safe_rl.search.base import LocalSearch, Search
+from safe_rl.search.base import Search
+from safe_rl.search.evolution import CMASearch, KFoldCMASearch
+from safe_rl.search.gradient import GradientSearch
 from safe_rl.search.ppo import PPOSearch
 
-_CMA = LocalSearch(
-    lambda start, train, goal, rng, _: evolution.search(start, train, goal, rng), 0.2
-)
 SEARCHES: dict[str, Search] = {
-    "gradient": LocalSearch(
-        lambda start, train, goal, rng, _: gradient.search(start, train, goal, rng),
-        0.35,
-        climbs=True,
-    ),
-    "cma": _CMA,
-    "cma-kfold": LocalSearch(evolution.search_kfold, 0.2, after_a_pass=_CMA),
+    "gradient": GradientSearch(),
+    "cma": CMASearch(),
+    "cma-kfold": KFoldCMASearch(),
     "sb3": PPOSearch(),
 }
 
 
 def named(search: str) -> Search:
-    """The search of that name."""
+    """Return the search that `SEARCHES` lists under a name."""
     return SEARCHES[_checks.choice("search", search, SEARCHES)]

@@ -1,107 +1,109 @@
-"""What a search must say about itself."""
+"""The interface of a search, as `improve` and the agents use it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
+from gymnasium import Space
 
-from safe_rl import _parallel
-from safe_rl._cells import Rows
-from safe_rl.data.behavior import readable
 from safe_rl.data.episodes import Episodes
-from safe_rl.policies.base import Policy
+from safe_rl.policies.base import Policy, PolicyLike
+from safe_rl.policies.coercion import as_policy
 from safe_rl.policies.masks import masked
-from safe_rl.policies.parametric import Parametric, searchable
-from safe_rl.search import rows
-from safe_rl.search.goal import Proposal, TestForecast
+from safe_rl.search.proposal import Proposal
+from safe_rl.search.upcoming import UpcomingTest
 
 
 class Search(ABC):
-    """Proposes rungs from training episodes. It may keep state between calls.
+    """A `Search` proposes candidates from training episodes.
+
+    A new search must set `train_fraction` and define `propose`. The rest has defaults.
 
     Attributes:
-        train_fraction: The share of a log that it takes by default.
-        climbs: Whether it offers only rungs that are predicted to beat the policy it starts from.
+        train_fraction: The share of a log that the search is given by default.
+        proposes_only_gains: Whether every candidate is predicted to beat the policy that the search
+            started from. If not, an agent checks that before it tests the candidate.
         after_a_pass: The search that an agent turns to once its policy has changed, if another.
-        learns_after_testing: Whether an agent tests on every episode, and only then hands it over.
-        options: Its `learner_kwargs`, as plain values.
+        options: The search's `learner_kwargs`, as plain values that can be stored.
+        learner_keys: Any keys of an agent's `policy_kwargs` that belong in its `learner_kwargs`.
+        default_n_envs: An agent's `n_envs`, unless the user gives one.
+        first_iteration_size: The episodes of an agent's first iteration, under
+            `episodes_per_iteration="auto"`. The default is that of a fixed size.
+        paced_by_slack: Whether "auto" works out later sizes from the running policy's slack above
+            the floor. If not, it goes by earlier verdicts alone.
     """
 
     train_fraction: float
-    climbs: bool = False
+    proposes_only_gains: bool = False
     after_a_pass: "Search | None" = None
-    learns_after_testing: bool = False
     options: dict[str, Any] | None = None
+    learner_keys: tuple[str, ...] = ()
+    default_n_envs: int | None = None
+    first_iteration_size: int = 100
+    paced_by_slack: bool = False
+
+    @abstractmethod
+    def propose(
+        self, policy: Policy, train: Episodes, upcoming: UpcomingTest, seed: int, n_jobs: int | None
+    ) -> Proposal:
+        """Return candidates to replace `policy`, in the order in which to test them."""
+
+    # What `improve` asks of a search.
+
+    def train_fraction_for(self, log: Episodes) -> float:
+        """Return the share of a user's log that the search is given by default."""
+        return self.train_fraction
+
+    def start_for(self, policy: Policy, log: Episodes) -> Policy:
+        """Return the policy to search from on a user's log, when the user names `policy`."""
+        return policy
+
+    # What an agent asks of a search.
+
+    @property
+    def agent_train_fraction(self) -> float:
+        """The share of each iteration's episodes that an agent hands over untested, by default.
+
+        With 0, the agent tests on every episode first, and the search learns from it afterwards.
+        """
+        return self.train_fraction
 
     def configured(self, options: dict[str, Any], device: str) -> "Search":
-        """The search for one agent, with its `learner_kwargs` and its device."""
+        """Return the search for one agent, given that agent's `learner_kwargs` and `device`."""
         if options or device not in ("auto", "cpu"):
             name = min(options, default="device")
             raise ValueError(f"{name} is for the learner of search='sb3'; leave it out")
         return self
 
     def resumed(self, memory: dict[str, Any] | None, remaining: float) -> "Search":
-        """With the memory of its last proposal, and the share of the run that is left."""
+        """Return the search with its last proposal's memory, and the share of the run to come."""
         return self
 
     def new_policy(
-        self, kind: Any, both: tuple[spaces.Space, spaces.Space], kwargs: dict[str, Any], seed: int
+        self,
+        kind: Any,
+        observation_space: Space,
+        action_space: Space,
+        kwargs: dict[str, Any],
+        seed: int,
     ) -> Policy | None:
-        """A policy by the name of its class, if the search has classes of its own."""
+        """Return an untrained policy of a named class, or None if the search has no own classes."""
         return None
 
+    def adopt(self, policy: PolicyLike) -> Policy:
+        """Return the policy that an agent starts from, when the user gives a policy or a model."""
+        return as_policy(policy).frozen()
+
+    def with_masks(self, policy: Policy) -> Policy:
+        """Return the policy that an agent starts from in place of `policy`, under action masks."""
+        return masked(policy)
+
     def check(self, policy: Policy) -> None:  # noqa: B027
-        """Refuse a policy that it cannot start from."""
+        """Raise `ValueError` if the search cannot start from this policy."""
 
     def window(self, train: Episodes) -> int | None:
-        """How many of the latest steps it learns from; None leaves that to the agent."""
+        """Return how many of the latest steps to learn from, or None to let the agent choose."""
         return None
 
     def least_steps(self, train: Episodes) -> int:
-        """The fewest new steps that are worth a call."""
+        """Return the fewest new steps that are worth a call of `propose`."""
         return 0
-
-    def start_for(self, policy: Policy, log: Episodes) -> Policy:
-        """Where to start on a log that the user brought, when asked to start from `policy`."""
-        return policy
-
-    @abstractmethod
-    def propose(
-        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
-    ) -> Proposal:
-        """Candidates to replace `policy`, in the order in which to test them."""
-
-
-def _reads_rows(policy: Policy) -> bool:
-    return isinstance(policy.observation_space, Rows)
-
-
-class LocalSearch(Search):
-    """A search over the parameters of the policy, or of a correction to it."""
-
-    def __init__(
-        self,
-        find: Callable[
-            [Parametric, Episodes, TestForecast, np.random.Generator, int | None], Proposal
-        ],
-        train_fraction: float,
-        *,
-        climbs: bool = False,
-        after_a_pass: Search | None = None,
-    ) -> None:
-        self._find, self.train_fraction = find, train_fraction
-        self.climbs, self.after_a_pass = climbs, after_a_pass
-
-    def start_for(self, policy: Policy, log: Episodes) -> Policy:
-        if log.masks is None:
-            return policy
-        return masked(policy) if _reads_rows(policy) else searchable(policy, masked=True)
-
-    @_parallel.one_thread()
-    def propose(
-        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
-    ) -> Proposal:
-        start = rows.movable(policy, train, goal) if _reads_rows(policy) else searchable(policy)
-        return self._find(start, readable(start, train), goal, np.random.default_rng(seed), n_jobs)

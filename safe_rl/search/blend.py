@@ -1,6 +1,7 @@
-"""How far one can safely move towards a given policy."""
+"""The search for how far one can safely move from the incumbent towards a given policy."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -10,17 +11,20 @@ from safe_rl.policies import Policy
 from safe_rl.policies.mixture import towards
 from safe_rl.search import ladder
 from safe_rl.search.base import Search
-from safe_rl.search.goal import Proposal, TestForecast
+from safe_rl.search.proposal import Proposal
+from safe_rl.search.upcoming import UpcomingTest
 
+# The candidate's shares to try. The grid is arbitrary. It is finer near 0, where the logs of a
+# very different incumbent still cover the mixture.
 _WEIGHTS = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
-_STAGE = (
+_IF_UNCOVERED = (
     "More episodes may cover a mixture. Running the candidate in a simulator (run_candidate=True, "
     "--run-candidate) and a staged rollout need no cover."
 )
 
 
-class Blend(Search):
-    """A ladder of mixtures that move from the incumbent to `candidate`."""
+class BlendSearch(Search):
+    """A `BlendSearch` proposes mixtures that give `candidate` a growing share of the actions."""
 
     train_fraction = 0.15  # these episodes only order the mixtures and choose their estimators
 
@@ -28,28 +32,41 @@ class Blend(Search):
         self.candidate = candidate
 
     def propose(
-        self, policy: Policy, train: Episodes, goal: TestForecast, seed: int, n_jobs: int | None
+        self, policy: Policy, train: Episodes, upcoming: UpcomingTest, seed: int, n_jobs: int | None
     ) -> Proposal:
-        sides = towards(policy, self.candidate, 0.5)  # each within the size that a mixture allows
-        ends = [trace(side, train) for side in (sides.base, sides.other)]
+        # Mixing once cuts each side down to the number of parts that a mixture allows.
+        halves = towards(policy, self.candidate, 0.5)
 
-        def forecast(weight: float) -> Trace:
-            def mix(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-                return np.logaddexp(first + np.log1p(-weight), second + np.log(weight))
+        def policy_at(weight: float) -> Policy:
+            return self.candidate if weight == 1 else towards(halves.base, halves.other, weight)
 
-            if weight == 1:
-                return ends[1]
-            first, second = (end.log_max_ratios for end in ends)
-            largest = None if first is None or second is None else mix(first, second)
-            tables = [] if largest is None else [mix(*(end.table for end in ends))]
-            return Trace(ends[0].data, mix(*(end.log_ratios for end in ends)), largest, tables)
-
-        def build(weight: float) -> Policy:
-            return self.candidate if weight == 1 else towards(sides.base, sides.other, weight)
-
-        laid = ladder.lay(_WEIGHTS, forecast, build, goal, climbing=False)
+        trace_at = functools.partial(
+            _mixed_trace, trace(halves.base, train), trace(halves.other, train)
+        )
+        laid = ladder.lay(
+            _WEIGHTS, upcoming, trace_at=trace_at, policy_at=policy_at, only_gains=False
+        )
+        weights = _WEIGHTS[-len(laid.rungs) :]  # the ladder leaves out only the lowest ones
         rungs = [
-            dataclasses.replace(rung, weight=weight, if_uncovered=_STAGE)
-            for rung, weight in zip(laid.rungs, _WEIGHTS[-len(laid.rungs) :], strict=True)
+            dataclasses.replace(rung, weight=weight, if_uncovered=_IF_UNCOVERED)
+            for rung, weight in zip(laid.rungs, weights, strict=True)
         ]
-        return Proposal(rungs, laid.promising)
+        return Proposal(rungs, promising=laid.promising)
+
+
+def _mixed_trace(base: Trace, other: Trace, weight: float) -> Trace:
+    """Return the trace of (1 − weight)·base + weight·other, without scoring a policy again."""
+    if weight == 1:
+        return other
+
+    def mix(log_base: np.ndarray, log_other: np.ndarray) -> np.ndarray:
+        return np.logaddexp(log_base + np.log1p(-weight), log_other + np.log(weight))
+
+    log_ratios = mix(base.log_ratios, other.log_ratios)
+    if base.log_max_ratios is None or other.log_max_ratios is None:
+        return Trace(base.data, log_ratios, None, [])
+    log_max_ratios = mix(base.log_max_ratios, other.log_max_ratios)
+    return Trace(base.data, log_ratios, log_max_ratios, [mix(base.table, other.table)])
+
+
+Blend = BlendSearch  # until its user has switched

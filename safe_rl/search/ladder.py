@@ -1,4 +1,8 @@
-"""Ordering growing steps along one direction, for the gate to test in sequence."""
+"""Ordering growing steps along one direction into a ladder, for the gate to test in sequence.
+
+The gate stops at a ladder's first failure. So the ladder begins at the step that is likeliest to
+pass, which need not be the shortest.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,72 +13,95 @@ from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import Rung
 from safe_rl.policies import Policy
-from safe_rl.search.goal import EXPLORE, Proposal, TestForecast
+from safe_rl.search.proposal import EXPLORE, Proposal
+from safe_rl.search.upcoming import UpcomingCheck, UpcomingTest
 
-_LEAST_ESS = 3  # beyond this the training episodes say nothing about a longer step
+# Once a step leaves fewer effective episodes than this, they say nothing about a longer step.
+_LEAST_EFFECTIVE_SIZE = 3
 
 
 @dataclass(frozen=True)
-class _Forecast:
+class _Prediction:
+    """A `_Prediction` says how one step would fare in one check, in normalised units."""
+
     value: float
     bound: float
-    estimator: Estimator
     threshold: float
+    estimator: Estimator
     effective_size: float
 
     @classmethod
-    def of(cls, goal: TestForecast, scored: Trace, value: float | None = None) -> "_Forecast":
-        estimator, scored = goal.estimator(scored), goal.within(scored)
-        value, samples = (
-            goal.value(scored) if value is None else value,
-            goal.samples(scored, estimator),
+    def of(cls, check: UpcomingCheck, scored: Trace, value: float | None = None) -> "_Prediction":
+        """Predict the check from a step's trace, and from an estimate of its value if given."""
+        estimator = check.choose_estimator(scored)
+        scored = check.in_subgroup(scored)
+        if value is None:
+            value = check.estimate(scored)
+        samples = check.samples(scored, estimator)
+        bound = check.predicted_bound(samples) + samples.recentring(value)
+        return cls(
+            value=value,
+            bound=min(bound, value - 1e-9),  # so that the bound has a width to divide by
+            threshold=check.threshold,
+            estimator=estimator,
+            effective_size=samples.effective_size,
         )
-        bound = min(goal.bound(samples) + samples.recentring(value), value - 1e-9)
-        return cls(value, bound, estimator, goal.threshold, samples.effective_size)
 
     @property
     def assurance(self) -> float:
-        """The value's slack in widths of the bound, which orders rungs by their chance to pass."""
-        threshold = self.threshold
-        if self.value <= threshold:
-            return min(self.bound - threshold, 0)
-        return (self.value - threshold) / max(self.value - self.bound, 1e-12)
+        """The value's slack in widths of the bound, which orders steps by their chance to pass."""
+        if self.value <= self.threshold:
+            return min(self.bound - self.threshold, 0)
+        return (self.value - self.threshold) / max(self.value - self.bound, 1e-12)
 
 
 def lay(
-    steps: Sequence[float],
-    forecast: Callable[[float], Trace],
-    build: Callable[[float], Policy],
-    goal: TestForecast,
+    sizes: Sequence[float],
+    upcoming: UpcomingTest,
     *,
-    climbing: bool,
-    value_of: Callable[[Trace], float] | None = None,
+    trace_at: Callable[[float], Trace],
+    policy_at: Callable[[float], Policy],
+    only_gains: bool,
+    estimate: Callable[[Trace], float] | None = None,
 ) -> Proposal:
-    """From the step likeliest to pass, upwards.
+    """Return a ladder that starts at the step likeliest to pass, and goes upwards.
 
     Args:
-        forecast: The trace of a step's policy on training episodes.
-        climbing: Keep only steps that are each predicted to improve on the one before.
-        value_of: Estimates a step's value, in place of the goal's own way.
+        sizes: The sizes of the steps to consider, in rising order.
+        upcoming: The test.
+        trace_at: Gives the trace, on training episodes, of the step of some size.
+        policy_at: Gives the policy after the step of some size.
+        only_gains: End the ladder before the first step that is not predicted to gain on the last.
+        estimate: Estimates a step's return from its trace, in place of the usual way.
     """
-    found: list[list[_Forecast]] = []  # for each step, the return's and then each limit's
-    tunings, climbing = [], climbing and not goal.recovering
-    value_of = value_of or goal.value
-    standing = value_of(forecast(0)) if climbing else -np.inf
-    for step in steps:
-        scored = forecast(step)
-        value = value_of(scored)
-        if climbing and found and value <= max(standing, found[-1][0].value):
+    estimate = estimate or upcoming.on_return.estimate
+    must_gain = only_gains and not upcoming.may_lose_return
+    value_to_beat = estimate(trace_at(0)) if must_gain else -np.inf
+
+    by_step: list[list[_Prediction]] = []  # for each step, the return's and then each limit's
+    for size in sizes:
+        scored = trace_at(size)
+        value = estimate(scored)
+        if must_gain and by_step and value <= max(value_to_beat, by_step[-1][0].value):
             break
-        others = [_Forecast.of(limit, scored) for limit in goal.limits]
-        found.append([_Forecast.of(goal, scored, value), *others])
-        tunings.append(goal.tunings(scored, [other.estimator for other in others]))
-        if (climbing or goal.recovering) and found[-1][0].effective_size < _LEAST_ESS:
+        on_limits = [_Prediction.of(check, scored) for check in upcoming.on_limits]
+        on_return = _Prediction.of(upcoming.on_return, scored, value)
+        by_step.append([on_return, *on_limits])
+        is_blind = on_return.effective_size < _LEAST_EFFECTIVE_SIZE
+        if is_blind and (only_gains or upcoming.may_lose_return):
             break
-    first = int(np.argmax([min(check.assurance for check in checks) for checks in found]))
-    rungs = [
-        Rung(build(steps[at]), found[at][0].estimator, if_uncovered=EXPLORE, tunings=tunings[at])
-        for at in range(first, len(found))
-    ]
-    passes = all(check.bound >= check.threshold for check in found[first])
-    return Proposal(rungs, passes and found[first][0].value > standing)
+
+    weakest_assurances = [min(check.assurance for check in checks) for checks in by_step]
+    first = int(np.argmax(weakest_assurances))
+    rungs = []
+    for index in range(first, len(by_step)):
+        on_return, *on_limits = by_step[index]
+        rung = Rung(
+            policy_at(sizes[index]),
+            on_return.estimator,
+            if_uncovered=EXPLORE,
+            tunings=upcoming.tunings([check.estimator for check in on_limits]),
+        )
+        rungs.append(rung)
+    passes = all(check.bound >= check.threshold for check in by_step[first])
+    return Proposal(rungs, promising=passes and by_step[first][0].value > value_to_beat)

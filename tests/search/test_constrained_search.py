@@ -96,8 +96,8 @@ def test_an_agent_gains_within_a_tail_and_a_subgroup():
 def test_a_policy_outside_a_limit_does_not_lift_the_floor():
     agent = srl.Daedalus(START, ROAD, "best", margin=1, constraints=[COST], seed=0).learn(1)
     floor, rich = agent._progress.floor, srl.collect(ROAD, BOLD, 100, seed=0)
-    assert floor.after(rich, agent.gate, allowed=False).value == floor.value
-    assert floor.after(rich, agent.gate).value > floor.value + 5
+    assert floor.after(rich, agent.gate.options, allowed=False).value == floor.value
+    assert floor.after(rich, agent.gate.options).value > floor.value + 5
 
 
 def test_safe_ppo_on_the_hopper():

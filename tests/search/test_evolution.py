@@ -11,8 +11,8 @@ from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.self_normalised import CWPDIS
 from safe_rl.estimators.trace import Trace
 from safe_rl.search import evolution, forecast
-from safe_rl.search.forecast import Forecast
-from safe_rl.search.goal import TestForecast
+from safe_rl.search.forecast import Forecast, for_return
+from safe_rl.search.upcoming import UpcomingTest
 
 CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"
 START = srl.baseline_policy(CAR)
@@ -25,8 +25,8 @@ def car_value(policy):
     return srl.collect(CAR, policy, 300, seed=10**9).returns.mean()
 
 
-def goal_for(data, rho_minus, size, options):
-    return TestForecast.of(srl.SafetyGate(rho_minus, **options), data.spec, np.zeros(size))
+def upcoming_test(data, rho_minus, size, options):
+    return UpcomingTest.of(srl.SafetyGate(rho_minus, **options).plan(), data.spec, np.zeros(size))
 
 
 def with_weights(data, log_weights):
@@ -86,19 +86,19 @@ def test_support_counts_neither_vanished_nor_heaped_weights():
 
 def test_one_lucky_episode_does_not_beat_standing_still():
     data = srl.collect(CAR, START, 40, seed=0)
-    goal = goal_for(data, -28.5, 160, BCA)
-    still = forecast.forecast(with_weights(data, 0), CWPDIS, goal)
+    check = upcoming_test(data, -28.5, 160, BCA).on_return
+    still = forecast.for_return(with_weights(data, 0), CWPDIS, check)
     heaped = np.where(np.arange(40) == data.returns.argmax(), np.log(40), -30)
     for log_weights in (heaped, -3.0 * data.lengths, -np.inf):
-        lucky = forecast.forecast(with_weights(data, log_weights), CWPDIS, goal)
+        lucky = forecast.for_return(with_weights(data, log_weights), CWPDIS, check)
         assert not lucky.passes
         assert lucky.score < still.score
 
 
 def test_raising_every_weight_gains_nothing():
     data = srl.collect(CAR, START, 40, seed=0)
-    goal = goal_for(data, -28.5, 160, TTEST)
-    plain, raised = (forecast.forecast(with_weights(data, x), NPDIS, goal) for x in (0, 2))
+    check = upcoming_test(data, -28.5, 160, TTEST).on_return
+    plain, raised = (forecast.for_return(with_weights(data, x), NPDIS, check) for x in (0, 2))
     assert (raised.gain, raised.slack) == pytest.approx((plain.gain, plain.slack))
 
 
@@ -111,7 +111,7 @@ def test_the_standard_error_keeps_a_share_of_the_logs_spread():
 
 def test_cuts_forecast_from_few_samples_matches_the_test():
     few, many = np.tile([0, 0, 0, 3.6], 25), np.tile([0, 0, 0, 3.6], 1000)
-    predicted, error = forecast.collapsed(few, 0.05, len(many))
+    predicted, error = forecast.predicted_cut(few, 0.05, len(many))
     assert predicted == pytest.approx(0.815, abs=0.001)
     assert abs(srl.bounds.lower_bound(many, 0.05, "cut", seed=0) - predicted) < 2 * error
 
@@ -134,18 +134,18 @@ def test_scores_order_candidates():
 def test_held_out_steps_are_pooled_in_the_logs_order(monkeypatch):
     data, seen = baseline_log(40), []
 
-    def own_rows(policy, train, goal, job):
+    def own_rows(policy, train, upcoming, job):
         rows = np.flatnonzero(np.repeat(job[0], train.lengths)) * 1e-6
-        return [(rows, None)] * 5
+        return [evolution.HeldOutRatios(rows)] * 5
 
     def record(trace, *rest):
         seen.append(trace.log_ratios)
-        return forecast.forecast(trace, *rest)
+        return for_return(trace, *rest)
 
     monkeypatch.setattr(evolution, "_validate", own_rows)
-    monkeypatch.setattr(evolution, "forecast", record)
-    goal, rng = goal_for(data, -9.12, 160, CUT), np.random.default_rng(0)
-    evolution.search_kfold(srl.baseline_policy(SIMPLE), data, goal, rng, 1)
+    monkeypatch.setattr(forecast, "for_return", record)
+    upcoming = upcoming_test(data, -9.12, 160, CUT)
+    evolution.KFoldCMASearch().propose(srl.baseline_policy(SIMPLE), data, upcoming, 0, 1)
     np.testing.assert_array_equal(seen[0], np.arange(len(data.rewards)) * 1e-6)
 
 

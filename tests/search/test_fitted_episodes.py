@@ -9,7 +9,7 @@ from safe_rl.envs.gridworld import towards_goal
 from safe_rl.gate import Rung
 from safe_rl.search import SEARCHES
 from safe_rl.search.base import Search
-from safe_rl.search.goal import Proposal
+from safe_rl.search.proposal import Proposal
 
 BASELINE, DATA = srl.baseline_policy(SIMPLE), baseline_log(500)
 
@@ -50,9 +50,10 @@ def test_an_agent_cannot_test_on_episodes_that_a_search_has_seen(monkeypatch):
     from safe_rl.agents.learning.progress import Progress
 
     class Stay(Search):
-        train_fraction, climbs = 0.35, True
+        train_fraction = 0.35
+        proposes_only_gains = True
 
-        def propose(self, policy, train, goal, seed, n_jobs):
+        def propose(self, policy, train, upcoming, seed, n_jobs):
             return Proposal([Rung(BASELINE)], promising=True)
 
     honest = Progress.with_waiting

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import safe_rl as srl
 from helpers import SIMPLE, as_steps, assert_mean, baseline_log
 from safe_rl.envs import exact_value
-from safe_rl.policies.parametric import searchable
+from safe_rl.policies.searchable import searchable
 from safe_rl.policies.tabular import probability_table
 from safe_rl.search import critic, fisher
 from safe_rl.search.imitation import NAMED, imitate

@@ -1,27 +1,22 @@
 """The advantages that the learner estimates from logged episodes."""
 
 import numpy as np
-from scipy.linalg import solve_banded
 
 from safe_rl import _trees
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.offsets import sums_to_go
 
 # By chance, five last steps all lie to one side of five earlier ones once in 126 times.
 _FEWEST_TO_SHOW_A_CLOCK = 5
 _MOST_TO_SHOW_A_CLOCK = 64  # more would only cost memory
 
 
-def summed_backwards(terms: np.ndarray, decay: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Solve yₜ = termsₜ + decayₜ₊₁·yₜ₊₁ within each episode, as a bidiagonal system."""
-    above = -decay
-    above[offsets[:-1]] = 0
-    return solve_banded((0, 1), np.stack([above, np.ones(len(terms))]), terms, check_finite=False)
-
-
 def advantages(
-    data: Episodes, values: np.ndarray, ratios: np.ndarray, gamma: float, gae_lambda: float
+    data: Episodes, values: np.ndarray, ratios: np.ndarray, *, gamma: float, gae_lambda: float
 ) -> np.ndarray:
-    """Generalised advantages (Schulman et al., 2016), cut short as in Retrace (Munos et al., 2016).
+    """Return generalised advantages (Schulman et al., 2016) for steps that older policies took.
+
+    Their sums are cut short by the importance `ratios`, as in Retrace (Munos et al., 2016).
 
     Every reward counts, that of a truncated step too. What follows a time limit depends on whether
     the critic can see it coming, as in Pardo et al. (2018). If it can, nothing follows. If it
@@ -34,12 +29,12 @@ def advantages(
     truncated_rows = last_rows[~data.terminated & (data.lengths > 1)]
     if not _shows_a_clock(data, truncated_rows):
         next_values[truncated_rows] = values[truncated_rows]
-    errors = data.rewards + gamma * next_values - values
-    return summed_backwards(errors, gamma * gae_lambda * np.minimum(ratios, 1), data.offsets)
+    td_errors = data.rewards + gamma * next_values - values
+    return sums_to_go(td_errors, data.offsets, decay=gamma * gae_lambda * np.minimum(ratios, 1))
 
 
 def _shows_a_clock(data: Episodes, truncated_rows: np.ndarray) -> bool:
-    """Whether some entry of the observation tells every truncated step from the steps before it."""
+    """Return whether an entry of the observation tells each truncated step from the one before."""
     if len(truncated_rows) < _FEWEST_TO_SHOW_A_CLOCK:
         return False
     rows = truncated_rows[-_MOST_TO_SHOW_A_CLOCK:]

@@ -12,23 +12,25 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from safe_rl import _spaces
 from safe_rl.policies.base import Policy
-from safe_rl.policies.sb3.export import new_ppo
+from safe_rl.policies.sb3.models import new_model, ppo_for
 from safe_rl.policies.sb3.network import Blueprint, is_maskable
 from safe_rl.policies.sb3.policy import SB3Policy
 from safe_rl.search.ppo import settings
 from safe_rl.search.ppo.experience import input_bytes
 
+# The names of the weights of the actor's and the critic's last layers, in SB3's networks.
 HEADS = ("action_net.weight", "value_net.weight")
 # The most that a default minibatch's inputs take: 128 stacks of four 84×84 frames, as float32.
 # Training NatureCNN on them takes about six times that.
 _MINIBATCH_BYTES = 128 * (4 * 84 * 84) * 4
 _SMALLEST_MINIBATCH = 32  # fewer rows would leave normalised advantages too noisy
+_NO_BUFFER = 2  # the fewest `n_steps` that PPO takes; its own rollout buffer is never used
 
 
 def new_policy(
     kind: Any, observations: spaces.Space, actions: spaces.Space, kwargs: dict[str, Any], seed: int
 ) -> SB3Policy:
-    """An untrained network whose heads are 0, so that it acts alike whatever it sees."""
+    """Return an untrained network whose heads are 0, so that it acts alike whatever it sees."""
     _spaces.check_action_space(actions)
     parts = observations.values() if isinstance(observations, spaces.Dict) else [observations]
     if any(np.any(getattr(part, "start", 0)) for part in parts):
@@ -38,7 +40,15 @@ def new_policy(
         )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = new_ppo(kind, observations, actions, kwargs, n_steps=2, device="cpu")
+        model = new_model(
+            ppo_for(kind),
+            kind,
+            observation_space=observations,
+            action_space=actions,
+            policy_kwargs=kwargs,
+            n_steps=_NO_BUFFER,
+            device="cpu",
+        )
     blueprint = Blueprint.of(vars(model), model.policy.state_dict())
     heads = {name: np.zeros_like(blueprint.weights[name]) for name in HEADS}
     blueprint = dataclasses.replace(blueprint, weights=blueprint.weights | heads)
@@ -46,7 +56,7 @@ def new_policy(
 
 
 def learnable(policy: Policy) -> SB3Policy:
-    """`policy`, if PPO can train it."""
+    """Return the policy, or raise `ValueError` if PPO cannot train it."""
     kind = policy.blueprint.kind if isinstance(policy, SB3Policy) else type(policy)
     is_actor_critic = issubclass(kind, ActorCriticPolicy) or is_maskable(kind)
     if type(policy) is not SB3Policy or not is_actor_critic:
@@ -63,22 +73,23 @@ def learnable(policy: Policy) -> SB3Policy:
 
 
 def learner_for(policy: SB3Policy, options: dict[str, Any], device: str) -> PPO:
-    """A PPO with that policy's kind of network. Each update sets its weights."""
+    """Return a PPO model with the policy's kind of network. Each update sets its weights."""
     blueprint = policy.blueprint
-    given, optimiser = settings.for_ppo(options)
-    least_steps = given.pop("n_steps")
+    arguments, optimiser = settings.for_ppo(options)
+    least_steps = arguments.pop("n_steps")
     if "batch_size" not in options:
         affordable = max(_MINIBATCH_BYTES // input_bytes(policy), _SMALLEST_MINIBATCH)
-        given["batch_size"] = min(given["batch_size"], affordable)
+        arguments["batch_size"] = min(arguments["batch_size"], affordable)
     with torch.random.fork_rng(devices=[]):
-        model = new_ppo(
+        model = new_model(
+            ppo_for(blueprint.kind),
             blueprint.kind,
-            blueprint.observation_space,
-            blueprint.action_space,
-            blueprint.kwargs | optimiser,
-            n_steps=2,
+            observation_space=blueprint.observation_space,
+            action_space=blueprint.action_space,
+            policy_kwargs=blueprint.kwargs | optimiser,
+            n_steps=_NO_BUFFER,
             device=device,
-            **given,
+            **arguments,
         )
     model.n_steps = least_steps  # only now, so that no buffer of that size is allocated
     model.set_logger(Logger(None, []))

@@ -1,38 +1,72 @@
-"""Constraints for PPO: rewards with each outcome added, times a multiplier that follows the slack.
+"""Constraints for PPO: each outcome is added to the rewards, times a Lagrange multiplier.
 
 The multipliers are set by proportional and integral control (Stooke, Achiam and Abbeel, 2020).
+The controller's output is log(1 + multiplier).
 """
 
 import dataclasses
+from dataclasses import dataclass
 
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
-from safe_rl.search.goal import TestForecast
 from safe_rl.search.tradeoff import as_rewards
+from safe_rl.search.upcoming import UpcomingTest
 
-_PROPORTIONAL, _INTEGRAL, _MOST = 0.7, 0.15, 3.0  # of log(1 + multiplier)
-# The greatest multipliers to try in turn, while the way into a limit would break the floor.
-RESTRAINTS = (np.inf, 2.0, 1.4, 1.0, 0.7)
+# These are tuned choices. Higher gains get inside a limit sooner, and overshoot it by more.
+_PROPORTIONAL_GAIN = 0.7
+_INTEGRAL_GAIN = 0.15
+_MOST_INTEGRAL = 3.0  # so that it cannot wind up while a limit is out of reach
+# The caps on the multipliers to try in turn, while the way into a limit would break the floor. They
+# fall by about √2 at a time; each try costs a whole update.
+CAPS = (np.inf, 2.0, 1.4, 1.0, 0.7)
 
 
-def shaped(
-    train: Episodes, goal: TestForecast, sums: list[float] | None, restraint: float
-) -> tuple[Episodes, list[float], list[float]]:
-    """The episodes to learn from, each multiplier, and the integrals for the next call.
+@dataclass(frozen=True)
+class ShapedRewards:
+    """`ShapedRewards` are what PPO learns from under constraints.
+
+    Attributes:
+        episodes: The training episodes, with the shaped rewards.
+        multipliers: The multiplier of each constraint.
+        integrals: The controller's integral for each constraint, for the next call.
+    """
+
+    episodes: Episodes
+    multipliers: list[float]
+    integrals: list[float]
+
+
+def shape_rewards(
+    train: Episodes, upcoming: UpcomingTest, integrals: list[float] | None, cap: float
+) -> ShapedRewards:
+    """Update each constraint's multiplier, and add its outcome to the rewards.
 
     A multiplier of 1 gives an outcome as much spread among the episodes as the return has.
+
+    Args:
+        integrals: What the last call returned, if there was one.
+        cap: The greatest multiplier allowed.
     """
-    rewards, unit = train.rewards, float(train.returns.std()) or train.spec.span / 10
-    multipliers, integrals = [], []
-    for limit, before in zip(goal.limits, sums or [0.0] * len(goal.limits), strict=True):
-        error = float(np.clip(limit.need / max(limit.room, 1e-9), -1, 1))
-        integrals.append(
-            float(np.clip(before + _INTEGRAL * error, 0, min(_MOST, np.log1p(restraint))))
-        )
-        wanted = np.expm1(max(integrals[-1] + _PROPORTIONAL * error, 0))
-        multipliers.append(float(min(wanted, restraint)))
-        own = as_rewards(limit, train)
-        if (spread := own.returns.std()) > 1e-9:
-            rewards = rewards + multipliers[-1] * unit / spread * own.rewards
-    return dataclasses.replace(train, rewards=rewards), multipliers, integrals
+    # Where all returns are equal, a tenth of their range stands in for their spread.
+    return_spread = float(train.returns.std()) or train.spec.span / 10
+    most_integral = min(_MOST_INTEGRAL, np.log1p(cap))
+    old_integrals = integrals or [0.0] * len(upcoming.on_limits)
+
+    rewards = train.rewards
+    multipliers = []
+    new_integrals = []
+    for check, old_integral in zip(upcoming.on_limits, old_integrals, strict=True):
+        error = float(np.clip(check.needed_change / max(check.wanted_slack, 1e-9), -1, 1))
+        integral = float(np.clip(old_integral + _INTEGRAL_GAIN * error, 0, most_integral))
+        control = max(integral + _PROPORTIONAL_GAIN * error, 0)
+        multiplier = float(min(np.expm1(control), cap))
+        multipliers.append(multiplier)
+        new_integrals.append(integral)
+
+        outcomes = as_rewards(check, train)
+        outcome_spread = outcomes.returns.std()
+        if outcome_spread > 1e-9:
+            rewards = rewards + multiplier * return_spread / outcome_spread * outcomes.rewards
+    episodes = dataclasses.replace(train, rewards=rewards)
+    return ShapedRewards(episodes=episodes, multipliers=multipliers, integrals=new_integrals)

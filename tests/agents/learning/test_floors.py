@@ -1,6 +1,7 @@
 """Floors, ranges and batch sizes that an agent sets for itself."""
 
 import dataclasses
+import functools
 import itertools
 
 import gymnasium as gym
@@ -135,11 +136,14 @@ def test_sizes_grow_after_a_refusal_and_with_less_slack():
     policy = srl.baseline_policy(SIMPLE)
     data = srl.collect(SIMPLE, policy, 100, seed=0)
     passed, refused = (srl.SafetyGate(rho).test(policy, data) for rho in (-9.9, -7))
-    assert pacing.next_size(40, refused, 20, 10, 0) > 40 > pacing.next_size(40, passed, 20, 10, 0)
-    assert pacing.next_size(8, passed, 0, 10, 0) == 6
-    assert pacing.next_size(100, refused, np.inf, 1000, 0) == 100
+    next_size = functools.partial(pacing.next_size, length=10, least_steps=0)
+    assert next_size(40, last=refused, needed=20) > 40 > next_size(40, last=passed, needed=20)
+    assert next_size(8, last=passed, needed=0) == 6
+    assert next_size(100, last=refused, needed=np.inf, length=1000) == 100
     tally = Tally().after(1, data.returns)
-    sizes = [pacing.needed(tally, floor, data.spec, 0.05) for floor in (-10, -9.8, -9.5, -8)]
+    sizes = [
+        pacing.needed_for_floor(tally, floor, data.spec, 0.05) for floor in (-10, -9.8, -9.5, -8)
+    ]
     assert all(a < b for a, b in itertools.pairwise(sizes))
 
 

@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import safe_rl as srl
 from helpers import SIMPLE, AnySpaces, assert_mean
-from safe_rl.agents.learning import progress
+from safe_rl.agents.learning import iteration
 from safe_rl.data.collect import rollout
 from safe_rl.policies import Gaussian
 from safe_rl.search.ppo import experience, steps
@@ -167,7 +167,7 @@ def test_a_step_of_no_length_is_the_running_policy(monkeypatch):
     """So the scalings fold into the weights exactly, for a new network and for a trained one."""
     gaps, ladder = [], steps.ladder
 
-    def measuring(policy, update, train, goal):
+    def measuring(policy, update, train, upcoming):
         origin = policy.with_weights(update.origin)
         gaps.append(
             np.abs(
@@ -175,7 +175,7 @@ def test_a_step_of_no_length_is_the_running_policy(monkeypatch):
                 - policy.log_prob(train.observations, train.actions)
             ).max()
         )
-        return ladder(policy, update, train, goal)
+        return ladder(policy, update, train, upcoming)
 
     monkeypatch.setattr(steps, "ladder", measuring)
     agent = srl.SafePPO(
@@ -215,7 +215,7 @@ def test_a_learner_that_diverges_does_no_harm(env, rate):
 
 
 def test_old_networks_leave_the_history_and_the_running_one_stays(monkeypatch):
-    monkeypatch.setattr(progress, "_HISTORY_BYTES", 120_000)
+    monkeypatch.setattr(iteration, "_HISTORY_BYTES", 120_000)
     agent = srl.SafePPO("MlpPolicy", "CartPole-v1", "initial", **QUICK).learn(3000)
     agent.save("agent.zip")
     loaded = srl.SafePPO.load("agent.zip")
