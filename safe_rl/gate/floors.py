@@ -5,8 +5,6 @@ was fixed before the test, and the guarantee is exact about that number.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +13,9 @@ import numpy as np
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec, Span
-from safe_rl.gate.gate import SafetyGate
-from safe_rl.gate.ledger import GateLedger
-from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.gate.options import GateOptions
 from safe_rl.objectives.constraints import BEST, Constraint
 from safe_rl.objectives.statistics import RETURN
-from safe_rl.policies import Policy
 
 # A policy's level lies this many standard errors below its mean. With the plain mean, one lucky
 # batch would lift a floor out of reach. Two is the conventional allowance, and no guarantee
@@ -124,7 +118,7 @@ class Floor:
         first_level = latest.level if self.first_level is None else self.first_level
         floor = dataclasses.replace(floor, first_level=first_level)
         margin = floor.margin(options)
-        if margin is None or not getattr(options, "options", options).moves:
+        if margin is None or not options.moves:
             return floor
 
         value = first_level - margin if self.value is None else self.value
@@ -140,7 +134,6 @@ class Floor:
 
     def margin(self, options: GateOptions) -> float | None:
         """Return the margin in return units, or None if it is a share and no reward was seen."""
-        options = getattr(options, "options", options)  # TRANSITIONAL
         share = options.margin_share
         if share is None:
             return float(options.margin)
@@ -161,51 +154,3 @@ class Floor:
         """Rebuild a floor from what `dataclasses.asdict` returned."""
         nested: dict[str, Any] = {"seen": tuple(state["seen"]), "latest": Tally(**state["latest"])}
         return cls(**state | nested)
-
-
-class MovingGate(SafetyGate):
-    """TRANSITIONAL: use `SafetyGate.from_options`, `at` and `plan`."""
-
-    _eased: Collection[int] = ()
-
-    def __init__(self, rho_minus: float | str, delta: float = 0.05, **options: Any) -> None:
-        self._attach(GateOptions(rho_minus, delta, **options), GateLedger())
-
-    def _attach(self, options: GateOptions, ledger: GateLedger) -> None:
-        super()._attach(options, ledger)
-        self.moves = options.moves
-        self.aim(Floor(value=0.0), None)  # type: ignore[arg-type]
-
-    def aim(self, floor: Floor, spec: ReturnSpec) -> None:
-        """Set the threshold."""
-        self._on_return = floor.return_constraint(self.options, spec)
-
-    @contextmanager
-    def easing(self, places: Collection[int]) -> Iterator[None]:
-        """Ask only for a step."""
-        self._eased = places
-        try:
-            yield
-        finally:
-            self._eased = ()
-
-    @property
-    def compares(self) -> bool:
-        """Whether any check compares."""
-        return self.plan().compares
-
-    def with_behavior_policy(self, episodes: Episodes, policy: Policy) -> Episodes:
-        """Attach the policy."""
-        return self.plan().with_behavior_policy(episodes, policy)
-
-    def forget_episodes(self) -> None:
-        """Forget."""
-        self.ledger.forget_episodes()
-
-    def to_state(self, *, compact: bool = True) -> dict[str, Any]:
-        """Store."""
-        return super().to_state(compact=compact)
-
-    @property
-    def _demands(self) -> tuple[MeanFloor, ...]:
-        return tuple(MeanFloor(c, at in self._eased) for at, c in enumerate(self.constraints))

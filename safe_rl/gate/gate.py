@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from safe_rl import _checks, identity
 from safe_rl._types import PathLike
@@ -20,6 +20,7 @@ from safe_rl.gate import tries, verdict
 from safe_rl.gate.check import judge
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.examination import OffPolicyTest
+from safe_rl.gate.floors import Floor
 from safe_rl.gate.ladder import Rung
 from safe_rl.gate.ledger import GateLedger
 from safe_rl.gate.mean_floor import MeanFloor
@@ -30,9 +31,6 @@ from safe_rl.objectives.constraints import Constraint, ConstraintsLike, return_c
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.coercion import as_policy
-
-if TYPE_CHECKING:  # TRANSITIONAL
-    from safe_rl.gate.floors import Floor
 
 
 class SafetyGate:
@@ -119,7 +117,7 @@ class SafetyGate:
         gate._attach(options, GateLedger() if ledger is None else ledger)
         return gate
 
-    def at(self, floor: "Floor", spec: ReturnSpec) -> Self:
+    def at(self, floor: Floor, spec: ReturnSpec) -> Self:
         """Return a gate with the same ledger, and the threshold that an agent's floor sets.
 
         Args:
@@ -468,6 +466,3 @@ class SafetyGate:
     @_budget.setter
     def _budget(self, ledger: GateLedger) -> None:
         self.ledger = ledger
-
-    def _logged_by(self, policy: Policy, data: Log) -> Log:
-        return self.plan().logged_by(policy, data)

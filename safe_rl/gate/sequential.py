@@ -34,6 +34,7 @@ from safe_rl.gate.arm_outcomes import (  # noqa: F401  # TRANSITIONAL
     values_in,
 )
 from safe_rl.gate.check import (
+    CLEARED,
     HIDDEN_LOSS,
     LOOKS_WORSE,
     TOO_LITTLE_EVIDENCE,
@@ -336,7 +337,7 @@ class OnPolicyTest:
                 f"Under a measured range nothing passes before {self.least_episodes} "
                 "episodes of the candidate, so that a rare loss can show."
             )
-        elif cancelled and all(check.passed for check in checks):
+        elif cancelled and all(check.reason in CLEARED for check in checks):
             checks[0] = refused(checks[0], TOO_LITTLE_EVIDENCE)
             remedy = "The test was cancelled before its verdict."
         passed = all(check.passed for check in checks)
@@ -376,7 +377,7 @@ class OnPolicyTest:
         else:
             reason = TOO_LITTLE_EVIDENCE
         check = judge(track.demand, bound, spec=self.spec if place else None, reason=reason)
-        if check.passed and self._absent_value(track):
+        if check.reason in CLEARED and self._absent_value(track):
             return refused(check, TOO_LITTLE_EVIDENCE)
         if check.reason != TOO_LITTLE_EVIDENCE or bound.estimate <= floor:
             return check

@@ -4,7 +4,7 @@ import numpy as np
 
 import safe_rl as srl
 from safe_rl.gate.sequential import OnPolicyTest
-from safe_rl.gate.tracks import CANDIDATE
+from safe_rl.gate.tracks import CANDIDATE, INCUMBENT
 
 POLICY = srl.TabularPolicy.from_probs([[0.5, 0.5]])
 MEASURED = srl.ReturnSpec(1, seen=(0, 1))
@@ -35,3 +35,18 @@ def test_a_cancelled_test_is_a_refusal_in_the_callers_words():
     test = after_best_outcomes(gate, gate.plan(), 300)
     decision = test.conclude(gate, POLICY, cancelled=True, remedy="The budget ran out.")
     assert (decision.passed, decision.remedy) == (False, "The budget ran out.")
+
+
+def test_a_cancelled_test_deploys_no_step_towards_a_limit():
+    limit = srl.Constraint("cost", at_most=0.1, limits=(0, 1))
+    gate = srl.SafetyGate(0.2, constraints=[limit], bound="betting")
+    spec = srl.ReturnSpec(1, (0, 1))
+    outcomes = {CANDIDATE: np.ones((50, 2)), INCUMBENT: np.zeros((50, 2))}
+
+    def verdict(cancelled):
+        plan = gate.plan().eased([1])
+        test = OnPolicyTest.start(plan, spec, delta=gate.spend(), max_episodes=99, paired=True)
+        return test.update(outcomes).conclude(gate, POLICY, cancelled=cancelled)
+
+    assert verdict(cancelled=False).reason == "closer_to_limit"
+    assert not verdict(cancelled=True).deployed
