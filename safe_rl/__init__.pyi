@@ -48,7 +48,7 @@ from .policies import MlpPolicy as MlpPolicy
 from .policies import Policy as Policy
 from .policies import TabularPolicy as TabularPolicy
 from .policies import load_policy as load_policy
+from .policies.acting import Step as Step
 from .policies.base import PolicyLike as PolicyLike
-from .policies.base import Step as Step
 from .policies.rows.function import from_function as from_function
 from .policies.sb3 import from_sb3 as from_sb3

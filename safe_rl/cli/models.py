@@ -5,7 +5,8 @@ import warnings
 from pathlib import Path
 
 from safe_rl.policies import Policy
-from safe_rl.policies.sb3 import as_policy, from_sb3, zoo
+from safe_rl.policies.coercion import as_policy
+from safe_rl.policies.sb3 import from_sb3, zoo
 from safe_rl.storage import archive
 
 SB3_FLAGS = ("deterministic", "epsilon", "noise", "vec_normalize")

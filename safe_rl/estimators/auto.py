@@ -1,6 +1,9 @@
-"""`estimator="auto"`: the choice among NPDIS, IS and the estimators that correct the weights.
+"""`estimator="auto"`, which picks the estimator that is predicted to give the tightest bound.
 
-Nothing here may see the episodes that are tested.
+It chooses among NPDIS, IS and the stopped, budgeted and modelled estimators, with their caps and
+centres. The choice uses training episodes only, and must never see the episodes that are tested.
+A poor choice then gives a looser bound, but never a wrong one. The constants here are judgements and
+not derived: they affect the test's power, and not its guarantee.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,37 +17,41 @@ from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
 from safe_rl.data.labelled import has_features
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Estimator, Plan
-from safe_rl.estimators.budgeted import Budgeted, corrections, for_caps
+from safe_rl.estimators.budgeted import Budgeted, cached_corrections, corrections
 from safe_rl.estimators.design import Design
-from safe_rl.estimators.doubly_robust import Modelled, fitted_centres
 from safe_rl.estimators.importance import IS
+from safe_rl.estimators.modelled import Modelled, fit_outcome_model
 from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.self_normalised import steadiest
-from safe_rl.estimators.stopped import Stopped, stop
-from safe_rl.estimators.survey import Pilot, Survey
+from safe_rl.estimators.stopped import Stopped, fit_stop_chance, stop
+from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import weighted_mean
+from safe_rl.objectives import statistics
 from safe_rl.objectives.outcomes import Outcome
-from safe_rl.objectives.statistics import Statistic
 
-_LEAST_FOR_PILOT, _LEAST_IN_GROUP, _LEAST_FOR_MODEL = 100, 20, 200
-_CLEAR_GAIN = 0.75  # another estimator must cut the predicted loss to this share of the default's
-_NEAR_BEST = 1.1
-
-
-@dataclass(frozen=True)
-class _Option:
-    """An estimator on training episodes, with the value that it is expected to give up."""
-
-    estimator: Estimator
-    samples: Samples
-    given_up: float
-    cap: float = np.inf
+# A smaller log is better spent on the test alone, with no pilot set aside.
+_MIN_EPISODES_FOR_PILOT = 100
+# With fewer training episodes in a subgroup, the choice for that subgroup uses all the episodes.
+_MIN_EPISODES_IN_GROUP = 20
+# With fewer training episodes, no model is fitted.
+_MIN_EPISODES_FOR_MODEL = 200
+# Predicted losses are noisy, so the default stays unless a rival cuts its loss to this share.
+_LOSS_SHARE_TO_REPLACE_DEFAULT = 0.75
+# Options whose loss is within this factor of the least count as equally good.
+_TIE_FACTOR = 1.1
+# The caps that are tried. More of them would take longer to compare.
+_NUM_CAPS = 9
+# IS replaces NPDIS as the default if NPDIS's floor would cost the bound this much of the range.
+_MAX_COST_OF_FLOOR = 0.1
+# An anytime bound is looked at again as its log grows, and its estimator must not change between
+# looks. So the default is chosen as if the log had this many episodes.
+_SIZE_ASSUMED_FOR_ANYTIME = 1000
 
 
 class Auto(Estimator):
-    """Stands for another estimator, which `chosen_on` or `chosen_for` picks."""
+    """`Auto` is a placeholder. `chosen_on` or `chosen_for` replaces it with a real estimator."""
 
     name = "auto"
 
@@ -55,183 +62,232 @@ class Auto(Estimator):
         return None
 
     def chosen_on(self, train: Trace, plan: Plan, size: int) -> Estimator:
-        spec, group = plan.quantity.outcome.spec, plan.quantity.group
-        if group is not None:
-            inside = group.members(train.data)
-            size = max(round(size * (inside.sum() + 1) / (len(inside) + 1)), 2)
-            train = train.of(inside) if inside.sum() >= _LEAST_IN_GROUP else train
-        if not self._compares(plan.bound) or not self._has_rivals(train, spec):
-            return _from_size(plan.bound, spec, size)
-        return self._choose(_Contest(train, plan, size))
+        spec = plan.quantity.outcome.spec
+        group = plan.quantity.group
+        if group is not None:  # only the subgroup's share of the episodes will be tested
+            in_group = group.members(train.data)
+            size = max(round(size * (in_group.sum() + 1) / (len(in_group) + 1)), 2)
+            if in_group.sum() >= _MIN_EPISODES_IN_GROUP:
+                train = train.of(in_group)
+        if not self._can_compare_for(plan.bound) or not self._has_rivals(train, spec):
+            return _default_estimator(plan.bound, spec, size)
+        return self._choose(_Forecaster(train, plan, size))
 
     def chosen_for(self, survey: Survey, plan: Plan) -> tuple[Estimator, Pilot]:
         spec = plan.quantity.outcome.spec
-        by_size = _from_size(plan.bound, spec, survey.rough_size)
-        if not self._compares(plan.bound):
-            return by_size, Pilot()
+        default = _default_estimator(plan.bound, spec, survey.rough_size)
+        if not self._can_compare_for(plan.bound):
+            return default, NO_PILOT
         if survey.on_policy:
-            return IS, Pilot()  # the samples are the outcomes themselves
-        if not self._has_rivals(survey.glimpse, spec):
-            return by_size, Pilot()
-        if survey.size < _LEAST_FOR_PILOT:
-            return _from_size(plan.bound, spec, survey.size), Pilot()
-        return self.chosen_on(
-            survey.trace, plan, survey.size - len(survey.trace.data)
-        ), survey.pilot
+            return IS, NO_PILOT  # every weight is 1, so the samples are the outcomes themselves
+        if not self._has_rivals(survey.first_episode_trace, spec):
+            return default, NO_PILOT
+        if survey.size < _MIN_EPISODES_FOR_PILOT:
+            return _default_estimator(plan.bound, spec, survey.size), NO_PILOT
+        left_to_test = survey.size - len(survey.trace.data)
+        return self.chosen_on(survey.trace, plan, left_to_test), survey.pilot
 
-    def _compares(self, bound: BoundMethod) -> bool:
+    def _can_compare_for(self, bound: BoundMethod) -> bool:
+        """Return whether estimators are compared on training episodes for this bound."""
         return bound.predict_rows is not None
 
     def _has_rivals(self, trace: Trace, spec: ReturnSpec) -> bool:
-        """Whether anything could beat the default. What happened in the log plays no part."""
-        listed = trace.log_max_ratios is not None or bool(trace.tables)
-        return listed or (spec.by_step and NPDIS.floor(spec) < -1e-9)
+        """Return whether any estimator could beat the default.
 
-    def _choose(self, contest: "_Contest") -> Estimator:
-        options, listed = list(contest.plain()), bool(contest.trace.tables)
-        if (
-            contest.by_step or not listed
-        ):  # only a sum of bounded rewards has anything to show early
-            options += contest.stopped()
-        options += contest.budgeted() if listed else ()
-        options += contest.modelled() if listed and has_features(contest.trace.data) else ()
-        losses = contest.losses(options)
-        if losses.min() >= _CLEAR_GAIN * losses[0]:
+        The answer depends on which probabilities the log holds, and not on what happened in it.
+        """
+        knows_other_actions = trace.log_max_ratios is not None or bool(trace.tables)
+        npdis_has_lower_floor = spec.by_step and NPDIS.floor(spec) < -1e-9  # beyond rounding
+        return knows_other_actions or npdis_has_lower_floor
+
+    def _choose(self, forecaster: "_Forecaster") -> Estimator:
+        has_tables = bool(forecaster.trace.tables)
+        options = list(forecaster.plain_options())
+        # Stopping can beat the budgeted estimator only where a stopped episode keeps its rewards.
+        if forecaster.outcome.spec.by_step or not has_tables:
+            options += forecaster.stopped_options()
+        if has_tables:
+            options += forecaster.budgeted_options()
+        if has_tables and has_features(forecaster.trace.data):
+            options += forecaster.modelled_options()
+        losses = forecaster.losses(options)
+        if losses.min() >= _LOSS_SHARE_TO_REPLACE_DEFAULT * losses[0]:
             return options[0].estimator
-        return _near_best(options, losses)
+        return _best(options, losses)
 
 
-class Tuned(Auto):
-    """Stands for one family of estimators, with the cap that `auto` would give it."""
+class AutoWithinFamily(Auto):
+    """This placeholder, such as `estimator="stopped"`, chooses only the cap and the centre."""
 
     def __init__(
-        self, kind: type[Estimator], family: Callable[["_Contest"], Iterator[_Option]]
+        self, family: type[Estimator], options: Callable[["_Forecaster"], Iterator["_Option"]]
     ) -> None:
-        self.name, self.needs_tables = kind.name, kind.needs_tables  # type: ignore[misc]
-        self._family = family
+        self.name = family.name  # type: ignore[misc]
+        self.needs_tables = family.needs_tables  # type: ignore[misc]
+        self._options = options
 
-    def _compares(self, bound: BoundMethod) -> bool:
+    def _can_compare_for(self, bound: BoundMethod) -> bool:
         return bound.needs_floor and not (bound.needs_ceiling or bound.needs_weights)
 
     def _has_rivals(self, trace: Trace, spec: ReturnSpec) -> bool:
-        return trace.log_reach is not None  # which is an error without every action's probability
+        # Reading this raises the right error if the log lacks the other actions' probabilities.
+        return trace.max_log_weights is not None
 
-    def _choose(self, contest: "_Contest") -> Estimator:
-        options = list(self._family(contest)) or list(contest.budgeted())
-        return _near_best(options, contest.losses(options))
+    def _choose(self, forecaster: "_Forecaster") -> Estimator:
+        options = list(self._options(forecaster))
+        if not options:  # too few episodes to fit a model
+            options = list(forecaster.budgeted_options())
+        return _best(options, forecaster.losses(options))
 
 
-def _from_size(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
-    """The choice without data: the thesis's for its bounds, else NPDIS if its floor is cheap."""
-    if bound.of_statistic is not None:
+def _default_estimator(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
+    """Return the estimator for a test of `size` episodes, chosen without seeing any episode."""
+    if bound.of_statistic is not None:  # the thesis pairs its bootstrap with CWPDIS
         return steadiest(spec)
-    if not spec.by_step:
+    if not spec.by_step or bound.needs_weights:
         return IS
-    size = 1000 if bound.anytime else size  # a watched bound must not change as data arrives
-    # A floor of −f costs an exact bound about 3f/n.
-    costly = bound.needs_floor and -3 * NPDIS.floor(spec) / size > 0.1
-    return IS if costly or bound.needs_weights else NPDIS
+    if bound.anytime:
+        size = _SIZE_ASSUMED_FOR_ANYTIME
+    # A floor of −f costs an exact bound about f·log(1/δ)/n, which is 3f/n at δ = 0.05.
+    cost_of_floor = -3 * NPDIS.floor(spec) / size
+    return IS if bound.needs_floor and cost_of_floor > _MAX_COST_OF_FLOOR else NPDIS
 
 
-def _near_best(options: list[_Option], losses: np.ndarray) -> Estimator:
-    """Of the near-best, the largest cap: stops too rare to show up here would still cost value."""
-    near = np.flatnonzero(losses <= max(_NEAR_BEST * losses.min(), losses.min()))
-    return options[max(near, key=lambda i: (options[i].cap, -losses[i]))].estimator
+@dataclass(frozen=True)
+class _Option:
+    """An `_Option` is one estimator that could be chosen.
+
+    Attributes:
+        samples: The estimator's samples on the training episodes.
+        bias: How far the samples' mean is expected to fall below the candidate's value.
+        cap: The estimator's cap on the weights, if it has one.
+    """
+
+    estimator: Estimator
+    samples: Samples
+    bias: float
+    cap: float = np.inf
 
 
-class _Contest:
-    """The estimators' prospects on `size` other episodes, by these training episodes."""
+def _best(options: list[_Option], losses: np.ndarray) -> Estimator:
+    """Return the estimator with the largest cap among those whose loss is nearly the least.
+
+    A small cap also stops episodes that are too rare to show up in training, which costs value.
+    """
+    least = losses.min()
+    tied = np.flatnonzero(losses <= max(_TIE_FACTOR * least, least))  # `least` may be negative
+    winner = max(tied, key=lambda index: (options[index].cap, -losses[index]))
+    return options[winner].estimator
+
+
+class _Forecaster:
+    """A `_Forecaster` lists estimators, and predicts how each would do on `size` other episodes."""
 
     def __init__(self, trace: Trace, plan: Plan, size: int) -> None:
-        self._units = Design(units=identity.units(trace.data.identities))
-        if self._units.units is not None:  # the bound will see one sample a unit
-            size = max(round(size * self._units.shares(len(trace.data)).mean()), 2)
-        self.trace, self._plan, self._size = trace, plan, size
-        self._outcome, self._n = plan.quantity.outcome, len(trace.data)
-        self.by_step = self._outcome.spec.by_step
-        self._whole = IS.samples(trace, self._outcome)
-        self._value = min(weighted_mean(trace.final_log_weights, self._whole.outcomes), 1.0)
-        self._caps: list[float] = (1 + np.geomspace(0.25, max(size / 3, 1), 9)).tolist()
-        self._listed, self._unseen = trace.log_max_ratios is not None, 0.0
-        if self._listed:
+        self.trace = trace
+        self.outcome = plan.quantity.outcome
+        self._plan = plan
+        self._design = Design(units=identity.units(trace.data.identities))
+        if self._design.units is not None:  # the bound will see one sample per unit
+            size = max(round(size * self._design.shares(len(trace.data)).mean()), 2)
+        self._size = size
+
+        self._is_samples = IS.samples(trace, self.outcome)
+        self._value = min(weighted_mean(trace.final_log_weights, self._is_samples.outcomes), 1.0)
+        self._centres = (self._value, self._value / 2)
+        # A cap costs the bound about 3·centre·(cap − 1)/size, so the grid ends at size/3.
+        self._caps: list[float] = (1 + np.geomspace(0.25, max(size / 3, 1), _NUM_CAPS)).tolist()
+
+        # Weights near `size` are too rare to show up in a test, so every estimator loses the value
+        # of some such episodes.
+        self._shared_bias = 0.0
+        if trace.log_max_ratios is not None:
             if "stop chance" not in trace.memo:
-                trace.memo["stop chance"] = _stop_chance(trace)
+                trace.memo["stop chance"] = fit_stop_chance(trace)
             self._stop_chance = trace.memo["stop chance"]
-            # Weights near `size` are too rare to show up in a test, so even IS gives some value up.
-            self._unseen = self._value * self._stop_chance(size) / 2
-        lead = NPDIS.lead(trace, self._outcome) if self.by_step else 0.0
-        self._lost_by_step = self._unseen + max(-lead, 0)
-        self._lost_whole = self._unseen + max(lead, 0)
+            self._shared_bias = self._value * self._stop_chance(size) / 2
+        # If the candidate takes actions that the log lacks, one of IS and NPDIS loses more.
+        npdis_lead = NPDIS.lead_over_is(trace, self.outcome) if self.outcome.spec.by_step else 0.0
+        self._npdis_bias = self._shared_bias + max(-npdis_lead, 0)
+        self._is_bias = self._shared_bias + max(npdis_lead, 0)
 
-    def plain(self) -> Iterator[_Option]:
-        """The default, and then the other of IS and NPDIS."""
-        spec = self._outcome.spec
-        default = _from_size(self._plan.bound, spec, self._size)
-        for each in (default, *[IS if default is NPDIS else NPDIS] * spec.by_step):
-            samples = self._whole if each is IS else each.samples(self.trace, self._outcome)
-            yield _Option(each, samples, self._lost_whole if each is IS else self._lost_by_step)
+    def plain_options(self) -> Iterator[_Option]:
+        """Yield the default estimator first, and then the other of IS and NPDIS if it applies."""
+        default = _default_estimator(self._plan.bound, self.outcome.spec, self._size)
+        estimators = [default]
+        if self.outcome.spec.by_step:
+            estimators.append(IS if default is NPDIS else NPDIS)
+        for estimator in estimators:
+            if estimator is IS:
+                yield _Option(IS, self._is_samples, bias=self._is_bias)
+            else:
+                samples = estimator.samples(self.trace, self.outcome)
+                yield _Option(estimator, samples, bias=self._npdis_bias)
 
-    def stopped(self) -> Iterator[_Option]:
-        at_stake = max(self._value, 1 / self._n)  # rewards too rare to show up are worth something
-        for cap in self._caps if self._listed else ():
-            at = stop(self.trace, self._outcome, cap, self._whole.outcomes)
-            seen = at.weights @ (at.stopped * np.maximum(at_stake - at.least, 0)) / self._n
-            given_up = max(seen, self._value * self._stop_chance(cap))
-            for centre in (self._value, self._value / 2):
-                yield _Option(each := Stopped(cap, centre), each.centred(at), given_up, cap)
-
-    def budgeted(self) -> Iterator[_Option]:
-        for cap, correction in zip(self._caps, for_caps(self.trace, self._caps), strict=True):
-            for centre in (self._value, self._value / 2):
-                each = Budgeted(cap, centre)
-                yield _Option(each, each.corrected(self._whole, correction), self._lost_whole, cap)
-
-    def modelled(self) -> Iterator[_Option]:
-        """Each episode is judged by a model that did not see it."""
-        if self._n < _LEAST_FOR_MODEL:
+    def stopped_options(self) -> Iterator[_Option]:
+        """Yield a stopped estimator for each cap and centre, if the log allows any."""
+        if self.trace.log_max_ratios is None:
             return
-        model, centres = fitted_centres(self.trace.data, self._outcome)
-        found = corrections(self.trace, np.array(self._caps), centres)
-        for cap, correction in zip(self._caps, found, strict=True):
-            each = Modelled(cap, model)
-            yield _Option(each, each.corrected(self._whole, correction), self._lost_whole, cap)
+        n = len(self.trace.data)
+        episode_value = max(self._value, 1 / n)  # rewards too rare to show up are worth something
+        for cap in self._caps:
+            episodes = stop(self.trace, self.outcome, cap, self._is_samples.outcomes)
+            value_lost = episodes.is_stopped * np.maximum(episode_value - episodes.secured, 0)
+            observed_bias = episodes.weights @ value_lost / n
+            extrapolated_bias = self._value * self._stop_chance(cap)
+            bias = max(observed_bias, extrapolated_bias)
+            for centre in self._centres:
+                estimator = Stopped(cap=cap, centre=centre)
+                yield _Option(estimator, estimator.centred(episodes), bias=bias, cap=cap)
+
+    def budgeted_options(self) -> Iterator[_Option]:
+        """Yield a budgeted estimator for each cap and centre."""
+        by_cap = cached_corrections(self.trace, self._caps)
+        for cap, correction in zip(self._caps, by_cap, strict=True):
+            for centre in self._centres:
+                estimator = Budgeted(cap=cap, centre=centre)
+                samples = estimator.corrected(self._is_samples, correction)
+                yield _Option(estimator, samples, bias=self._is_bias, cap=cap)
+
+    def modelled_options(self) -> Iterator[_Option]:
+        """Yield a modelled estimator for each cap, if there are enough episodes to fit a model."""
+        if len(self.trace.data) < _MIN_EPISODES_FOR_MODEL:
+            return
+        # Held-out predictions keep the model from looking better than it will be in the test.
+        model, held_out_predictions = fit_outcome_model(self.trace.data, self.outcome)
+        by_cap = corrections(self.trace, np.array(self._caps), held_out_predictions)
+        for cap, correction in zip(self._caps, by_cap, strict=True):
+            estimator = Modelled(cap, model)
+            samples = estimator.corrected(self._is_samples, correction)
+            yield _Option(estimator, samples, bias=self._is_bias, cap=cap)
 
     def losses(self, options: list[_Option]) -> np.ndarray:
-        """The bound's distance below the samples' mean, plus the value that is given up.
+        """Return how far each option's bound is predicted to fall below the candidate's value.
 
-        The mean itself is left out: but for what is given up, all share it, and it is mostly noise.
+        That is the bound's distance below the samples' mean, plus the option's bias. The observed
+        means are not compared, because they differ mostly by noise.
         """
-        rows = (self._units.independent(self._plan.quantity.of(each.samples)) for each in options)
-        x = np.maximum([row.values - row.low for row in rows], 0)
-        values, counts = summarise(x)
+        rows = []
+        for option in options:
+            samples = self._design.independent(self._plan.quantity.of(option.samples))
+            rows.append(samples.values - samples.low)
+        above_floor = np.maximum(rows, 0)  # shape (options, samples)
+        values, counts = summarise(above_floor)
         predict = self._plan.bound.predict_rows or saddlepoint_bound
-        bounds = predict(values, counts * self._size / x.shape[1], self._plan.delta)
-        # A limit's outcome lies near its ceiling, where what all give up would hide any difference.
-        shared = self._unseen * isinstance(self._outcome, Statistic)
-        return x.mean(axis=1) - bounds + [option.given_up - shared for option in options]
+        bounds = predict(values, counts * self._size / above_floor.shape[1], self._plan.delta)
 
-
-def _stop_chance(trace: Trace) -> Callable[[float], float]:
-    """The chance that a cap stops an episode of the candidate, beyond what the log can show.
-
-    Such episodes are `cap` times rarer in the log, so a small one seldom holds any. The tail of the
-    episodes' peak weights is extrapolated instead, as a power law with Hill's exponent.
-    """
-    peaks = np.sort(np.fmax.reduceat(trace.log_reach, trace.data.offsets[:-1]))
-    peaks = peaks[np.isfinite(peaks)]  # an action outside the log's support is lost at any cap
-    tail = min(int(2 * np.sqrt(len(peaks))), len(peaks) - 1)
-    if tail < 1:
-        return lambda cap: 0.0
-    start = peaks[-tail - 1]
-    decay = max(1 / max(np.mean(peaks[-tail:] - start), 1e-9) - 1, 0)
-    at_start = min(np.log(tail / len(trace.data)) + start, 0)
-    return lambda cap: np.exp(at_start - decay * max(np.log(cap) - start, 0))
+        biases = np.array([option.bias for option in options])
+        if isinstance(self.outcome, statistics.Statistic):
+            # A constraint's outcome lies near its ceiling. The bias that all options share is then
+            # so large that it would hide the differences between them.
+            biases -= self._shared_bias
+        return above_floor.mean(axis=1) - bounds + biases
 
 
 AUTO = Auto()
 ESTIMATORS = [
     AUTO,
-    Tuned(Stopped, _Contest.stopped),
-    Tuned(Budgeted, _Contest.budgeted),
-    Tuned(Modelled, _Contest.modelled),
+    AutoWithinFamily(Stopped, _Forecaster.stopped_options),
+    AutoWithinFamily(Budgeted, _Forecaster.budgeted_options),
+    AutoWithinFamily(Modelled, _Forecaster.modelled_options),
 ]

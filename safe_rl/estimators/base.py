@@ -1,6 +1,6 @@
-"""What an estimator must say about itself, and the quantity that it is asked about.
+"""The interface of an estimator, and the quantity that an estimator is asked about.
 
-A module of this package adds its estimators to the table by listing them in `ESTIMATORS`.
+To add an estimator, write a module in this package that lists it in `ESTIMATORS`.
 """
 
 import warnings
@@ -14,22 +14,25 @@ from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data import ranges
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.data.signals import Group
+from safe_rl.data.subgroups import Group
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.survey import Pilot, Survey
+from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import relative_weights
 from safe_rl.objectives.outcomes import Outcome
 
+# The start of a sentence, which each caller ends with the consequence for its result.
 UNCOVERED = "The candidate takes actions that the logging policy never does (missing support), so "
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """The candidate's expected outcome; if `relative`, less that of the policy that logged.
+    """A `Quantity` is what a test bounds: the candidate's expected outcome, or its expected gain.
 
     Attributes:
-        group: The episodes that it concerns, if not all.
+        outcome: The number that each episode yields, such as its return.
+        relative: Whether the behaviour policy's expected outcome is subtracted, which gives a gain.
+        group: The subgroup of episodes that the expectation is over, or None for all episodes.
     """
 
     outcome: Outcome
@@ -37,64 +40,70 @@ class Quantity:
     group: Group | None = None
 
     def of(self, samples: Samples) -> Samples:
-        """Samples of this quantity, from samples of the outcome."""
+        """Return samples of this quantity, given samples of the candidate's outcome."""
         return samples.gain() if self.relative else samples
 
     def samples(self, estimator: "Estimator", trace: Trace, max_ratio: float = np.inf) -> Samples:
-        """Samples of this quantity."""
+        """Return the estimator's samples of this quantity, one for each episode of the trace."""
         estimator.check_applies(self.outcome.spec)
         samples = estimator.samples(trace, self.outcome, max_ratio)
-        if (excess := self.outcome.excess(trace.data)) is not None:
+        excess = self.outcome.excess(trace.data)
+        if excess is not None:
             samples = replace(samples, excess=excess)
         return self.of(samples)
 
     def tuned(self, trace: Trace) -> "Quantity":
-        """With any pivot chosen on these episodes, which must not be tested."""
-        trace = trace if self.group is None else trace.of(self.group.members(trace.data))
-        if not (self.outcome.needs_tuning and trace.data):
+        """Return this quantity with its outcome's free parameter, such as CVaR's ν, chosen.
+
+        The choice uses the trace's episodes, which therefore must not be tested.
+        """
+        if self.group is not None:
+            trace = trace.of(self.group.members(trace.data))
+        if not self.outcome.needs_tuning or len(trace.data) == 0:
             return self
         weights = relative_weights(trace.final_log_weights)
         return replace(self, outcome=self.outcome.tuned(trace.data, weights))
 
     def covering(self, low: float, high: float) -> "Quantity":
-        """Return the quantity on a measured range that is wide enough for outcomes like these.
+        """Return this quantity with its measured range widened for outcomes from `low` to `high`.
 
         Clipping from above flatters a candidate only in a comparison, where it also cuts the
-        incumbent's wins. So only there does the upper end move.
+        incumbent's wins. So the upper end moves only for a relative quantity.
         """
         spec = ranges.covering(self.outcome.spec, low, high if self.relative else -np.inf)
         return replace(self, outcome=replace(self.outcome, spec=spec))
 
     @property
     def notes(self) -> list[str]:
-        """What a result must say of this quantity."""
+        """The definitions and assumptions that a result about this quantity must state."""
         if self.group is None:
             return self.outcome.notes
         names = " and ".join(name for name, _ in self.group.terms)
-        fixed = f"An episode's first row has the {names} from before its first action."
-        return [*self.outcome.notes, fixed]
+        assumption = f"An episode's first row has the {names} from before its first action."
+        return [*self.outcome.notes, assumption]
 
     @property
     def least(self) -> float:
-        """The least normalised value possible; the greatest is 1."""
+        """The least normalised value that this quantity can have. The greatest is 1."""
         return -1.0 if self.relative else 0.0
 
     @property
     def _origin(self) -> float:
+        """The value, in the user's units, that is normalised to 0."""
         return 0.0 if self.relative else self.outcome.spec.low
 
     def normalise(self, value: float) -> float:
-        """From the user's units."""
+        """Convert a value of this quantity from the user's units to normalised units."""
         return (value - self._origin) / self.outcome.spec.span
 
     def in_user_units(self, value: float) -> float:
-        """From normalised units."""
+        """Convert a value of this quantity from normalised units to the user's units."""
         return float(value * self.outcome.spec.span + self._origin)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The test that an estimator is chosen for."""
+    """A `Plan` describes the test that an estimator is chosen for: what is bounded, and how."""
 
     quantity: Quantity
     bound: BoundMethod
@@ -102,18 +111,25 @@ class Plan:
 
 
 class Estimator(ABC):
-    """A way to turn importance weights and an outcome into `Samples`.
+    """An `Estimator` turns a candidate's importance weights and an outcome into `Samples`.
+
+    The rest of the package never compares an estimator's name. It reads these attributes instead.
 
     Attributes:
-        exact: Whether its samples are independent, with means at most the candidate's value.
-        needs_support: Whether that takes a logging policy that covers the candidate's actions.
-        takes_rounded: Whether lowering any weight can only lower its samples.
-        whole_episode: Whether a sample is the episode's weight times its outcome.
-        by_step: Whether it weighs each reward apart, and so needs a sum of bounded rewards.
-        needs_memory: Whether it needs every step at once, and so cannot read shards.
-        needs_every_action: Whether it reads the probabilities of actions that were not taken.
-        needs_tables: Whether it reads each of them, and not only the largest ratio.
-        fitted_on: The episodes that it was tuned on, which a gate will not test on.
+        name: What the user passes as `estimator=`.
+        exact: Whether the samples are independent, with means of at most the candidate's value.
+        needs_support: Whether the estimator is valid only if the behaviour policy sometimes takes
+            every action that the candidate takes.
+        takes_rounded: Whether the estimator accepts rounded probabilities. Those are rounded up,
+            which lowers the weights, so a lower weight must never raise a sample.
+        whole_episode: Whether a sample is the episode's final weight times its outcome.
+        by_step: Whether each reward gets a weight of its own. The outcome must then be a plain sum
+            of bounded rewards.
+        needs_memory: Whether the estimator needs every step at once, and so cannot read shards.
+        needs_every_action: Whether it uses the probabilities of actions that were not taken.
+        needs_tables: Whether it needs each of those probabilities, in `Trace.tables`, and not only
+            the largest ratio at each step.
+        fitted_on: The episodes that the estimator was tuned on, which a gate will not test on.
     """
 
     name: ClassVar[str]
@@ -132,10 +148,14 @@ class Estimator(ABC):
 
     @abstractmethod
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
-        """One sample an episode. `max_ratio` is ς of (3.14), if `needs_max_ratio`."""
+        """Return one sample for each episode of the trace.
+
+        `max_ratio` is the largest possible ratio of the two policies' probabilities of an action,
+        which is ς of (3.14). It matters only where `needs_max_ratio` says so.
+        """
 
     def estimate(self, trace: Trace, outcome: Outcome) -> float:
-        """The point estimate in the user's units, with a warning where it cannot be trusted."""
+        """Return the point estimate in the user's units, and warn if it cannot be trusted."""
         if self.needs_support and trace.uncovered:
             warnings.warn(f"{UNCOVERED}{self} may err either way", stacklevel=3)
         return self._estimate(trace, outcome)
@@ -144,40 +164,43 @@ class Estimator(ABC):
         return Quantity(outcome).in_user_units(self.samples(trace, outcome).estimate)
 
     def check_applies(self, spec: ReturnSpec) -> None:
-        """Refuse a return that it cannot estimate."""
+        """Raise `ValueError` if this estimator cannot estimate a return of this kind."""
         if self.by_step and not spec.by_step:
-            kind = "is clipped" if spec.clip else "has no reward_range"
+            problem = "is clipped" if spec.clip else "has no reward_range"
             raise ValueError(
-                f"{self} weighs each reward apart, and this return {kind}; "
+                f"{self} weighs each reward apart, and this return {problem}; "
                 "use estimator='auto', 'is' or 'wis'"
             )
 
     def objection(self, bound: BoundMethod) -> str | None:
-        """Why it cannot go with that bound, if it cannot."""
+        """Return the reason why this estimator cannot be used with `bound`, or None if it can."""
         if bound.needs_weights and not self.whole_episode:
             return "that bound clips whole-episode weights; use estimator='is'"
         return None
 
     def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
-        """Whether the limits that the bound needs depend on the largest possible ratio."""
+        """Return whether `bound` needs a limit on the samples that depends on `max_ratio`."""
         return bound.needs_ceiling
 
     def valid_without_support(self, spec: ReturnSpec) -> bool:
-        """Whether missing support can only lower its samples' mean."""
+        """Return whether actions that the log never takes can only lower the samples' mean."""
         return not self.needs_support
 
     def for_forecasts(self, bound: BoundMethod) -> "Estimator":
-        """What stands in for it inside a search, where no largest ratio is known."""
+        """Return the estimator that a search uses in this one's place. It knows no `max_ratio`."""
         return self
 
     def chosen_on(self, train: Trace, plan: Plan, size: int) -> "Estimator":
-        """The estimator to test `size` other episodes with, given training episodes."""
+        """Return the estimator for a test of `size` other episodes, chosen on training episodes.
+
+        Only an automatic estimator has a choice to make. Any other returns itself.
+        """
         return self
 
     def chosen_for(self, survey: Survey, plan: Plan) -> tuple["Estimator", Pilot]:
-        """The estimator to test this log with, and the episodes that the choice used up."""
-        return self, Pilot()
+        """Return the estimator for a test of the surveyed log, and the episodes used to choose."""
+        return self, NO_PILOT
 
     def to_state(self) -> Any:
-        """Its stored form, which `table.named` takes."""
+        """Return the form in which this estimator is stored, which `table.named` reads back."""
         return self.name

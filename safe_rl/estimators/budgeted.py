@@ -1,4 +1,14 @@
-"""The budgeted estimator, which truncates the correction to the weights and not the weights."""
+"""The budgeted estimator, which subtracts the noise of the weights without changing the weights.
+
+It subtracts a *correction* C, which follows W − 1 for an episode's weight W as closely as it can
+while keeping a mean of 0 and staying at most cap − 1. The room that is left, R = cap − 1 − C, is
+the *reserve*. The reserve starts at cap − 1. At a step that is entered with weight w, it becomes
+
+    R′ = w·(k − the ratio of the action taken)⁺,   where k solves Σₐ π_b(a)·w·(k − ratio(a))⁺ = R.
+
+So R′ is never negative, and its mean is R. Until some action could take the weight past the cap,
+this gives R = cap − w, and C is exactly w − 1.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -7,79 +17,26 @@ import numpy as np
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.samples import Samples
-from safe_rl.estimators.stopped import Corrected
+from safe_rl.estimators.stopped import CappedControlVariate
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.objectives.outcomes import Outcome
 
-_BLOCK = 1 << 20  # numbers in the tables of the steps that are worked through at a time
-
-
-def pieces(
-    chances: np.ndarray, ratios: np.ndarray, taken: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The lines whose least gives the next reserve: R′ = (minⱼ R·slopeⱼ + w·offsetⱼ)⁺.
-
-    R′ = w·(k − ratio taken)⁺, for the k at which Σ π_b(a)·w·(k − ratio(a))⁺ = R. So its mean is R.
-    That sum is the greatest of its partial sums over the j least ratios, each linear in k.
-    """
-    order = np.argsort(np.where(chances > 0, ratios, np.inf), axis=1)
-    chances, ratios = (np.take_along_axis(x, order, axis=1) for x in (chances, ratios))
-    mass = np.cumsum(chances, axis=1)
-    return mass[:, -1:] / mass, np.cumsum(chances * ratios, axis=1) / mass - taken[:, None]
-
-
-def corrections(trace: Trace, caps: np.ndarray, centres: np.ndarray | None = None) -> np.ndarray:
-    """Each episode's correction, shape (caps, episodes). Its mean is 0, and it is below its cap.
-
-    It is cap − 1 − R, for a reserve R ≥ 0 that starts at cap − 1. Until some action could take the
-    weight past the cap, nothing is truncated and R = cap − w.
-
-    Args:
-        centres: A factor on each step's part of it, which was known before that step's action.
-    """
-    data, result = trace.data, np.tile(capped(trace.final_log_weights) - 1, (len(caps), 1))
-    first = data.offsets[:-1]
-    if trace.log_max_ratios is not None and centres is None:
-        first = trace.first_risk(caps.min())
-    left = data.offsets[1:] - first
-    episodes = np.argsort(-left, kind="stable")[: np.count_nonzero(left > 0)]
-    size = np.cumsum(left[episodes]) * trace.width // _BLOCK
-    for some in np.split(episodes, np.flatnonzero(np.diff(size)) + 1) if len(episodes) else ():
-        result[:, some] = (
-            caps[:, None] - 1 - _reserves(trace, caps, first[some], left[some], centres)
-        )
-    return result
-
-
-def _reserves(
-    trace: Trace, caps: np.ndarray, first: np.ndarray, left: np.ndarray, centres: np.ndarray | None
-) -> np.ndarray:
-    """At the ends of episodes that have `left` steps from the rows `first`, the longest first."""
-    counts = np.searchsorted(-left, -np.arange(left[0]))  # of the episodes that last past each step
-    ends = np.cumsum(counts)
-    steps = np.repeat(np.arange(len(counts)), counts)
-    rows = first[np.arange(ends[-1]) - (ends - counts)[steps]] + steps
-    slopes, offsets = pieces(*trace.choices(rows), capped(trace.log_ratios[rows]))
-    offsets *= capped(trace.log_weights_at(rows))[:, None]
-    offsets *= 1 if centres is None else centres[rows, None]
-    slopes, offsets = (np.ascontiguousarray(x.T)[:, None] for x in (slopes, offsets))
-    reserve = np.maximum(caps[:, None] - capped(trace.log_weights_at(first)), 0)
-    for count, end in zip(counts.tolist(), ends.tolist(), strict=True):
-        now, live = slice(end - count, end), reserve[:, :count]
-        np.minimum.reduce(live * slopes[..., now] + offsets[..., now], out=live, axis=0)
-        np.maximum(live, 0, out=live)
-    return reserve
+_BLOCK = 1 << 20  # about how many (step, action) pairs are in memory at once
 
 
 @dataclass(frozen=True)
-class Budgeted(Corrected):
-    """The budgeted estimator, X = W·G − centre·C. Choose it without the tested episodes.
+class Budgeted(CappedControlVariate):
+    """The budgeted estimator gives each episode the sample X = W·G − centre·C.
 
-    C follows W − 1, and is truncated at each step just enough to stay below cap − 1, with a mean of
-    0. So X has the mean of IS, and one rare action with a large ratio does not stop an episode.
+    W is the episode's importance weight and G its normalised return. The correction C follows
+    W − 1, but is truncated at each step just enough to stay below cap − 1 with a mean of 0. So X
+    has the mean of plain importance sampling. Unlike with `Stopped`, one rare action with a large
+    ratio does not cost the rest of an episode.
+
+    Choose `cap` and `centre` without looking at the episodes that will be tested.
 
     Args:
-        cap: Above 1. The samples' floor is −centre·(cap − 1).
+        cap: A number above 1. The least sample possible is −centre·(cap − 1).
         centre: A guess at the candidate's return, as a share of the return range.
 
     Examples:
@@ -90,15 +47,21 @@ class Budgeted(Corrected):
         'budgeted(cap=5, centre=0.9)'
     """
 
-    name, needs_tables = "budgeted", True
+    name = "budgeted"
+    needs_tables = True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
-        return self.corrected(IS.samples(trace, outcome), for_caps(trace, [self.cap])[0])
+        plain = IS.samples(trace, outcome)
+        return self.corrected(plain, cached_corrections(trace, [self.cap])[0])
 
     def corrected(self, plain: Samples, correction: np.ndarray) -> Samples:
-        """The samples, from those of IS and the correction at this cap."""
-        values, low = plain.values - self.centre * correction, -self.centre * (self.cap - 1)
-        return replace(plain, values=values, low=low, high=np.inf)
+        """Return this estimator's samples, given those of IS and the corrections for its cap."""
+        return replace(
+            plain,
+            values=plain.values - self.centre * correction,
+            low=-self.centre * (self.cap - 1),
+            high=np.inf,
+        )
 
     def objection(self, bound: BoundMethod) -> str | None:
         if bound.needs_ceiling:
@@ -109,9 +72,102 @@ class Budgeted(Corrected):
         return {"name": self.name, "cap": self.cap, "centre": self.centre}
 
 
-def for_caps(trace: Trace, caps: list[float]) -> list[np.ndarray]:
-    """`corrections`, which do not depend on the outcome, and so are kept with the trace."""
-    if new := [cap for cap in caps if ("budgeted", cap) not in trace.memo]:
-        found = corrections(trace, np.array(new, dtype=float))
-        trace.memo.update({("budgeted", cap): row for cap, row in zip(new, found, strict=True)})
+def cached_corrections(trace: Trace, caps: list[float]) -> list[np.ndarray]:
+    """Return the `corrections` for each cap. They serve every outcome, so the trace keeps them."""
+    new_caps = [cap for cap in caps if ("budgeted", cap) not in trace.memo]
+    if new_caps:
+        rows = corrections(trace, np.array(new_caps, dtype=float))
+        for cap, row in zip(new_caps, rows, strict=True):
+            trace.memo["budgeted", cap] = row
     return [trace.memo["budgeted", cap] for cap in caps]
+
+
+def corrections(trace: Trace, caps: np.ndarray, centres: np.ndarray | None = None) -> np.ndarray:
+    """Return the correction C for each cap and each episode, in the shape (caps, episodes).
+
+    Args:
+        trace: The candidate's weights. It must have its `tables`.
+        caps: The caps.
+        centres: For each step, a factor in [0, 1] on that step's part of the correction. It must
+            have been known before the step's action. By default every factor is 1.
+    """
+    offsets = trace.data.offsets
+    result = np.tile(capped(trace.final_log_weights) - 1, (len(caps), 1))  # if nothing is truncated
+    if trace.log_max_ratios is not None and centres is None:
+        first_rows = trace.first_rows_at_risk(caps.min())  # up to here, R is simply cap − w
+    else:
+        first_rows = offsets[:-1]
+    steps_left = offsets[1:] - first_rows
+    longest_first = np.argsort(-steps_left, kind="stable")
+    episodes = longest_first[: np.count_nonzero(steps_left > 0)]
+    block_numbers = np.cumsum(steps_left[episodes]) * trace.num_alternatives // _BLOCK
+    if len(episodes) == 0:
+        return result
+    for block in np.split(episodes, np.flatnonzero(np.diff(block_numbers)) + 1):
+        reserves = _final_reserves(
+            trace, caps, first_rows=first_rows[block], steps_left=steps_left[block], centres=centres
+        )
+        result[:, block] = caps[:, None] - 1 - reserves
+    return result
+
+
+def _final_reserves(
+    trace: Trace,
+    caps: np.ndarray,
+    *,
+    first_rows: np.ndarray,
+    steps_left: np.ndarray,
+    centres: np.ndarray | None,
+) -> np.ndarray:
+    """Return the reserves at the ends of some episodes, in the shape (caps, episodes).
+
+    Each episode is followed from its entry of `first_rows`, for its entry of `steps_left`. The
+    episodes must be sorted with the most steps first. Those that are still running at any step
+    are then a prefix, and all of them can be advanced at once.
+    """
+    # List the rows by step: the first row of every episode, then every second row, and so on.
+    running_counts = np.searchsorted(-steps_left, -np.arange(steps_left[0]))
+    step_ends = np.cumsum(running_counts)
+    step_of_row = np.repeat(np.arange(len(running_counts)), running_counts)
+    episode_of_row = np.arange(step_ends[-1]) - (step_ends - running_counts)[step_of_row]
+    rows = first_rows[episode_of_row] + step_of_row
+
+    chances, ratios = trace.alternatives(rows)
+    slopes, intercepts = _reserve_lines(chances, ratios, taken=capped(trace.log_ratios[rows]))
+    intercepts *= capped(trace.log_weights_before(rows))[:, None]
+    if centres is not None:
+        intercepts *= centres[rows, None]
+    # The shape (lines, 1, rows) broadcasts against the reserves' (caps, episodes).
+    slopes = np.ascontiguousarray(slopes.T)[:, None]
+    intercepts = np.ascontiguousarray(intercepts.T)[:, None]
+
+    reserves = np.maximum(caps[:, None] - capped(trace.log_weights_before(first_rows)), 0)
+    for count, end in zip(running_counts.tolist(), step_ends.tolist(), strict=True):
+        step = slice(end - count, end)
+        running = reserves[:, :count]  # a view, which the next two lines update in place
+        np.minimum.reduce(running * slopes[..., step] + intercepts[..., step], out=running, axis=0)
+        np.maximum(running, 0, out=running)
+    return reserves
+
+
+def _reserve_lines(
+    chances: np.ndarray, ratios: np.ndarray, *, taken: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slopes and intercepts for which R′ = (minⱼ R·slopeⱼ + w·interceptⱼ)⁺.
+
+    This solves the module's equation for k without a search. The sum Σₐ π_b(a)·w·(k − ratio(a))⁺
+    is the greatest of its partial sums over the j smallest ratios, and each of those is linear in
+    k. So k is the least of the solutions of those linear equations.
+
+    Args:
+        chances: The behaviour policy's chance of each action, shape (rows, actions).
+        ratios: The ratio of each action, in the same shape.
+        taken: The ratio of the action that was taken, shape (rows,).
+    """
+    order = np.argsort(np.where(chances > 0, ratios, np.inf), axis=1)
+    chances = np.take_along_axis(chances, order, axis=1)
+    ratios = np.take_along_axis(ratios, order, axis=1)
+    partial_chance = np.cumsum(chances, axis=1)
+    slopes = partial_chance[:, -1:] / partial_chance
+    intercepts = np.cumsum(chances * ratios, axis=1) / partial_chance - taken[:, None]
+    return slopes, intercepts

@@ -1,7 +1,8 @@
 """Logs that are not simple samples: several episodes of one unit, or rows kept by unequal chances.
 
-An estimator gives one sample an episode. A log's `Design` turns those into samples that a bound
-may take for independent draws.
+A *unit* is a user, a school or any other group whose episodes are not independent of each other.
+An estimator gives one sample per episode. A log's `Design` turns those into samples that a bound
+may treat as independent draws.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,18 +19,20 @@ from safe_rl.estimators import weighted
 from safe_rl.estimators.samples import Ratio, Samples
 from safe_rl.estimators.trace import capped
 
-_PRECISION = 1e-9  # of the threshold that a weighted log supports, in units of the return range
+# The tolerance of the search for a bound on a log with sampling weights, as a share of the range
+# of returns. It is subtracted from the result, so the search errs on the safe side.
+_PRECISION = 1e-9
 
 
 @dataclass(frozen=True)
 class Design:
-    """How a log's episodes came to be in it. Each array has an entry an episode.
+    """A `Design` says how a log's episodes were sampled. Each array has one entry per episode.
 
     Attributes:
-        units: A hash of the user or group that each belongs to, if the log names one.
-        sampling_weights: One over the chance with which each was kept, if the log was thinned.
+        units: A hash of the user or group that the episode belongs to, if the log names one.
+        sampling_weights: One over the chance that the episode was kept, if the log was thinned.
         max_weight: The largest sampling weight possible.
-        start_times: When each began, or NaN, if the log has times.
+        start_times: When the episode began, if the log has times. An unknown time is NaN.
     """
 
     units: np.ndarray | None = None
@@ -68,7 +71,7 @@ class Design:
 
     @classmethod
     def joined(cls, parts: Sequence["Design"], sizes: Sequence[int]) -> "Design":
-        """Return the design of a log from those of its parts, which have so many episodes."""
+        """Return the design of a log from its parts' designs and their numbers of episodes."""
         start_times = None
         if any(part.start_times is not None for part in parts):
             start_times = np.concatenate(
@@ -92,7 +95,7 @@ class Design:
         return np.ones(size) if self.sampling_weights is None else self.sampling_weights
 
     def independent(self, samples: Samples) -> Samples:
-        """Turn one sample an episode into samples that a bound may take for independent draws."""
+        """Turn one sample per episode into samples that a bound may treat as independent draws."""
         if self.is_simple or not len(samples):
             return samples
         if isinstance(samples, Ratio):
@@ -111,11 +114,11 @@ class Design:
             log_weights=samples.log_weights,
             outcomes=samples.outcomes,
             is_gain=samples.is_gain,
-            kept_shares=self.sampling_weights / self.max_weight,
+            scaled_weights=self.sampling_weights / self.max_weight,
         )
 
     def check_bound(self, bound: BoundMethod) -> None:
-        """Refuse a bound that does not hold under this design."""
+        """Raise `ValueError` for a bound that does not hold under this design."""
         if self.sampling_weights is not None and not bound.monotone:
             raise ValueError(f"{bound.name} cannot allow for sampling weights; use gaffke")
         if self.units is not None and bound.needs_weights:
@@ -123,7 +126,7 @@ class Design:
 
     @property
     def notes(self) -> list[str]:
-        """What a result on such a log concerns and assumes."""
+        """The meaning and the assumptions that a result on such a log must state."""
         if self.units is not None:
             return [
                 "The bound is on the mean over units, each of which counts once. The number of a "
@@ -142,6 +145,7 @@ def _partly_known(role: str) -> ValueError:
 
 
 def _all_or_none(role: str, columns: list[Any]) -> np.ndarray | None:
+    """Join the parts' columns. Return None if no part has one, and raise if only some do."""
     missing = [column is None for column in columns]
     if all(missing):
         return None
@@ -151,7 +155,7 @@ def _all_or_none(role: str, columns: list[Any]) -> np.ndarray | None:
 
 
 def _numbered(units: Any) -> np.ndarray:
-    """Number the units from 0, in the order in which they first appear."""
+    """Return each episode's unit as a number from 0, in the order of first appearance."""
     _, first_rows, codes = np.unique(units, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first_rows))[codes]
 
@@ -188,7 +192,9 @@ def _by_unit(samples: Samples, units: Any) -> "UnitMeans":
 
 @dataclass(frozen=True)
 class UnitMeans(Samples):
-    """One sample a unit. Its outcome is its episodes' mean under the candidate's weights.
+    """`UnitMeans` hold one sample per unit, which is the mean of its episodes' samples.
+
+    A unit's entry in `outcomes` is the importance-weighted mean of its episodes' outcomes.
 
     Attributes:
         logged_outcomes: Each unit's plain mean outcome.
@@ -197,52 +203,52 @@ class UnitMeans(Samples):
     logged_outcomes: np.ndarray = field(kw_only=True)
 
     @property
-    def _columns(self) -> list[str]:
-        return [*super()._columns, "logged_outcomes"]
+    def _array_fields(self) -> list[str]:
+        return [*super()._array_fields, "logged_outcomes"]
 
     @property
-    def _as_logged(self) -> np.ndarray:
+    def _behavior_outcomes(self) -> np.ndarray:
         return self.logged_outcomes
 
 
 @dataclass(frozen=True)
 class Reweighted(Samples):
-    """The samples X of episodes that were each kept with a chance of 1/s.
+    """`Reweighted` samples X come from episodes that were each kept with a chance of 1/s.
 
     The full log's mean is at least θ exactly when the kept episodes' mean of s·(X − θ) is at least
     0. With S the largest s possible, that is when Y = (s/S)·X + (1 − s/S)·θ has a mean of at least
     θ. Y has the same floor as X, so a bound on Y can test that.
 
     Attributes:
-        kept_shares: s/S for each episode.
+        scaled_weights: Each episode's sampling weight over the largest one possible, s/S.
     """
 
-    kept_shares: np.ndarray = field(kw_only=True)
+    scaled_weights: np.ndarray = field(kw_only=True)
 
     @property
-    def _columns(self) -> list[str]:
-        return [*super()._columns, "kept_shares"]
+    def _array_fields(self) -> list[str]:
+        return [*super()._array_fields, "scaled_weights"]
 
     @property
-    def _counted_log_weights(self) -> np.ndarray:
-        return self.log_weights + np.log(self.kept_shares)
+    def _total_log_weights(self) -> np.ndarray:
+        return self.log_weights + np.log(self.scaled_weights)
 
     def _mean(self, column: np.ndarray | float) -> float:
-        return float(np.mean(self.kept_shares * column) / self.kept_shares.mean())
+        return float(np.mean(self.scaled_weights * column) / self.scaled_weights.mean())
 
     @property
     def steady_terms(self) -> np.ndarray:
-        value = weighted.linearised(self._counted_log_weights, self.outcomes)
-        own = np.broadcast_to(self._own, len(self))
-        return value - weighted.linearised(np.log(self.kept_shares), own)
+        candidate_terms = weighted.linearised(self._total_log_weights, self.outcomes)
+        baseline = np.broadcast_to(self._baseline, len(self))
+        return candidate_terms - weighted.linearised(np.log(self.scaled_weights), baseline)
 
     def against(self, threshold: float) -> Samples:
-        """Return Y for θ = `threshold`. Its weights are mixed with 1 in the same way."""
-        rest = 1 - self.kept_shares
+        """Return Y for θ = `threshold`. The importance weights are mixed with 1 likewise."""
+        rest = 1 - self.scaled_weights
         with np.errstate(divide="ignore"):
-            log_weights = np.logaddexp(self._counted_log_weights, np.log(rest))
+            log_weights = np.logaddexp(self._total_log_weights, np.log(rest))
         return Samples(
-            values=self.kept_shares * self.values + rest * threshold,
+            values=self.scaled_weights * self.values + rest * threshold,
             low=self.low,
             high=self.high,
             log_weights=log_weights,
@@ -251,7 +257,10 @@ class Reweighted(Samples):
         )
 
     def _largest_supported(self, bound_on: Callable[[Samples], float]) -> float:
-        """Find the largest θ that the bound on Y reaches. A monotone bound reaches all below it."""
+        """Return the largest θ that the bound on Y reaches.
+
+        A monotone bound that reaches one θ reaches every lower one too, so a root search finds it.
+        """
 
         def slack(threshold: float) -> float:
             return bound_on(self.against(threshold)) - threshold

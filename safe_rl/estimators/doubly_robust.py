@@ -1,84 +1,108 @@
-"""Estimators with a model of the return: DR and WDR as estimates, and an exact one for bounds.
+"""The doubly robust estimators, which correct a model of the return by importance sampling.
 
-DR is from Jiang and Li (2016), and WDR from Thomas and Brunskill (2016).
+DR is from Jiang and Li (2016), and WDR from Thomas and Brunskill (2016). Both give an estimate
+only. Their terms share a fitted model and have no floor, so no exact bound applies to them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.data import labelled
-from safe_rl.data.episodes import Episodes
-from safe_rl.data.returns import ReturnSpec
+from safe_rl.data.offsets import sums_to_go
 from safe_rl.estimators import models
 from safe_rl.estimators.base import Estimator
-from safe_rl.estimators.budgeted import corrections
-from safe_rl.estimators.importance import IS
+from safe_rl.estimators.modelled import Modelled as Modelled
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
-from safe_rl.estimators.weighted import Weighted
+from safe_rl.estimators.weighted import SelfNormalisedSum
 from safe_rl.objectives.outcomes import Outcome
 
-_MOST_ACTIONS = 32  # with more, or with unlisted ones, the model knows the situation alone
+# The model predicts once for each action at each step. With more actions than this, it ignores the
+# action and sees only the state. The limit is a choice that keeps an estimate quick.
+_MAX_MODELLED_ACTIONS = 32
 
 
-def residuals(rewards: np.ndarray, q: np.ndarray, v: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """γᵗ·(rₜ + γ·V̂ₜ₊₁ − Q̂ₜ), from terms that are discounted already."""
-    following = np.roll(v, -1)
-    following[offsets[1:] - 1] = 0
-    return rewards + following - q
+def td_errors(
+    rewards: np.ndarray, *, q: np.ndarray, v: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Return γᵗ·(rₜ + γ·V̂ₜ₊₁ − Q̂ₜ) for each step, from arrays that include their discounts."""
+    next_v = np.roll(v, -1)
+    next_v[offsets[1:] - 1] = 0
+    return rewards + next_v - q
 
 
-def doubly_robust(trace: Trace, errors: np.ndarray, first: np.ndarray) -> float:
-    """DR: the mean of V̂₀ + Σₜ wₜ·errorₜ. It is unbiased whatever the model."""
-    return float(first.mean() + capped(trace.log_weights) @ errors / len(first))
+def doubly_robust(trace: Trace, errors: np.ndarray, start_values: np.ndarray) -> float:
+    """Return DR, the episodes' mean of V̂₀ + Σₜ wₜ·errorₜ. It is unbiased for any fixed model."""
+    return float(start_values.mean() + capped(trace.log_weights) @ errors / len(start_values))
 
 
-def weighted_doubly_robust(trace: Trace, errors: np.ndarray, first: np.ndarray) -> float:
-    """WDR: the same, with the weights of each step scaled to a mean of 1."""
-    nothing = np.zeros(trace.data.spec.horizon)
-    return float(
-        first.mean() + Weighted(trace.log_weights, errors, trace.data.offsets, nothing).estimate()
+def weighted_doubly_robust(trace: Trace, errors: np.ndarray, start_values: np.ndarray) -> float:
+    """Return WDR, which is DR with the weights at each step scaled to a mean of 1."""
+    weighted_errors = SelfNormalisedSum(
+        trace.log_weights,
+        rewards=errors,
+        offsets=trace.data.offsets,
+        worst=np.zeros(trace.data.spec.horizon),
     )
+    return float(start_values.mean() + weighted_errors.estimate())
 
 
-def cross_fitted(trace: Trace, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Q̂ of the action taken, and its mean V̂ under the candidate, from the other half of the log."""
+def cross_fitted_values(trace: Trace, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each step's Q̂ of the action taken, and V̂, the mean of Q̂ under the candidate.
+
+    The episodes are split in two, and each half gets the predictions of a model of the other.
+    """
     data = trace.data
-    earned = np.cumsum(rewards) - rewards
-    totals = np.add.reduceat(rewards, data.offsets[:-1])
-    to_come = (earned[data.offsets[:-1]] + totals).repeat(data.lengths) - earned
-    inputs, half = models.Situation.of(data)(data), models.halves(data)
-    numbered = (
-        data.actions is not None and data.actions.ndim == 1 and data.actions.dtype.kind in "iu"
-    )
-    listed = numbered and trace.listed is not None and trace.listed.shape[1] <= _MOST_ACTIONS
-    probs = np.exp(trace.listed) if listed else np.ones((len(rewards), 1))  # type: ignore[arg-type]
-    taken, codes = (
-        data.actions * listed if listed else np.zeros(len(rewards), int),
-        np.eye(probs.shape[1]),
-    )
-    values, known = np.zeros((len(rewards), len(codes) + 1)), taken < len(codes)
-    for side in (half, ~half):
-        train = ~side & known
-        model = models.fit(np.hstack([inputs[train], codes[taken[train]]]), to_come[train])
-        for action, code in enumerate(codes):
-            rows = np.hstack([inputs[side], np.broadcast_to(code, (side.sum(), len(code)))])
-            values[side, action] = models.predict(model, rows)
-    q = values[np.arange(len(taken)), np.minimum(taken, len(codes))]
-    return q, (probs * values[:, :-1]).sum(axis=1)
+    rewards_to_go = sums_to_go(rewards, data.offsets)
+    states = models.StateFeatures.fitted_to(data)(data)
+    actions, candidate_probs = _modelled_actions(trace)
+    num_actions = candidate_probs.shape[1]
+    one_hot = np.eye(num_actions)
+
+    # The log may hold actions that the candidate lacks. They share a last column, whose Q̂ stays 0.
+    q_table = np.zeros((len(rewards), num_actions + 1))
+    candidate_has_action = actions < num_actions
+    first_half = models.in_first_half(data)
+    for held_out in (first_half, ~first_half):
+        train = ~held_out & candidate_has_action
+        inputs = np.hstack([states[train], one_hot[actions[train]]])
+        model = models.fit(inputs, rewards_to_go[train])
+        for action in range(num_actions):
+            action_columns = np.broadcast_to(one_hot[action], (held_out.sum(), num_actions))
+            inputs = np.hstack([states[held_out], action_columns])
+            q_table[held_out, action] = models.predict(model, inputs)
+
+    q = q_table[np.arange(len(actions)), np.minimum(actions, num_actions)]
+    v = (candidate_probs * q_table[:, :-1]).sum(axis=1)
+    return q, v
+
+
+def _modelled_actions(trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """Return the actions as the model sees them, and the candidate's probability of each one.
+
+    Where the actions cannot be listed or are too many, they all count as one action.
+    """
+    actions = trace.data.actions
+    if actions is not None and actions.ndim == 1 and actions.dtype.kind in "iu":
+        log_probs = trace.candidate_log_probs
+        if log_probs is not None and log_probs.shape[1] <= _MAX_MODELLED_ACTIONS:
+            return actions, np.exp(log_probs)
+    steps = len(trace.log_ratios)
+    return np.zeros(steps, int), np.ones((steps, 1))
 
 
 class DoublyRobust(Estimator):
-    """An estimate only: its samples share a model, and have no floor."""
+    """A `DoublyRobust` estimator fits a model to the log, and applies the formula of DR or WDR."""
 
-    needs_memory = needs_tables = True
+    needs_memory = True
+    needs_tables = True
 
-    def __init__(self, name: str, mean: Callable[[Trace, np.ndarray, np.ndarray], float]) -> None:
-        self.name, self._mean = name, mean  # type: ignore[misc]
+    def __init__(
+        self, name: str, formula: Callable[[Trace, np.ndarray, np.ndarray], float]
+    ) -> None:
+        self.name = name  # type: ignore[misc]
+        self._formula = formula
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         raise ValueError(self.objection(None))
@@ -87,93 +111,19 @@ class DoublyRobust(Estimator):
         return f"{self.name} gives an estimate only; for a bound with a model, use 'modelled'"
 
     def _estimate(self, trace: Trace, outcome: Outcome) -> float:
-        data, spec = trace.data, outcome.spec
+        data = trace.data
+        spec = outcome.spec
         rewards = outcome.discounted(data).copy()
-        if spec.clip:
-            rewards[data.offsets[1:] - 1] += (totals := outcome.totals(data)).clip(
-                spec.low, spec.high
-            ) - totals
+        if spec.clip:  # the last reward takes up the difference that clipping makes to the return
+            totals = outcome.totals(data)
+            rewards[data.offsets[1:] - 1] += totals.clip(spec.low, spec.high) - totals
         if ("model", outcome) not in trace.memo:
-            trace.memo["model", outcome] = cross_fitted(trace, rewards)
+            trace.memo["model", outcome] = cross_fitted_values(trace, rewards)
         q, v = trace.memo["model", outcome]
-        return self._mean(trace, residuals(rewards, q, v, data.offsets), v[data.offsets[:-1]])
+        errors = td_errors(rewards, q=q, v=v, offsets=data.offsets)
+        return self._formula(trace, errors, v[data.offsets[:-1]])
 
 
-DR, WDR = DoublyRobust("dr", doubly_robust), DoublyRobust("wdr", weighted_doubly_robust)
+DR = DoublyRobust("dr", doubly_robust)
+WDR = DoublyRobust("wdr", weighted_doubly_robust)
 ESTIMATORS = [DR, WDR]
-
-
-@dataclass(frozen=True)
-class Centres:
-    """Predicts an episode's normalised outcome at each step, from what came before its action."""
-
-    situation: models.Situation
-    outcome: Outcome
-    halves: tuple[Any, Any]
-
-    def inputs(self, data: Episodes) -> np.ndarray:
-        """No action or reward of the step itself is among them."""
-        earned = models.so_far(data, self.outcome).round(6)
-        return np.column_stack([self.situation(data), np.where(data.steps > 0, earned, 0)])
-
-    def __call__(self, data: Episodes) -> np.ndarray:
-        inputs = self.inputs(data)
-        return sum(models.predict(model, inputs) for model in self.halves) / 2  # type: ignore[return-value]
-
-
-_FITTED: dict[Any, tuple[Centres, np.ndarray]] = {}  # the last few: a ladder asks for each rung
-
-
-def fitted_centres(train: Episodes, outcome: Outcome) -> tuple[Centres, np.ndarray]:
-    """The model, and its prediction for each training step by the half that did not see it."""
-    targets = outcome.normalised(train).repeat(train.lengths)
-    seen = (
-        train.identities.tobytes(),
-        targets.tobytes(),
-        *(labelled.rows_of(train) if train.observations is not None else ()),
-    )
-    if (found := _FITTED.get(key := (hash(seen), outcome))) is not None:
-        return found
-    model = Centres(models.Situation.of(train), outcome, (None, None))
-    inputs, half, unseen = model.inputs(train), models.halves(train), np.zeros(len(targets))
-    first, second = (models.fit(inputs[side], targets[side]) for side in (half, ~half))
-    unseen[~half], unseen[half] = (
-        models.predict(first, inputs[~half]),
-        models.predict(second, inputs[half]),
-    )
-    if len(_FITTED) >= 8:
-        _FITTED.clear()
-    _FITTED[key] = found = replace(model, halves=(first, second)), unseen.clip(0, 1)
-    return found
-
-
-@dataclass(frozen=True, eq=False)
-class Modelled(Estimator):
-    """The budgeted estimator, with a model's prediction at each step in place of one centre.
-
-    Its samples have the mean of IS however wrong the model is, and a floor of 1 − cap.
-    """
-
-    cap: float
-    model: Callable[[Episodes], np.ndarray]
-
-    name, exact, needs_support = "modelled", True, False
-    needs_every_action = needs_tables = True
-
-    def __str__(self) -> str:
-        return f"modelled(cap={self.cap:.3g})"
-
-    def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
-        centres = np.nan_to_num(self.model(trace.data)).clip(0, 1)
-        correction = corrections(trace, np.array([self.cap], dtype=float), centres)[0]
-        return self.corrected(IS.samples(trace, outcome), correction)
-
-    def corrected(self, plain: Samples, correction: np.ndarray) -> Samples:
-        """The samples, from those of IS and the correction at this cap."""
-        return replace(plain, values=plain.values - correction, low=1 - self.cap, high=np.inf)
-
-    def needs_max_ratio(self, bound: BoundMethod, spec: ReturnSpec) -> bool:
-        return False
-
-    def to_state(self) -> Any:
-        return [self.name, self.cap]

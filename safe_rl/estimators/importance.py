@@ -8,17 +8,27 @@ from safe_rl.estimators.trace import Trace, capped
 from safe_rl.objectives.outcomes import Outcome
 
 
-class Importance(Estimator):
-    """IS: the whole weight times the normalised outcome. Its ceiling is (3.8)."""
+class ImportanceSampling(Estimator):
+    """IS multiplies each episode's normalised outcome by the episode's final weight."""
 
-    name, exact, needs_support, takes_rounded, whole_episode = "is", True, False, True, True
+    name = "is"
+    exact = True
+    needs_support = False
+    takes_rounded = True
+    whole_episode = True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
-        log_weights, outcomes = trace.final_log_weights, outcome.normalised(trace.data)
+        outcomes = outcome.normalised(trace.data)
         with np.errstate(over="ignore"):
-            high = float(np.float64(max_ratio) ** outcome.spec.horizon)
-        return Samples(capped(log_weights) * outcomes, 0.0, high, log_weights, outcomes)
+            ceiling = float(np.float64(max_ratio) ** outcome.spec.horizon)  # (3.8)
+        return Samples(
+            values=capped(trace.final_log_weights) * outcomes,
+            low=0.0,
+            high=ceiling,
+            log_weights=trace.final_log_weights,
+            outcomes=outcomes,
+        )
 
 
-IS = Importance()
+IS = ImportanceSampling()
 ESTIMATORS = [IS]

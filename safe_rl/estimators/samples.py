@@ -1,7 +1,10 @@
-"""What an estimator hands to a bound. The gain over the incumbent is formed here, and only here."""
+"""The samples that an estimator hands to a confidence bound.
+
+`Samples.gain` is the only place where the behaviour policy's value is subtracted.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -16,21 +19,29 @@ from safe_rl.bounds.gaffke import GAFFKE
 from safe_rl.estimators import weighted
 from safe_rl.estimators.trace import capped
 
-_FAR = 1e150  # a limit beyond this says nothing, and would overflow
-_MOST_TO_RESAMPLE = 500  # episodes; beyond this the bootstrap's normal limit is forecast enough
+# A limit on the samples beyond this gives a useless bound, and its square nears float64's 1e308.
+_LARGEST_USEFUL_LIMIT = 1e150
+# A search compares thousands of forecasts, so its bootstrap uses fewer resamples, and gives way to
+# the t-test on many episodes. Both values trade precision for speed, and affect no guarantee.
 _QUICK_RESAMPLES = 200
+_MAX_EPISODES_FOR_QUICK_BOOTSTRAP = 500
 
 
 @dataclass(frozen=True)
 class Samples:
-    """One number an episode, whose mean is at most the candidate's normalised value or gain.
+    """`Samples` hold one number per episode, whose mean is at most the candidate's value or gain.
+
+    They offer two estimates. `estimate` is the mean of the values, which is what a bound is built
+    on. `steady` is weighted importance sampling (WIS), which is biased but much less noisy.
 
     Attributes:
-        low, high: The least and the greatest sample possible, known before any outcome is seen.
-        log_weights: Each episode's final log-weight.
-        outcomes: Each episode's own outcome, in [0, 1].
-        is_gain: Whether they concern the gain over the policy that logged the episodes.
-        excess: Where outcomes are clipped, what that took off each.
+        values: The samples, shape (episodes,).
+        low: The least sample possible, known before any outcome is seen. It is called the floor.
+        high: The greatest sample possible, or infinity. It is called the ceiling.
+        log_weights: The logarithm of each episode's final importance weight.
+        outcomes: Each episode's observed outcome, in [0, 1].
+        is_gain: Whether the values estimate the gain over the behaviour policy.
+        excess: If outcomes are clipped, the amount that clipping took off each.
     """
 
     values: np.ndarray
@@ -41,52 +52,42 @@ class Samples:
     is_gain: bool = False
     excess: np.ndarray | None = None
 
+    # Making other samples
+
     def gain(self) -> Self:
-        """The samples less each episode's own outcome, which can be as large as 1."""
-        gain = dataclasses.replace(self, low=self.low - 1, is_gain=True)
-        return dataclasses.replace(gain, values=self.values - gain._own)
+        """Return samples of the gain over the behaviour policy.
 
-    @property
-    def _as_logged(self) -> np.ndarray:
-        """The outcomes whose mean is the logging policy's value."""
-        return self.outcomes
-
-    @property
-    def _own(self) -> np.ndarray | float:
-        """What each sample has had taken off, to make it a gain."""
-        return self._as_logged if self.is_gain else 0.0
-
-    @property
-    def _counted_log_weights(self) -> np.ndarray:
-        """The logarithm of how much each outcome counts towards the candidate's value."""
-        return self.log_weights
-
-    def _mean(self, column: np.ndarray | float) -> float:
-        return float(np.mean(column))
+        Each episode's observed outcome is subtracted. That can be 1, so the floor falls by 1.
+        """
+        return dataclasses.replace(
+            self, values=self.values - self._behavior_outcomes, low=self.low - 1, is_gain=True
+        )
 
     def against(self, threshold: float) -> "Samples":
-        """Return plain samples whose mean reaches the threshold exactly when the quantity does."""
-        return self
+        """Return plain samples whose mean reaches the threshold exactly when the quantity does.
 
-    @property
-    def _columns(self) -> list[str]:
-        return ["values", "log_weights", "outcomes", *["excess"] * (self.excess is not None)]
+        These samples are plain already. `design.Reweighted` has work to do here.
+        """
+        return self
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, index: Any) -> Self:
-        return self._with({name: getattr(self, name)[index] for name in self._columns})
+        return self._replace({name: getattr(self, name)[index] for name in self._array_fields})
 
     def joined(self, others: Sequence[Self]) -> Self:
-        """These samples, followed by those of other parts of the log."""
+        """Return these samples followed by `others`, which come from other parts of the log."""
         parts = (self, *others)
-        columns = {key: np.concatenate([getattr(p, key) for p in parts]) for key in self._columns}
-        limits = {"low": min(p.low for p in parts), "high": max(p.high for p in parts)}
-        return self._with(columns | limits)
+        changes: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in self._array_fields
+        }
+        changes["low"] = min(part.low for part in parts)
+        changes["high"] = max(part.high for part in parts)
+        return self._replace(changes)
 
-    def _with(self, changes: dict[str, Any]) -> Self:
-        return dataclasses.replace(self, **changes)
+    # Estimates, which carry no guarantee
 
     @property
     def estimate(self) -> float:
@@ -95,29 +96,28 @@ class Samples:
 
     @property
     def steady(self) -> float:
-        """WIS, which is biased but steadier than the samples' mean, and always a possible value."""
-        return self._steady_value - self._mean(self._own)
+        """The WIS estimate. Unlike `estimate`, it is always a value that a policy could have."""
+        return self._steady_outcome - self._mean(self._baseline)
 
     @property
-    def _steady_value(self) -> float:
-        return weighted.weighted_mean(self._counted_log_weights, self.outcomes)
+    def _steady_outcome(self) -> float:
+        """The WIS estimate of the candidate's outcome, with nothing subtracted."""
+        return weighted.weighted_mean(self._total_log_weights, self.outcomes)
+
+    @property
+    def steady_terms(self) -> np.ndarray:
+        """One term per episode. Their mean is `steady`, and their spread gives its noise."""
+        return weighted.linearised(self.log_weights, self.outcomes) - self._baseline
 
     @property
     def noise(self) -> float:
         """The standard error of `steady`."""
         return float(self.steady_terms.std() / np.sqrt(len(self)))
 
-    def rough_upper(self, delta: float, uncovered: bool) -> float:
-        """Return a normal upper bound on `steady`, plus the best outcome for what is yet unseen.
-
-        Args:
-            delta: The chance that it is too low, roughly.
-            uncovered: Whether the candidate takes actions that the log never does.
-        """
-        unseen = np.log(1 / delta) / max(self.effective_size, 1)
-        if uncovered:
-            unseen += max(1 - self.mean_weight, 0)
-        return self.steady - ndtri(delta) * self.noise + unseen * (1 - self._steady_value)
+    @property
+    def logged(self) -> float:
+        """The behaviour policy's observed value of the same quantity, which is 0 for a gain."""
+        return self._mean(self._behavior_outcomes - self._baseline)
 
     @property
     def mean_weight(self) -> float:
@@ -125,94 +125,146 @@ class Samples:
         return self._mean(capped(self.log_weights))
 
     @property
-    def steady_terms(self) -> np.ndarray:
-        """Terms whose mean is `steady`, and whose spread gives its standard error."""
-        return weighted.linearised(self.log_weights, self.outcomes) - self._own
-
-    @property
-    def logged(self) -> float:
-        """The same quantity for the logging policy, as observed."""
-        return self._mean(self._as_logged - self._own)
-
-    @property
     def effective_size(self) -> float:
-        """How many episodes the weights are worth."""
-        return weighted.effective_sample_size(self._counted_log_weights)
+        """The effective sample size: how many equally weighted episodes these are worth."""
+        return weighted.effective_sample_size(self._total_log_weights)
+
+    def rough_upper(self, delta: float, uncovered: bool) -> float:
+        """Return an approximate upper bound on the quantity.
+
+        This is the normal bound on `steady`. To that it adds the best possible outcome for the
+        share of the candidate's episodes that the log may not have shown yet.
+
+        Args:
+            delta: Roughly the chance that the result is too low.
+            uncovered: Whether the candidate takes actions that the log never does.
+        """
+        # An event with a chance of log(1/δ)/n is missed by n draws about δ of the time.
+        unseen_share = np.log(1 / delta) / max(self.effective_size, 1)
+        if uncovered:
+            unseen_share += max(1 - self.mean_weight, 0)
+        normal_bound = self.steady - ndtri(delta) * self.noise
+        return normal_bound + unseen_share * (1 - self._steady_outcome)
 
     def recentring(self, better_estimate: float) -> float:
-        """How far to move their mean towards a steadier estimate: no further than its noise."""
-        noise = 2 * self.values.std() / np.sqrt(len(self))
-        return float(np.clip(better_estimate - self.values.mean(), -noise, noise))
+        """Return the shift from the samples' mean to `better_estimate`, within two standard errors.
+
+        A forecast adds this shift, so that it does not inherit the luck of the samples' mean.
+        """
+        largest_shift = 2 * self.values.std() / np.sqrt(len(self))
+        return float(np.clip(better_estimate - self.values.mean(), -largest_shift, largest_shift))
+
+    # Bounds
 
     def lower(self, bound: BoundMethod, delta: float, seed: int | None, in_order: bool) -> float:
-        """The 1−δ lower bound on their mean."""
-        if (bound.needs_floor and self.low < -_FAR) or (bound.needs_ceiling and self.high > _FAR):
+        """Return the 1−δ lower confidence bound on the samples' mean.
+
+        `in_order` says whether the samples stand in the order in which their episodes began.
+        """
+        if bound.needs_floor and self.low < -_LARGEST_USEFUL_LIMIT:
             return -np.inf
-        high, values = self.high if bound.needs_ceiling else None, self.values
-        if bound.needs_floor:  # rounding aside, the samples are within their limits already
+        if bound.needs_ceiling and self.high > _LARGEST_USEFUL_LIMIT:
+            return -np.inf
+        high = self.high if bound.needs_ceiling else None
+        values = self.values
+        if bound.needs_floor:  # only rounding errors can have left a sample outside its limits
             values = np.clip(values, self.low, high)
-        shifted, low = methods.shift(values, bound, self.low, high, seed)
+        shifted, floor = methods.shift(values, bound, low=self.low, high=high, seed=seed)
         weights = capped(self.log_weights) if bound.needs_weights else None
         shifted = dataclasses.replace(shifted, in_order=in_order, weights=weights)
-        return low + bound.lower(shifted, delta)
+        return floor + bound.lower(shifted, delta)
 
     def predict(
         self, bound: BoundMethod, delta: float, size: int, seed: int | None, *, quick: bool = False
     ) -> float:
-        """The bound that `size` such samples would give; Gaffke's stands in for one with no rule.
+        """Return the lower bound that `size` samples like these are predicted to give.
 
-        Args:
-            quick: For a search, which compares thousands of forecasts and needs less precision.
+        If `bound` has no rule for predictions, Gaffke's rule is used. With `quick`, a bootstrap is
+        faster and less precise, which suits a search.
         """
-        low = self.low if bound.needs_floor else float(self.values.min())
-        if low < -_FAR:
+        floor = self.low if bound.needs_floor else float(self.values.min())
+        if floor < -_LARGEST_USEFUL_LIMIT:
             return -np.inf
         resamples = _QUICK_RESAMPLES if quick else RESAMPLES
-        shifted = Shifted(np.maximum(self.values - low, 0), seed=seed, resamples=resamples)
-        return low + (bound.predict or GAFFKE.predict)(shifted, delta, size)  # type: ignore[misc]
+        shifted = Shifted(np.maximum(self.values - floor, 0), seed=seed, resamples=resamples)
+        predict = bound.predict or GAFFKE.predict
+        return floor + predict(shifted, delta, size)  # type: ignore[misc]
+
+    @property
+    def _baseline(self) -> np.ndarray | float:
+        """What was subtracted from each sample, which is 0 unless the samples are of a gain."""
+        return self._behavior_outcomes if self.is_gain else 0.0
+
+    # Hooks that subclasses override
+
+    @property
+    def _array_fields(self) -> list[str]:
+        """The names of the fields that have one entry per sample."""
+        names = ["values", "log_weights", "outcomes"]
+        return names if self.excess is None else [*names, "excess"]
+
+    @property
+    def _behavior_outcomes(self) -> np.ndarray:
+        """The outcomes whose mean estimates the behaviour policy's value."""
+        return self.outcomes
+
+    @property
+    def _total_log_weights(self) -> np.ndarray:
+        """The logarithm of each importance weight, times the sampling weight if there is one."""
+        return self.log_weights
+
+    def _mean(self, column: np.ndarray | float) -> float:
+        return float(np.mean(column))
+
+    def _replace(self, changes: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **changes)
 
 
 @dataclass(frozen=True)
 class Ratio(Samples):
-    """A self-normalised estimate. Its `values` are only its linearisation, so it is resampled.
+    """A `Ratio` holds a self-normalised estimate, which is a ratio of sums over all the episodes.
+
+    Such an estimate is no mean of independent samples. `values` only approximates it as one, so a
+    bound comes from resampling the episodes and computing the ratio again.
 
     Attributes:
-        per_decision: CWPDIS, which needs every step. Without it the estimate is WIS.
+        per_decision: The CWPDIS estimate, which needs every step. If None, the estimate is WIS.
     """
 
-    per_decision: weighted.Weighted | None = None
+    per_decision: weighted.SelfNormalisedSum | None = None
 
-    def _with(self, changes: dict[str, Any]) -> Self:
-        part = super()._with(changes | {"per_decision": None})
+    def _replace(self, changes: dict[str, Any]) -> Self:
+        # The steps cannot be sliced or joined with the samples, so the result falls back to WIS.
+        part = super()._replace(changes | {"per_decision": None})
         return dataclasses.replace(part, values=part.steady_terms)
 
     @cached_property
-    def _statistic(self) -> weighted.Weighted:
-        statistic = self.per_decision or weighted.Weighted.whole(self.log_weights, self.outcomes)
-        return statistic.less(self._own)
+    def _statistic(self) -> weighted.SelfNormalisedSum:
+        statistic = self.per_decision or weighted.wis(self.log_weights, self.outcomes)
+        return statistic.minus(self._baseline)
 
     @property
     def estimate(self) -> float:
         return self._statistic.estimate()
 
     def recentring(self, better_estimate: float) -> float:
-        return 0.0  # it is steady itself
-
-    def _resampled(self, bound: BoundMethod, delta: float, recounts: Any) -> float:
-        if bound.of_statistic is None:
-            raise ValueError(f"{bound.name} cannot bound a weighted estimator; use bound='bca'")
-        return bound.of_statistic(self._statistic, delta, recounts)
+        return 0.0  # a self-normalised estimate is steady already
 
     def lower(self, bound: BoundMethod, delta: float, seed: int | None, in_order: bool) -> float:
+        # A bootstrap's prediction for as many episodes as there are is the bound itself.
         return self.predict(bound, delta, len(self), seed)
 
     def predict(
         self, bound: BoundMethod, delta: float, size: int, seed: int | None, *, quick: bool = False
     ) -> float:
         n = len(self)
-        if not quick:
-            recounts = weighted.recounts(n, size, np.random.default_rng(seed))
-            return self._resampled(bound, delta, recounts)
-        if n > _MOST_TO_RESAMPLE:
+        if quick and n > _MAX_EPISODES_FOR_QUICK_BOOTSTRAP:
             return super().predict(STUDENT, delta, size, seed)
-        return self._resampled(bound, delta, weighted.fixed_recounts(n, size, _QUICK_RESAMPLES))
+        counts: Iterable[np.ndarray]
+        if quick:
+            counts = weighted.fixed_resample_counts(n, size, _QUICK_RESAMPLES)
+        else:
+            counts = weighted.resample_counts(n, size, np.random.default_rng(seed))
+        if bound.of_statistic is None:
+            raise ValueError(f"{bound.name} cannot bound a weighted estimator; use bound='bca'")
+        return bound.of_statistic(self._statistic, delta, counts)

@@ -1,4 +1,7 @@
-"""WIS, WPDIS and CWPDIS as estimators. They are biased, so never exact."""
+"""The self-normalised estimators, which divide by the sum of the weights.
+
+They have less variance than plain importance sampling. They are biased, so never exact.
+"""
 
 import warnings
 
@@ -13,18 +16,24 @@ from safe_rl.estimators.trace import Trace
 from safe_rl.objectives.outcomes import Outcome
 
 
-class Whole(Estimator):
-    """WIS (3.21)."""
+class WeightedImportanceSampling(Estimator):
+    """WIS (3.21) is the mean of the episodes' outcomes, weighted by their final weights."""
 
     name = "wis"
 
-    def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.Weighted | None:
+    def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.SelfNormalisedSum | None:
         return None
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Ratio:
-        columns = (trace.final_log_weights, outcome.normalised(trace.data))
-        steps = self._per_decision(trace, outcome)
-        return Ratio(weighted.linearised(*columns), -np.inf, np.inf, *columns, per_decision=steps)
+        outcomes = outcome.normalised(trace.data)
+        return Ratio(
+            values=weighted.linearised(trace.final_log_weights, outcomes),
+            low=-np.inf,
+            high=np.inf,
+            log_weights=trace.final_log_weights,
+            outcomes=outcomes,
+            per_decision=self._per_decision(trace, outcome),
+        )
 
     def estimate(self, trace: Trace, outcome: Outcome) -> float:
         if trace.final_log_weights.max() == -np.inf:
@@ -37,39 +46,47 @@ class Whole(Estimator):
         return None
 
 
-class Consistent(Whole):
-    """CWPDIS (3.26)."""
+class ConsistentWeightedPerDecision(WeightedImportanceSampling):
+    """CWPDIS (3.26) takes a weighted mean of the rewards at each step, and sums those means."""
 
-    name, needs_memory, by_step = "cwpdis", True, True
+    name = "cwpdis"
+    needs_memory = True
+    by_step = True
 
-    def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.Weighted:
-        return weighted.Weighted.per_decision(trace, outcome)
+    def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.SelfNormalisedSum:
+        return weighted.cwpdis(trace, outcome)
 
 
-class Inconsistent(Estimator):
-    """WPDIS (3.25). It tends to the return over Σγᵗ, not to the return."""
+class WeightedPerDecision(Estimator):
+    """WPDIS (3.25) takes one weighted mean over all steps of all episodes.
 
-    name, by_step = "wpdis", True
+    It is inconsistent: it tends to the return divided by Σγᵗ. It is offered only for comparison.
+    """
+
+    name = "wpdis"
+    by_step = True
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Ratio:
         raise ValueError("WPDIS gives an estimate only; use cwpdis with bca")
 
     def estimate(self, trace: Trace, outcome: Outcome) -> float:
         warnings.warn("WPDIS is inconsistent: more data does not make it right", stacklevel=3)
-        data, spec = trace.data, outcome.spec
+        data = trace.data
         weights = weighted.relative_weights(trace.log_weights)
-        total = weights @ spec.discounts[data.steps]
-        total += weights[data.offsets[1:] - 1] @ spec.remaining[data.lengths]
-        return float(weights @ outcome.discounted(data) / total) if total else 0.0
+        total_weight = weights @ outcome.spec.discounts[data.steps]
+        # An episode that has ended keeps its final weight up to the horizon.
+        total_weight += weights[data.offsets[1:] - 1] @ outcome.spec.remaining[data.lengths]
+        return float(weights @ outcome.discounted(data) / total_weight) if total_weight else 0.0
 
     def objection(self, bound: BoundMethod) -> str:
         return "WPDIS is inconsistent, so it bounds nothing; use cwpdis with bca"
 
 
-WIS, CWPDIS = Whole(), Consistent()
-ESTIMATORS = [WIS, Inconsistent(), CWPDIS]
+WIS = WeightedImportanceSampling()
+CWPDIS = ConsistentWeightedPerDecision()
+ESTIMATORS = [WIS, WeightedPerDecision(), CWPDIS]
 
 
 def steadiest(spec: ReturnSpec) -> Estimator:
-    """CWPDIS; or WIS, which it comes to for a return that is known only at the episode's end."""
+    """Return CWPDIS if the return is a plain sum of bounded rewards, and otherwise WIS."""
     return CWPDIS if spec.by_step else WIS

@@ -1,4 +1,9 @@
-"""The episodes that choose how a log's other episodes are tested."""
+"""Sets aside a few of a log's episodes, the *pilot*, to choose how the other episodes are tested.
+
+Whatever is tuned, such as the estimator, must not see the tested episodes. Each episode has a fixed
+pseudo-random position in [0, 1), which comes from its identity. The pilot is the episodes with the
+lowest positions, so it is the same however the log is ordered or split into files.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,92 +12,116 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.data.behavior import tag
-from safe_rl.data.episodes import Episodes, concatenate
+from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
 from safe_rl.data.log import Log
 from safe_rl.estimators.trace import Candidate, Trace, trace
 
-_SHARE, _LARGEST = 0.1, 2000
-MANY = 10**6  # stands for the size of a log that is too large to hold
+# The pilot's size is a judgement. A larger one chooses better, but is slower and leaves fewer
+# episodes to test.
+_PILOT_SHARE = 0.1
+_MAX_PILOT_EPISODES = 2000
+_SPLIT_NUMBER = 1  # each use of `identity.position` has its own number, so splits are unrelated
+_ASSUMED_SIZE_ON_DISK = 10**6  # episodes, for a log that is too large to count without reading it
+
+
+def _positions(identities: np.ndarray) -> np.ndarray:
+    return identity.position(identities, _SPLIT_NUMBER)
 
 
 @dataclass(frozen=True, order=True)
 class Pilot:
-    """The episodes set aside for such choices: those whose place is at most `cutoff`."""
+    """A `Pilot` is the set of episodes whose position is at most `cutoff`. By default it is empty.
+
+    Pilots are nested, so the greatest of several contains all the others.
+    """
 
     cutoff: float = -1.0
 
-    @staticmethod
-    def places(identities: np.ndarray) -> np.ndarray:
-        """Each episode's place in line, unrelated to its outcome and to the permanent split."""
-        return identity.position(identities, 1)
-
     def spares(self, identities: np.ndarray) -> np.ndarray | None:
-        """Which of these episodes are left to test; None if all are."""
-        return None if self.cutoff < 0 else self.places(identities) > self.cutoff
+        """Return a mask of the episodes that are left to test, or None if the pilot is empty."""
+        return None if self.cutoff < 0 else _positions(identities) > self.cutoff
 
 
 NO_PILOT = Pilot()
 
 
 class Survey:
-    """A candidate on a log's pilot, which is found and scored once, and only if it is asked for."""
+    """A `Survey` answers questions about a log and a candidate, for choosing how to test them.
+
+    Each answer is computed on first use, because finding the pilot takes a pass over the whole log.
+    """
 
     def __init__(self, candidate: Candidate, data: Log, n_jobs: int | None) -> None:
         data.prepare_for(candidate)
-        self._candidate, self._data, self._n_jobs = candidate, data, n_jobs
+        self._candidate = candidate
+        self._data = data
+        self._n_jobs = n_jobs
 
     @property
     def rough_size(self) -> int:
-        """The log's episodes, without reading it."""
-        whole = self._data.in_memory()
-        return MANY if whole is None else len(whole)
-
-    @cached_property
-    def on_policy(self) -> bool:
-        """Whether the candidate itself wrote the log."""
-        whole, candidate = self._data.in_memory(), self._candidate
-        known = whole and not isinstance(candidate, str)
-        return bool(known and (whole.behaviors == tag(candidate)).all())  # type: ignore[union-attr, arg-type]
-
-    @cached_property
-    def glimpse(self) -> Trace:
-        """Of one episode, to show what the log and the candidate can tell of each step."""
-        return trace(self._candidate, self._first[:1])
-
-    @cached_property
-    def _first(self) -> Episodes:
-        return self._data.first()
-
-    @cached_property
-    def _front(self) -> tuple[int, Episodes]:
-        total, front = 0, self._first[:0]
-        for size, part in self._data.map(_earliest, self._n_jobs):
-            total, front = total + size, _earliest(concatenate([front, part]))[1]
-        return total, front
+        """The number of episodes if the log is in memory, and otherwise a large number."""
+        episodes = self._data.in_memory()
+        return _ASSUMED_SIZE_ON_DISK if episodes is None else len(episodes)
 
     @property
     def size(self) -> int:
-        """The log's episodes."""
-        return self._front[0]
+        """The exact number of episodes in the log."""
+        size, _shortlist = self._size_and_shortlist
+        return size
+
+    @cached_property
+    def on_policy(self) -> bool:
+        """Whether the candidate itself is known to have run every episode of the log."""
+        episodes = self._data.in_memory()
+        if not episodes or isinstance(self._candidate, str):
+            return False
+        return bool((episodes.behaviors == tag(self._candidate)).all())
+
+    @cached_property
+    def first_episode_trace(self) -> Trace:
+        """The candidate's trace on one episode, which shows what probabilities are available."""
+        return trace(self._candidate, self._first_part[:1])
 
     @cached_property
     def pilot(self) -> Pilot:
-        """A tenth of the log, within limits."""
-        places = np.sort(Pilot.places(self._front[1].identities))
-        return Pilot(places[np.clip(int(_SHARE * self.size), 1, len(places)) - 1])
+        """The pilot: a tenth of the log, but at least one episode and at most the limit above."""
+        size, shortlist = self._size_and_shortlist
+        positions = np.sort(_positions(shortlist.identities))
+        pilot_size = np.clip(int(_PILOT_SHARE * size), 1, len(positions))
+        return Pilot(cutoff=positions[pilot_size - 1])
 
     @cached_property
     def trace(self) -> Trace:
-        """The candidate on the pilot's episodes."""
-        front = self._front[1]
-        places = Pilot.places(front.identities)
-        picked = np.argsort(places)[: np.sum(places <= self.pilot.cutoff)]
-        return trace(self._candidate, front[picked])
+        """The candidate's trace on the pilot's episodes."""
+        _size, shortlist = self._size_and_shortlist
+        positions = _positions(shortlist.identities)
+        in_pilot = np.argsort(positions)[: np.sum(positions <= self.pilot.cutoff)]
+        return trace(self._candidate, shortlist[in_pilot])
+
+    @cached_property
+    def _first_part(self) -> Episodes:
+        return self._data.first()
+
+    @cached_property
+    def _size_and_shortlist(self) -> tuple[int, Episodes]:
+        """The number of episodes in the log, and those that the largest pilot would hold."""
+        total = 0
+        shortlist = self._first_part[:0]
+        for size, part_shortlist in self._data.map(_count_and_shortlist, self._n_jobs):
+            total += size
+            shortlist = _lowest_positions(concatenate([shortlist, part_shortlist]))
+        return total, shortlist
 
 
-def _earliest(data: Episodes) -> tuple[int, Episodes]:
-    """The number of episodes, and those first in line for the pilot."""
-    if len(data) <= _LARGEST:
-        return len(data), data
-    places = Pilot.places(data.identities)
-    return len(data), data[places <= np.partition(places, _LARGEST - 1)[_LARGEST - 1]]
+def _count_and_shortlist(part: Episodes) -> tuple[int, Episodes]:
+    return len(part), _lowest_positions(part)
+
+
+def _lowest_positions(data: Episodes) -> Episodes:
+    """Return as many episodes as a pilot can hold, choosing those with the lowest positions."""
+    if len(data) <= _MAX_PILOT_EPISODES:
+        return data
+    positions = _positions(data.identities)
+    last = _MAX_PILOT_EPISODES - 1
+    return data[positions <= np.partition(positions, last)[last]]

@@ -1,4 +1,4 @@
-"""Where an estimator's name becomes an estimator."""
+"""Looks up an estimator by its name."""
 
 from typing import Any, TypeAlias
 
@@ -10,15 +10,15 @@ from safe_rl.estimators.stopped import Stopped
 EstimatorLike: TypeAlias = str | Estimator
 """A name such as "auto", "is", "npdis" or "budgeted"; or a `Stopped` or a `Budgeted`."""
 
-_ALL: dict[str, Estimator] = _plugins.gather("safe_rl.estimators", "ESTIMATORS")
+_BY_NAME: dict[str, Estimator] = _plugins.gather("safe_rl.estimators", "ESTIMATORS")
 
 
 def named(estimator: EstimatorLike | dict[str, Any]) -> Estimator:
-    """The estimator that a name, or a stored form, stands for."""
+    """Return the estimator that a name, or a dict from `Estimator.to_state`, stands for."""
     if isinstance(estimator, Estimator):
         return estimator
     if isinstance(estimator, dict) and estimator.keys() == {"cap", "centre"}:
-        return Stopped(**estimator)
+        return Stopped(cap=estimator["cap"], centre=estimator["centre"])
     if isinstance(estimator, dict) and estimator.keys() == {"name", "cap", "centre"}:
-        return Budgeted(estimator["cap"], estimator["centre"])
-    return _ALL[_checks.choice("estimator", estimator, _ALL)]
+        return Budgeted(cap=estimator["cap"], centre=estimator["centre"])
+    return _BY_NAME[_checks.choice("estimator", estimator, _BY_NAME)]

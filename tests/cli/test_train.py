@@ -212,7 +212,7 @@ def test_a_runs_wrappers_go_with_its_policy(train, cli):
 def test_a_run_that_starts_from_a_policy_with_vector_wrappers(train, cli):
     monitored = {"vec_env_wrapper": "stable_baselines3.common.vec_env.VecMonitor"}
     policy = srl.TabularPolicy.from_probs([[1, 0, 0, 0]] * 16)  # it never leaves the first column
-    policy.env_recipe = recipes.of(SIMPLE, monitored)
+    policy = policy.with_provenance(env_recipe=recipes.of(SIMPLE, monitored))
     policy.save("start.zip")
     assert train("-i start.zip --eval-freq 50")[0] == 0
     code, out, _ = cli("enjoy", "--env", SIMPLE, "-n", 25, "--no-render", "--load-best")

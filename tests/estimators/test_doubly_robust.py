@@ -10,6 +10,7 @@ from experiments import audit_tables
 from experiments.limits import ROAD, driver
 from safe_rl.estimators import doubly_robust as dr
 from safe_rl.estimators.importance import IS
+from safe_rl.estimators.modelled import Modelled, fit_outcome_model
 from safe_rl.estimators.trace import trace
 from safe_rl.objectives.outcomes import Return
 from safe_rl.search import tables
@@ -29,7 +30,7 @@ def test_dr_is_unbiased_with_any_model_and_has_no_variance_with_the_true_one():
     for table in (np.random.default_rng(0).normal(0, 9, (4, 3)), true):
         q, v = table[data.steps, data.actions], table[data.steps] @ PROBS
         errors, first = (
-            dr.residuals(data.discounted_rewards, q, v, data.offsets),
+            dr.td_errors(data.discounted_rewards, q=q, v=v, offsets=data.offsets),
             v[data.offsets[:-1]],
         )
         each = [
@@ -69,9 +70,9 @@ def test_fitted_models_bring_both_nearer_to_the_exact_value_than_importance_samp
 def test_a_wrong_model_changes_neither_the_mean_nor_the_floor(behavior, cap):
     data, chances = every_episode(behavior)
     scored, outcome = trace(CANDIDATE, data), Return(data.spec)
-    fitted = dr.fitted_centres(data, outcome)[0]
+    fitted = fit_outcome_model(data, outcome)[0]
     for model in (lambda log: 9 * np.sin(fitted.inputs(log).sum(axis=1) * 7), fitted):
-        samples = dr.Modelled(cap, model).samples(scored, outcome)
+        samples = Modelled(cap, model).samples(scored, outcome)
         assert chances @ samples.values == pytest.approx(
             chances @ IS.samples(scored, outcome).values
         )

@@ -13,7 +13,7 @@ from safe_rl.envs.gridworld import towards_goal
 from safe_rl.estimators import Budgeted, Stopped, table
 from safe_rl.estimators.stopped import stop
 from safe_rl.estimators.trace import trace
-from safe_rl.estimators.weighted import Weighted
+from safe_rl.estimators.weighted import SelfNormalisedSum
 from safe_rl.objectives.outcomes import Return
 
 
@@ -73,7 +73,7 @@ def test_jackknife_and_recounts_match_recomputing(seed):
     def statistic(picked):
         rows = np.concatenate([np.arange(*data.offsets[i : i + 2]) for i in picked])
         offsets = np.append(0, np.cumsum(data.lengths[picked]))
-        return Weighted(
+        return SelfNormalisedSum(
             log_weights[rows], data.rewards[rows], offsets, np.zeros(9), data.returns[picked]
         )
 
@@ -154,7 +154,7 @@ def test_the_lead_of_npdis_over_is_has_the_exact_mean(behavior):
     data, chances = every_episode(behavior)
     npdis, outcome, scored = table.named("npdis"), Return(data.spec), trace(candidate, data)
     ahead, behind = (e.samples(scored, outcome).values for e in (npdis, table.named("is")))
-    leads = [npdis.lead(scored.of(one), outcome) for one in np.eye(len(data), dtype=bool)]
+    leads = [npdis.lead_over_is(scored.of(one), outcome) for one in np.eye(len(data), dtype=bool)]
     assert chances @ leads == pytest.approx(chances @ (ahead - behind), abs=1e-12)
 
 
