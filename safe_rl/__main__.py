@@ -1,4 +1,4 @@
-"""`python -m safe_rl` is `safe-rl`."""
+"""Lets `python -m safe_rl` run the `safe-rl` command."""
 
 from safe_rl.cli import console
 

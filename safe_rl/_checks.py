@@ -1,4 +1,8 @@
-"""Validation of the arguments that several layers share."""
+"""Checks on arguments, for every layer of the package.
+
+Each function takes the argument's name and its value. It returns the value as a plain Python type,
+or raises a `ValueError` that names the argument and says what to pass.
+"""
 
 import math
 from collections.abc import Collection
@@ -18,7 +22,8 @@ def finite(name: str, value: Any) -> float:
 def fraction(name: str, value: Any, *, closed: bool = False) -> float:
     """Return a number in (0, 1), or in [0, 1] if `closed`."""
     number = finite(name, value)
-    if not (0 <= number <= 1 if closed else 0 < number < 1):
+    is_inside = 0 <= number <= 1 if closed else 0 < number < 1
+    if not is_inside:
         interval = "[0, 1]" if closed else "(0, 1), such as 0.05"
         raise ValueError(f"{name} is {value!r}; pass a number in {interval}")
     return number

@@ -1,4 +1,4 @@
-"""Printing that cannot end a run because of the console's encoding."""
+"""Printing that works whatever the console's encoding is."""
 
 import sys
 

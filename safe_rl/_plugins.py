@@ -1,4 +1,4 @@
-"""Tables whose rows live in a package's own files, so that a new row is one new file."""
+"""Finds the bounds and estimators that a package defines, so that a new one is one new file."""
 
 import importlib
 import pkgutil
@@ -6,10 +6,11 @@ from typing import Any
 
 
 def gather(package: str, attribute: str) -> dict[str, Any]:
-    """What each module of the package lists under `attribute`, by its `name`."""
+    """Import every module of `package`, and return the items of their lists `attribute` by name."""
     found: dict[str, Any] = {}
     for info in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        for row in getattr(importlib.import_module(f"{package}.{info.name}"), attribute, ()):
-            if found.setdefault(row.name, row) is not row:
-                raise ValueError(f"{package} defines {row.name!r} twice; rename one")
+        module = importlib.import_module(f"{package}.{info.name}")
+        for item in getattr(module, attribute, ()):
+            if found.setdefault(item.name, item) is not item:
+                raise ValueError(f"{package} defines {item.name!r} twice; rename one")
     return found

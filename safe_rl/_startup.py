@@ -1,4 +1,4 @@
-"""Keeping a failure to import the package from reading as a refusal by the `safe-rl` command."""
+"""Makes the `safe-rl` command report an error, and not a refusal, if the import itself fails."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ ERROR = 2  # the exit code; Python's own for an uncaught exception is 1, which m
 
 @contextlib.contextmanager
 def guarded_import() -> Iterator[None]:
-    """Exit with 2 if the block fails as the command starts. Other programs get the error."""
+    """Exit with `ERROR` if the block fails in the `safe-rl` command. Elsewhere, raise as usual."""
     try:
         yield
     except Exception:

@@ -1,20 +1,21 @@
 """The bias-corrected and accelerated bootstrap (thesis Algorithms 4.6, 4.9, 5.2). Approximate."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy.special import ndtri
 
-from safe_rl.bounds.base import RESAMPLES, BoundMethod, Shifted, Statistic
+from safe_rl.bounds.base import RESAMPLES, BoundMethod, Resamplable, Shifted
 
-_CACHED = 1 << 15
+_CACHED = 1 << 15  # samples that fit in the processor's cache
 _BLOCK = 1 << 17  # indices drawn at once: bounds memory and stays in cache
 
 
 def resample(
     n: int, size: int, rng: np.random.Generator, resamples: int = RESAMPLES
 ) -> Iterator[np.ndarray]:
-    """Blocks (rows, size) of indices below n, `resamples` rows in all."""
+    """Yield indices below `n` in blocks of the shape (rows, size), `resamples` rows in all."""
     rows = max(1, _BLOCK // size)
     for start in range(0, resamples, rows):
         yield rng.integers(n, size=(min(rows, resamples - start), size))
@@ -23,7 +24,10 @@ def resample(
 def bca_quantile(
     estimate: float, resampled: np.ndarray, jackknife: np.ndarray, delta: float
 ) -> float:
-    """Algorithm 4.6, lines 6 to 16, interpolating between resamples on the normal scale."""
+    """Return the BCa lower bound, given the resampled and the leave-one-out estimates.
+
+    This is Algorithm 4.6, lines 6 to 16. It interpolates between resamples on the normal scale.
+    """
     count = len(resampled)
     below = np.mean(resampled < estimate)
     bias = ndtri(np.clip(below, 0.5 / count, 1 - 0.5 / count))
@@ -39,14 +43,16 @@ def bca_quantile(
 
 
 def bca(x: Shifted, delta: float, size: int | None = None) -> float:
-    """BCa for a mean; with `size`, the prediction of Algorithm 5.2."""
-    values, n = x.values, len(x.values)
+    """Return BCa's bound on the mean or, given `size`, the prediction of Algorithm 5.2."""
+    values = x.values
+    n = len(values)
     means = _resampled_means(values, size or n, x.rng, x.resamples)
-    return bca_quantile(values.mean(), means, (values.sum() - values) / (n - 1), delta)
+    jackknife = (values.sum() - values) / (n - 1)
+    return bca_quantile(values.mean(), resampled=means, jackknife=jackknife, delta=delta)
 
 
-def bca_of(statistic: Statistic, delta: float, recounts: Iterable[np.ndarray]) -> float:
-    """Algorithms 4.9 and 5.2, on the blocks of counts that `recounts` yields."""
+def bca_of(statistic: Resamplable, delta: float, recounts: Iterable[np.ndarray]) -> float:
+    """Return BCa's bound on a statistic (Algorithms 4.9, 5.2), given blocks of resample counts."""
     resampled = np.concatenate([statistic.recounted(counts) for counts in recounts])
     return bca_quantile(statistic.estimate(), resampled, statistic.jackknife(), delta)
 
@@ -59,7 +65,8 @@ def _resampled_means(
             [x.take(i).mean(axis=1) for i in resample(len(x), size, rng, resamples)]
         )
     # Share each resample's draws among pieces that fit the cache, which keeps the time linear.
-    pieces, totals = np.array_split(x, -(-len(x) // _CACHED)), np.zeros(resamples)
+    pieces = np.array_split(x, math.ceil(len(x) / _CACHED))
+    totals = np.zeros(resamples)
     shares = rng.multinomial(size, [len(piece) / len(x) for piece in pieces], resamples)
     for piece, draws in zip(pieces, shares.T, strict=True):
         totals += [piece.take(rng.integers(len(piece), size=count)).sum() for count in draws]

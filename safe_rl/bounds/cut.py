@@ -1,22 +1,26 @@
-"""The collapsed upper tail inequality (thesis §4.8), for samples ≥ 0."""
+"""The collapsed upper tail (CUT) inequality of the thesis's §4.8, for samples ≥ 0.
+
+It truncates the samples at a threshold c, and applies the empirical Bernstein bound.
+"""
 
 import numpy as np
 
 from safe_rl.bounds.base import BoundMethod, Shifted
 from safe_rl.bounds.classical import anderson_massart, bernstein
 
-_LEAST_THRESHOLD = 1.0  # c_min, in the samples' units
+_LEAST_THRESHOLD = 1.0  # c_min of Algorithm 4.11, in the samples' units
 
 
 def cut_at(x: np.ndarray, delta: float, c: float | np.ndarray, size: int | None = None) -> float:
-    """Theorem 23 with thresholds fixed beforehand; with `size`, the prediction (4.15)."""
+    """Return Theorem 23's bound for thresholds fixed beforehand, or (4.15) given a `size`."""
     z = np.minimum(x, c) / c
     return float(bernstein(z.mean(), z.var(ddof=1), 1, size or len(x), delta) / np.mean(1 / c))
 
 
 def confidence_at(x: np.ndarray, value: float, c: float | np.ndarray) -> float:
-    """Corollary 7: the confidence with which Theorem 23 gives the lower bound `value`."""
-    n, z = len(x), np.minimum(x, c) / c
+    """Return the confidence with which Theorem 23 gives the lower bound `value` (Corollary 7)."""
+    n = len(x)
+    z = np.minimum(x, c) / c
     k1 = 7 * n / (3 * (n - 1))
     k2 = np.sqrt(2 * n * z.var(ddof=1))
     k3 = value * n * np.mean(1 / c) - z.sum()
@@ -27,8 +31,9 @@ def confidence_at(x: np.ndarray, value: float, c: float | np.ndarray) -> float:
 
 
 def best_threshold(x: np.ndarray, delta: float, size: int) -> float:
-    """The c ≥ c_min that maximises (4.15), among the samples and a fine geometric grid."""
-    n, x = len(x), np.sort(x)
+    """Return the c ≥ c_min that maximises (4.15), among the samples and a fine geometric grid."""
+    n = len(x)
+    x = np.sort(x)
     if n < 2:
         return float(x.max(initial=_LEAST_THRESHOLD))
     grid = np.geomspace(_LEAST_THRESHOLD, max(x[-1], _LEAST_THRESHOLD), 200)
@@ -43,13 +48,13 @@ def best_threshold(x: np.ndarray, delta: float, size: int) -> float:
 def split_threshold(
     x: np.ndarray, delta: float, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
-    """Algorithm 4.11, lines 1 to 3: the samples left to test, and c from the other fifth."""
+    """Return the samples left to test, and c from the other fifth (Algorithm 4.11, lines 1–3)."""
     pre, post = np.split(rng.permutation(np.minimum(x, 1e100)), [len(x) // 5])
     return post, best_threshold(pre, delta, len(post))
 
 
 def cut(x: Shifted, delta: float) -> float:
-    """Algorithm 4.11."""
+    """Return CUT's lower bound (Algorithm 4.11)."""
     if x.thresholds is not None:
         return cut_at(x.values, delta, x.thresholds)
     post, c = split_threshold(x.values, delta, x.rng)
@@ -57,12 +62,12 @@ def cut(x: Shifted, delta: float) -> float:
 
 
 def cut_or_am(x: Shifted, delta: float) -> float:
-    """§4.11: the better of CUT and AM, each at half of δ."""
+    """Return the better of CUT and AM, each at half of δ (§4.11)."""
     return max(cut(x, delta / 2), anderson_massart(x.values, delta / 2))
 
 
 def confidence(x: Shifted, value: float) -> float:
-    """Corollary 7, by default with the threshold that δ = 0.05 would choose."""
+    """Return Corollary 7's confidence, by default with the threshold that δ = 0.05 would choose."""
     if x.thresholds is not None:
         return confidence_at(x.values, value, x.thresholds)
     post, c = split_threshold(x.values, 0.05, x.rng)
@@ -70,7 +75,7 @@ def confidence(x: Shifted, value: float) -> float:
 
 
 def predict_cut(x: Shifted, delta: float, size: int) -> float:
-    """Algorithm 5.1: the bound that `size` such samples are predicted to give."""
+    """Return the bound that `size` such samples are predicted to give (Algorithm 5.1)."""
     values = x.values
     if len(values) == 2:  # none can be spared to choose c
         return cut_at(values, delta, best_threshold(values, delta, size), size)

@@ -1,4 +1,4 @@
-"""One validated entrance to every bound (thesis Algorithm 4.7)."""
+"""The public functions, which check their input and call a bound by name (Algorithm 4.7)."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,14 +14,22 @@ from safe_rl.bounds.base import BoundMethod, Shifted
 from safe_rl.bounds.cut import CUT
 
 _ALL: dict[str, BoundMethod] = _plugins.gather("safe_rl.bounds", "BOUNDS")
-METHODS = {name: method for name, method in _ALL.items() if not method.needs_weights}  # for arrays
+# The bounds that work on a plain array
+METHODS = {name: method for name, method in _ALL.items() if not method.needs_weights}
 
 
 def named(
     name: str, argument: str = "bound", able: Callable[[BoundMethod], object] = bool
 ) -> BoundMethod:
-    """The bound of that name, among those that `able` accepts."""
-    return _ALL[_checks.choice(argument, name, [n for n, m in _ALL.items() if able(m)])]
+    """Return the bound of that name.
+
+    Args:
+        name: The bound's name.
+        argument: What an error message calls the user's argument.
+        able: A test that the bound must pass, such as having a `predict` function.
+    """
+    allowed = [key for key, method in _ALL.items() if able(method)]
+    return _ALL[_checks.choice(argument, name, allowed)]
 
 
 def _for_arrays(name: str) -> BoundMethod:
@@ -38,24 +46,25 @@ def lower_bound(
     seed: RngLike = None,
     thresholds: ArrayLike | None = None,
 ) -> float:
-    """A 1−δ lower confidence bound on the mean of independent samples.
+    """Return a 1−δ lower confidence bound on the mean of independent samples.
 
     Args:
         x: The samples, shape (n,). `betting` reads them in this order.
         delta: The chance that the bound exceeds the mean.
         method: gaffke, betting, cut, cut+am, ch, mpeb, am or bm, which are exact; or ttest or bca.
         low: The least value that a sample could have taken, known before seeing any.
-        high: The greatest, for `ch`, `mpeb` and `bm`; one number or one a sample.
-        seed: For the methods that draw: `cut`, `cut+am` and `bca`.
-        thresholds: For `cut`, where to collapse each sample. They must not depend on `x`.
+        high: The greatest, for `ch`, `mpeb` and `bm`; one number, or one per sample.
+        seed: For the methods that draw random numbers: `cut`, `cut+am` and `bca`.
+        thresholds: For `cut`, where to truncate each sample. It must not depend on `x`.
 
     Examples:
         >>> import safe_rl as srl
         >>> round(srl.bounds.lower_bound([1] * 30 + [0] * 70, 0.05), 3)
         0.225
     """
-    bound, delta = _for_arrays(method), _checks.fraction("delta", delta)
-    shifted, low = shift(x, bound, low, high, seed, thresholds)
+    bound = _for_arrays(method)
+    delta = _checks.fraction("delta", delta)
+    shifted, low = shift(x, bound, low=low, high=high, seed=seed, thresholds=thresholds)
     return low + bound.lower(shifted, delta)
 
 
@@ -68,7 +77,7 @@ def upper_bound(
     low: float | None = None,
     seed: RngLike = None,
 ) -> float:
-    """A 1−δ upper confidence bound on the mean, by reflection (§4.9.2).
+    """Return a 1−δ upper confidence bound on the mean, from the lower bound on −x (§4.9.2).
 
     Args:
         x: The samples, shape (n,).
@@ -76,15 +85,15 @@ def upper_bound(
         method: As in `lower_bound`.
         high: The greatest value that a sample could have taken, known before seeing any.
         low: The least, for `ch`, `mpeb` and `bm`.
-        seed: For the methods that draw.
+        seed: For the methods that draw random numbers.
 
     Examples:
         >>> import safe_rl as srl
         >>> round(srl.bounds.upper_bound([0] * 100, 0.05, high=1), 3)
         0.03
     """
-    x = _flat(x, _for_arrays(method))
-    _ceiling(x, high)
+    x = _checked_samples(x, _for_arrays(method))
+    _checked_ceiling(x, high)
     ceiling = None if low is None else -low
     return -lower_bound(-x, delta, method, low=-high, high=ceiling, seed=seed)
 
@@ -99,7 +108,7 @@ def confidence(
     seed: RngLike = None,
     thresholds: ArrayLike | None = None,
 ) -> float:
-    """The largest 1−δ at which `lower_bound` reaches `value` (Corollary 7, for any method).
+    """Return the largest 1−δ at which `lower_bound` reaches `value` (Corollary 7, for any method).
 
     Args:
         x: The samples, shape (n,).
@@ -107,7 +116,7 @@ def confidence(
         method: As in `lower_bound`.
         low: The least value that a sample could have taken.
         high: The greatest, for `ch`, `mpeb` and `bm`.
-        seed: For the methods that draw.
+        seed: For the methods that draw random numbers.
         thresholds: For `cut`. Without them it uses the one that it would choose at δ = 0.05.
 
     Examples:
@@ -115,16 +124,21 @@ def confidence(
         >>> round(srl.bounds.confidence([1] * 30 + [0] * 70, 0.225), 2)
         0.95
     """
-    bound, fixed = _for_arrays(method), int(np.random.default_rng(seed).integers(2**63))
-    shifted, low = shift(x, bound, low, high, fixed, thresholds)
+    bound = _for_arrays(method)
+    # The bound is evaluated at many values of δ, and must make the same draws each time.
+    fixed_seed = int(np.random.default_rng(seed).integers(2**63))
+    shifted, low = shift(x, bound, low=low, high=high, seed=fixed_seed, thresholds=thresholds)
     value = _checks.finite("value", value) - low
     if bound.confidence is not None:
         return bound.confidence(shifted, value)
-    return invert(lambda delta: bound.lower(shifted, delta) - value, -30, 30)
+    return invert(lambda delta: bound.lower(shifted, delta) - value, least=-30, most=30)
 
 
 def invert(excess: Callable[[float], float], least: float, most: float) -> float:
-    """1−δ for the δ at which `excess` rises through 0, between two log-odds of δ."""
+    """Return 1−δ for the δ at which `excess(δ)` rises through 0.
+
+    The search runs over the log-odds of δ, from `least` to `most`.
+    """
     if excess(expit(least)) >= 0:
         return float(expit(-least))
     if excess(expit(most)) < 0:
@@ -141,17 +155,17 @@ def predicted_bound(
     low: float = 0.0,
     seed: RngLike = None,
 ) -> float:
-    """The bound that `size` samples like `x` are predicted to give (Algorithms 5.1 and 5.2).
+    """Return the bound that `size` samples like `x` are predicted to give (Algorithms 5.1, 5.2).
 
     A prediction carries no guarantee.
 
     Args:
         x: The samples at hand, shape (n,).
-        delta: That of the bound to predict.
+        delta: The δ of the bound to predict.
         method: gaffke, betting, cut, cut+am, ttest or bca.
         size: How many samples the bound would get.
         low: The least value that a sample could have taken.
-        seed: For the methods that draw.
+        seed: For the methods that draw random numbers.
 
     Examples:
         >>> import safe_rl as srl
@@ -159,8 +173,9 @@ def predicted_bound(
         0.29
     """
     bound = named(method, "method for a prediction", lambda method: method.predict)
-    delta, size = _checks.fraction("delta", delta), _checks.count("size", size, least=2)
-    shifted, low = shift(x, bound, low, None, seed)
+    delta = _checks.fraction("delta", delta)
+    size = _checks.count("size", size, least=2)
+    shifted, low = shift(x, bound, low=low, high=None, seed=seed)
     return low + bound.predict(shifted, delta, size)  # type: ignore[misc]
 
 
@@ -172,8 +187,8 @@ def shift(
     seed: RngLike,
     thresholds: ArrayLike | None = None,
 ) -> tuple[Shifted, float]:
-    """Check the samples and move their floor to 0. Returns them and the shift."""
-    x = _flat(x, bound)
+    """Check the samples and move their floor to 0. Return them, and the amount subtracted."""
+    x = _checked_samples(x, bound)
     low = _checks.finite("low", low) if bound.needs_floor else 0.0
     if bound.needs_floor and x.min() < low:
         raise ValueError(
@@ -184,7 +199,8 @@ def shift(
             f"{bound.name} needs high, the greatest value that a sample could have taken "
             "(the largest one seen would void the guarantee); pass it, or use gaffke"
         )
-    shifted = Shifted(x - low, None if high is None else _ceiling(x, high) - low, seed)
+    width = None if high is None else _checked_ceiling(x, high) - low
+    shifted = Shifted(x - low, width=width, seed=seed)
     if thresholds is None:
         return shifted, low
     c = np.asarray(thresholds, dtype=float) - low
@@ -193,7 +209,7 @@ def shift(
     return dataclasses.replace(shifted, thresholds=c), low
 
 
-def _flat(x: ArrayLike, bound: BoundMethod) -> np.ndarray:
+def _checked_samples(x: ArrayLike, bound: BoundMethod) -> np.ndarray:
     x = np.asarray(x, dtype=float)
     if x.ndim != 1 or len(x) < bound.least_samples:
         raise ValueError(
@@ -205,7 +221,7 @@ def _flat(x: ArrayLike, bound: BoundMethod) -> np.ndarray:
     return x
 
 
-def _ceiling(x: np.ndarray, high: ArrayLike) -> np.ndarray:
+def _checked_ceiling(x: np.ndarray, high: ArrayLike) -> np.ndarray:
     high = np.asarray(high, dtype=float)
     if not (np.isfinite(high) & (x <= high)).all():
         raise ValueError(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
+from safe_rl.gate import GateOptions
 from safe_rl.objectives import constraints
 from safe_rl.storage import archive
 
@@ -106,16 +107,25 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         help="the mean return that the candidate must reach: a number, or 'incumbent' for that of "
         "the policy that runs now (default: incumbent)",
     )
-    add("--delta", type=float, default=0.05, help="the chance of a false pass (default: 0.05)")
+    add(
+        "--delta",
+        type=float,
+        default=GateOptions.delta,
+        help="the chance of a false pass (default: %(default)s)",
+    )
     add(
         "--margin",
         type=float,
-        default=0.0,
-        help="with 'incumbent', how much lower the candidate's mean return may be (default: 0)",
+        default=GateOptions.margin,
+        help="with 'incumbent', how much worse the candidate may be (default: %(default)s)",
     )
     add_constraints(add)
-    add("--estimator", default="auto", help="the off-policy estimator (default: auto)")
-    add("--bound", default="gaffke", help="the confidence bound (default: gaffke)")
+    add(
+        "--estimator",
+        default=GateOptions.estimator,
+        help="the off-policy estimator (default: %(default)s)",
+    )
+    add("--bound", default=GateOptions.bound, help="the confidence bound (default: %(default)s)")
     add(
         "--max-ratio",
         type=float,

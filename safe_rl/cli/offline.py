@@ -55,7 +55,7 @@ def run_test(
     gate = SafetyGate(**arguments.gate_options_from(args), seed=args.seed, record=record_path)
     with _parallel.cluster(args.scheduler), outputs.Drafts() as drafts:
         test = prepare(gate)
-        with gate._budget.transaction():
+        with gate.transaction():
             decision, evidence = test()
             drafts.add_policy(decision, policy_path)
             drafts.add_report(decision, evidence, inputs, report_path)

@@ -2,8 +2,8 @@
 
 It chooses among NPDIS, IS and the stopped, budgeted and modelled estimators, with their caps and
 centres. The choice uses training episodes only, and must never see the episodes that are tested.
-A poor choice then gives a looser bound, but never a wrong one. The constants here are judgements and
-not derived: they affect the test's power, and not its guarantee.
+A poor choice then gives a looser bound, but never a wrong one. The constants here are judgements,
+not derived. They affect the test's power, and not its guarantee.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,8 +28,8 @@ from safe_rl.estimators.stopped import Stopped, fit_stop_chance, stop
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import weighted_mean
-from safe_rl.objectives import statistics
 from safe_rl.objectives.outcomes import Outcome
+from safe_rl.objectives.statistics import FunctionOfTotal
 
 # A smaller log is better spent on the test alone, with no pilot set aside.
 _MIN_EPISODES_FOR_PILOT = 100
@@ -277,7 +277,7 @@ class _Forecaster:
         bounds = predict(values, counts * self._size / above_floor.shape[1], self._plan.delta)
 
         biases = np.array([option.bias for option in options])
-        if isinstance(self.outcome, statistics.Statistic):
+        if isinstance(self.outcome, FunctionOfTotal):
             # A constraint's outcome lies near its ceiling. The bias that all options share is then
             # so large that it would hide the differences between them.
             biases -= self._shared_bias

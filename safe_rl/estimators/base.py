@@ -19,6 +19,7 @@ from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import relative_weights
+from safe_rl.objectives.comparators import Comparator
 from safe_rl.objectives.outcomes import Outcome
 
 # The start of a sentence, which each caller ends with the consequence for its result.
@@ -38,6 +39,10 @@ class Quantity:
     outcome: Outcome
     relative: bool = False
     group: Group | None = None
+
+    def against(self, comparator: Comparator) -> "Quantity":
+        """Return the quantity that compares the same outcome with `comparator`."""
+        return replace(self, relative=comparator.is_policy)
 
     def of(self, samples: Samples) -> Samples:
         """Return samples of this quantity, given samples of the candidate's outcome."""

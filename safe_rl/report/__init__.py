@@ -1,1 +1,1 @@
-"""Plots, and the page for the person who signs off."""
+"""Plots, and the HTML report on a decision for the person who signs it off."""

@@ -1,4 +1,4 @@
-"""Other estimators' figures, for a reader to hold beside the one that the verdict rests on."""
+"""The report's table of other estimates, to compare with the one that the verdict rests on."""
 
 import warnings
 
@@ -12,8 +12,10 @@ from safe_rl.estimators.trace import trace
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import point_estimate
 
-_MOST_STEPS = 300_000
-_NAMES = {
+# A larger log is thinned to about this many steps. The value trades the precision of these
+# estimates against the time that a report takes, and does not affect the verdict.
+_MAX_STEPS = 300_000
+_ESTIMATORS = {
     "Importance sampling (IS)": IS,
     "Self-normalised (WIS)": WIS,
     "Self-normalised at each step (CWPDIS)": CWPDIS,
@@ -23,20 +25,28 @@ _NAMES = {
 
 
 def side_by_side(evidence: Evidence) -> dict[str, float]:
-    """Of the evidence's quantity, by name. A large log gives a part of itself."""
-    whole, outcome = evidence.data.first(), evidence.quantity.outcome
-    data = whole[:: 1 + len(whole.rewards) // _MOST_STEPS]
-    scored, spec = trace(evidence.candidate, data), outcome.spec
+    """Return each applicable estimator's estimate of the tested quantity, under its label."""
+    first_part = evidence.data.first()
+    stride = 1 + len(first_part.rewards) // _MAX_STEPS
+    data = first_part[::stride]
+    is_partial = len(data) < len(evidence.log.identities)
+    label_suffix = f", on {len(data):,} episodes" if is_partial else ""
+
+    outcome = evidence.quantity.outcome
+    spec = outcome.spec
+    scored = trace(evidence.candidate, data)
     design = Design.of(data)
-    logged = 0.0
+    baseline = 0.0
     if evidence.quantity.relative:
         mean = np.average(outcome.normalised(data), weights=design.shares(len(data)))
-        logged = spec.low + spec.span * float(mean)
-    part = f", on {len(data):,} episodes" * (len(data) < len(evidence.log.identities))
-    with warnings.catch_warnings(action="ignore"):  # the page says itself if support is missing
-        return {
-            name + part: point_estimate(estimator, scored, outcome) - logged
-            for name, estimator in _NAMES.items()
-            if spec.by_step or not estimator.by_step
-            if design.is_simple or estimator in (IS, WIS)
-        }
+        baseline = spec.low + spec.span * float(mean)
+
+    estimates = {}
+    for label, estimator in _ESTIMATORS.items():
+        if estimator.by_step and not spec.by_step:
+            continue
+        if not design.is_simple and estimator not in (IS, WIS):  # only these allow for the design
+            continue
+        with warnings.catch_warnings(action="ignore"):  # the page itself notes missing support
+            estimates[label + label_suffix] = point_estimate(estimator, scored, outcome) - baseline
+    return estimates

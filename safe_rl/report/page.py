@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a decision."""
+"""Writes the report on a decision: one self-contained HTML page, from the template page.html."""
 
 import base64
 import datetime
@@ -16,9 +16,12 @@ from safe_rl.evaluation.band import of_own_returns, return_band
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import curve
 from safe_rl.gate import Decision
-from safe_rl.gate.sequential import Runs
+from safe_rl.gate.arm_outcomes import Runs
 from safe_rl.report import columns, estimates, plots
 from safe_rl.storage import archive
+
+# The figures, and the template's variables that depend on the kind of test, each by name
+_Content = tuple[dict[str, Figure], dict[str, Any]]
 
 
 def write_report(
@@ -27,10 +30,18 @@ def write_report(
     evidence: Evidence | Runs,
     inputs: Mapping[str, str],
 ) -> None:
-    """Write the page. `inputs` names the user's files and columns, and is shown as text."""
-    figures, facts = (
-        _of_runs(decision, evidence) if isinstance(evidence, Runs) else _of_log(decision, evidence)
-    )
+    """Write the report.
+
+    Args:
+        path: The file to write.
+        decision: The decision to report on.
+        evidence: What the decision rests on: a log, or the candidate's own runs in a simulator.
+        inputs: Labels and descriptions of the user's files and columns. They are shown as text.
+    """
+    if isinstance(evidence, Runs):
+        figures, facts = _content_for_runs(decision, evidence)
+    else:
+        figures, facts = _content_for_log(decision, evidence)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("safe_rl.report", "."),
         autoescape=True,
@@ -42,7 +53,7 @@ def write_report(
         bound=decision.bound,
         **facts,
         confidence=f"{100 * (1 - decision.bound.delta):.6g}%",
-        images={name: _png(figure) for name, figure in figures.items()},
+        images={name: _as_base64_png(figure) for name, figure in figures.items()},
         inputs=inputs,
         version=__version__,
         time=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
@@ -50,7 +61,8 @@ def write_report(
     archive.write_text(path, page)
 
 
-def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], dict[str, Any]]:
+def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
+    """Return the content of a report on an off-policy test."""
     label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
     threshold = decision.threshold
     in_full = evidence.in_full
@@ -58,13 +70,13 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
     samples = in_full.by_episode
     returns = spec.low + spec.span * samples.outcomes
     shares = in_full.design.shares(len(samples))
-    weights = {
-        "logging policy": shares,
-        "candidate, by reweighting": shares * capped(samples.log_weights),
+    weighted_returns = {
+        "logging policy": (returns, shares),
+        "candidate, by reweighting": (returns, shares * capped(samples.log_weights)),
     }
     figures = {
         "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
-        "returns": plots.distributions({name: (returns, w) for name, w in weights.items()}),
+        "returns": plots.distributions(weighted_returns),
         "growth": plots.bound_by_episodes(in_full, decision.bound.delta, threshold, label),
         "weights": plots.weights(evidence),
         "band": plots.band(return_band(evidence.candidate, evidence.data, decision.bound.delta)),
@@ -72,7 +84,7 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
     if evidence.overlap is not None:
         figures["overlap"] = plots.propensities(evidence.data.first().log_probs)
     return figures, {
-        "ran": False,
+        "ran_candidate": False,
         "estimates": estimates.side_by_side(in_full),
         "columns": columns.as_read(evidence.data.first(), decision, evidence.candidate),
         "spec": spec,
@@ -82,19 +94,23 @@ def _of_log(decision: Decision, evidence: Evidence) -> tuple[dict[str, Figure], 
     }
 
 
-def _of_runs(decision: Decision, runs: Runs) -> tuple[dict[str, Figure], dict[str, Any]]:
+def _content_for_runs(decision: Decision, runs: Runs) -> _Content:
+    """Return the content of a report on a test that ran the candidate."""
     label = "Gain over the incumbent" if decision.bound.relative else "Expected return"
-    returns = dict(list(zip(("candidate", "incumbent"), runs.returns.T, strict=False))[::-1])
+    returns = {}
+    if runs.returns.shape[1] > 1:
+        returns["incumbent"] = runs.returns[:, 1]
+    returns["candidate"] = runs.returns[:, 0]
     figures = {
         "returns": plots.distributions({name: (x, None) for name, x in returns.items()}),
         "growth": plots.bounds_over_time(runs.looks, decision.threshold, label),
-        "band": plots.band(of_own_returns(runs.returns[:, 0], runs.spec, decision.bound.delta)),
+        "band": plots.band(of_own_returns(returns["candidate"], runs.spec, decision.bound.delta)),
     }
     observed = {f"of the {name}, unclipped": x.mean() for name, x in returns.items()}
-    return figures, {"ran": True, "spec": runs.spec, "observed": observed}
+    return figures, {"ran_candidate": True, "spec": runs.spec, "observed": observed}
 
 
-def _png(figure: Figure) -> str:
+def _as_base64_png(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=160)
     return base64.b64encode(buffer.getvalue()).decode()

@@ -1,4 +1,7 @@
-"""Figures. They are built without pyplot, so they need no display and touch no global state."""
+"""Figures. They are built without pyplot, so they need no display and touch no global state.
+
+The numbers in this module, such as sizes and counts of bins, affect only how a figure looks.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,9 +14,13 @@ from matplotlib.figure import Figure
 from safe_rl.evaluation.band import Band
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.results import RiskCurve
+from safe_rl.gate import Decision
 from safe_rl.storage import archive
 
-BLUE, GREEN, RED, GREY = "#2166ac", "#1b7837", "#b2182b", "#666666"
+BLUE = "#2166ac"
+GREEN = "#1b7837"
+RED = "#b2182b"
+GREY = "#666666"
 
 
 def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -32,33 +39,47 @@ def save(figure: Figure, path: archive.PathLike) -> None:
 
 
 def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
-    """The mean return of each iteration of `agent.history`, with the floor and each verdict."""
+    """Plot the mean return of each iteration of `agent.history`, with the floor and verdicts."""
     figure, axes = _axes("Steps", "Mean return of the iteration")
     axes.set_title(title, parse_math=False)
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    steps = [r.timesteps for r in history]
-    axes.plot(steps, [r.mean_return for r in history], color=BLUE)
-    for grade, label, marker, colour in (
-        (2, "passed", "^", GREEN),
-        (1, "nearer a limit", "o", GREY),
-        (0, "refused", "x", RED),
+    steps = [iteration.timesteps for iteration in history]
+    axes.plot(steps, [iteration.mean_return for iteration in history], color=BLUE)
+    for verdict, marker, colour in (
+        ("passed", "^", GREEN),
+        ("nearer a limit", "o", GREY),
+        ("refused", "x", RED),
     ):
-        tests = [r for r in history if r.decision.tested]
-        tests = [r for r in tests if not r.decision.certifies_nothing]
-        tests = [r for r in tests if r.decision.passed + r.decision.deployed == grade]
-        if grade == 1 and not tests:
-            continue
-        x, y = [r.timesteps for r in tests], [r.mean_return for r in tests]
-        axes.scatter(x, y, marker=marker, color=colour, label=f"candidate {label}", zorder=3)
+        marked = [iteration for iteration in history if _verdict(iteration.decision) == verdict]
+        if verdict == "nearer a limit" and not marked:
+            continue  # most runs have no constraints, so the legend leaves this entry out
+        axes.scatter(
+            [iteration.timesteps for iteration in marked],
+            [iteration.mean_return for iteration in marked],
+            marker=marker,
+            color=colour,
+            label=f"candidate {verdict}",
+            zorder=3,
+        )
     if history and not history[0].decision.bound.relative:
-        floors = [r.decision.threshold for r in history]
+        floors = [iteration.decision.threshold for iteration in history]
         axes.step(steps, floors, where="post", color=GREY, linestyle="--", label="floor ρ₋")
     axes.legend(frameon=False)
     return figure
 
 
+def _verdict(decision: Decision) -> str | None:
+    """Return the learning curve's label for a decision, or None if the decision gets no mark."""
+    if not decision.tested or decision.certifies_nothing:
+        return None
+    if decision.passed:
+        return "passed"
+    # An agent that breaks a constraint may deploy a step towards its limit without a pass.
+    return "nearer a limit" if decision.deployed else "refused"
+
+
 def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = "Return") -> Figure:
-    """The risk quantification plot (§4.10.4): the confidence in each lower bound."""
+    """Plot the confidence in each lower bound: the thesis's risk quantification plot (§4.10.4)."""
     figure, axes = _axes(label, "Confidence that it is at least this")
     axes.plot(curve.lower, 1 - curve.deltas, color=BLUE, label="lower bound")
     axes.axvline(curve.estimate, color=GREEN, linestyle=":", label="self-normalised estimate")
@@ -72,19 +93,14 @@ def risk_plot(curve: RiskCurve, *, threshold: float | None = None, label: str = 
 
 
 def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label: str) -> Figure:
-    """The bound on nested random subsets of the tested episodes."""
+    """Plot the lower bound on ever larger random subsets of the tested episodes."""
     figure, axes = _axes("Episodes" if evidence.design.units is None else "Units", label)
     n = len(evidence.samples)
     order = np.random.default_rng(0).permutation(n)
-    sizes = np.unique(np.geomspace(min(max(n // 50, 5), n), n, 14).round().astype(int))
+    smallest = min(max(n // 50, 5), n)
+    sizes = np.unique(np.geomspace(smallest, n, 14).round().astype(int))
     parts = (evidence if size == n else evidence.subset(np.sort(order[:size])) for size in sizes)
-    axes.plot(
-        sizes,
-        [part.lower(delta) for part in parts],
-        ".-",
-        color=BLUE,
-        label="lower bound",
-    )
+    axes.plot(sizes, [part.lower(delta) for part in parts], ".-", color=BLUE, label="lower bound")
     axes.axhline(threshold, color="black", linestyle="--", label="must reach")
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -93,7 +109,7 @@ def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label:
 
 
 def bounds_over_time(looks: np.ndarray, threshold: float, label: str) -> Figure:
-    """A sequential test's rows of episodes, lower bound and upper bound."""
+    """Plot a sequential test's bounds. Each row of `looks` is (episodes, lower, upper)."""
     figure, axes = _axes("Episodes of each policy", label)
     episodes, lower, upper = looks.T
     axes.plot(episodes, upper, ".-", color=GREY, label="upper bound")
@@ -105,28 +121,32 @@ def bounds_over_time(looks: np.ndarray, threshold: float, label: str) -> Figure:
 
 
 def distributions(returns: Mapping[str, tuple[np.ndarray, np.ndarray | None]]) -> Figure:
-    """Histograms of the returns of some policies, each with any weights; the candidate's last."""
+    """Plot histograms of the returns of one or two policies.
+
+    `returns` maps each policy's label to its returns and their weights, which may be None. The
+    candidate comes last.
+    """
     figure, axes = _axes("Return", "Share of episodes")
     edges = np.histogram_bin_edges(np.concatenate([x for x, _ in returns.values()]), 30)
-    for (name, (x, weight)), colour in zip(
-        returns.items(), (RED, BLUE)[-len(returns) :], strict=True
-    ):
-        counts = np.histogram(x, edges, weights=weight)[0]
-        axes.stairs(
-            counts / (counts.sum() or 1), edges, fill=True, alpha=0.5, color=colour, label=name
-        )
+    colours = (RED, BLUE) if len(returns) == 2 else (BLUE,)
+    for name, colour in zip(returns, colours, strict=True):
+        values, value_weights = returns[name]
+        counts, _ = np.histogram(values, edges, weights=value_weights)
+        shares = counts / (counts.sum() or 1)
+        axes.stairs(shares, edges, fill=True, alpha=0.5, color=colour, label=name)
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.legend(frameon=False)
     return figure
 
 
 def band(found: Band) -> Figure:
-    """The confidence band on the distribution of the candidate's return."""
+    """Plot the confidence band on the distribution of the candidate's return."""
     figure, axes = _axes("Return", "Share of episodes at or below it")
     edge = 0.05 * (np.ptp(found.points) or 1)
     x = np.concatenate([found.points[:1] - edge, found.points, found.points[-1:] + edge])
     label = f"{100 * (1 - found.delta):.6g}% band"
-    axes.fill_between(x, *found.at(x), step="post", color=BLUE, alpha=0.25, lw=0, label=label)
+    lower, upper = found.at(x)
+    axes.fill_between(x, lower, upper, step="post", color=BLUE, alpha=0.25, lw=0, label=label)
     axes.plot(found.points, found.estimate, ".", color=BLUE, label="estimate")
     axes.set_ylim(0, 1.02)
     axes.yaxis.set_major_formatter("{x:.0%}")
@@ -135,20 +155,20 @@ def band(found: Band) -> Figure:
 
 
 def propensities(log_probs: np.ndarray) -> Figure:
-    """A histogram of the estimated chances of the logged actions."""
+    """Plot a histogram of the estimated chances of the logged actions."""
     figure, axes = _axes("Estimated chance of the action that was logged", "Steps")
-    axes.stairs(*np.histogram(np.exp(log_probs), np.linspace(0, 1, 51)), fill=True, color=BLUE)
+    counts, edges = np.histogram(np.exp(log_probs), np.linspace(0, 1, 51))
+    axes.stairs(counts, edges, fill=True, color=BLUE)
     return figure
 
 
 def weights(evidence: Evidence) -> Figure:
-    """A histogram of the episodes' importance weights, by their power of ten."""
+    """Plot a histogram of the episodes' importance weights, on a logarithmic scale."""
     figure, axes = _axes("Importance weight (the first bar holds all smaller ones)", "Episodes")
     powers = np.clip(evidence.samples.log_weights / np.log(10), -4, 80)
     edges = np.logspace(min(powers.min(), -1), max(powers.max(), 1) + 1e-6, 41)
-    axes.stairs(
-        np.histogram(np.clip(10**powers, edges[0], None), edges)[0], edges, fill=True, color=BLUE
-    )
+    counts, _ = np.histogram(np.clip(10**powers, edges[0], None), edges)
+    axes.stairs(counts, edges, fill=True, color=BLUE)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     return figure
