@@ -11,7 +11,7 @@ import numpy as np
 
 from safe_rl import _parallel
 from safe_rl.cli import arguments, environments, models
-from safe_rl.data import files, tables
+from safe_rl.data import files
 from safe_rl.data.collect.rollout import collect
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.scoring import replay
@@ -100,7 +100,7 @@ def _write(data: Episodes, path: Path) -> None:
     if path.suffix == ".zip":
         data.save(path)
         return
-    files.write(tables.to_frame(data), path)
+    files.write(data.to_frame(), path)
     for assumption in data.assumptions:
         warnings.warn(f"a table does not keep this note: {assumption}", stacklevel=1)
 
