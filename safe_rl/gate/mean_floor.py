@@ -1,6 +1,6 @@
 """A constraint restated as a floor under a mean, which is the only form that the bounds know."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from safe_rl.data.returns import ReturnSpec
@@ -70,7 +70,7 @@ class MeanFloor:
 
     def compared(self, quantity: Quantity) -> Quantity:
         """Return a quantity with its outcome and subgroup kept, and this demand's comparator."""
-        return replace(quantity, relative=self.comparator.is_policy)
+        return quantity.against(self.comparator)
 
     def level(self, quantity: Quantity) -> float:
         """Return the floor in the normalised units of a quantity."""

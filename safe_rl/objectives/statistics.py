@@ -101,9 +101,6 @@ class FunctionOfTotal(Outcome):
         return notes
 
 
-Statistic = FunctionOfTotal  # TRANSITIONAL
-
-
 def between(horizon: int, one_end: float, other_end: float) -> ReturnSpec:
     """Return the spec of an outcome that lies between two ends, given in either order."""
     return ReturnSpec(horizon, return_range=(min(one_end, other_end), max(one_end, other_end)))
