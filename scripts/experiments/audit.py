@@ -10,7 +10,7 @@ from experiments.problems import PROBLEMS, TRAPS
 from experiments.trials import Study
 from safe_rl import search
 from safe_rl.estimators import Stopped
-from safe_rl.search.goal import TestForecast
+from safe_rl.search.upcoming import UpcomingTest
 
 DELTA, ABOVE = 0.05, 1e-9
 _BATCH = 50
@@ -103,7 +103,7 @@ def _leaky_improve(policy: srl.Policy, data: srl.Episodes, rho_minus: float, see
     """What must never be done: search and test on the same episodes, hiding that from the gate."""
     gate = srl.SafetyGate(rho_minus)
     proposal = search.named("gradient").propose(
-        policy, data, TestForecast.of(gate, data.spec, data.behaviors), seed, 1
+        policy, data, UpcomingTest.of(gate.plan(), data.spec, data.behaviors), seed, 1
     )
     return gate.examine(proposal.rungs, data)[0].passed
 
