@@ -295,12 +295,12 @@ class Daedalus:
         *,
         total_episodes: int | None = None,
     ) -> Self:
-        """Collect that many more steps or episodes, whichever comes first.
+        """Learn for `total_timesteps` more steps or `total_episodes` more, whichever comes first.
 
-        A test's size is fixed beforehand. So `total_timesteps` and callbacks stop it only between
-        iterations, and episodes that do not fill an iteration wait for the next call. The counts
-        always go on, because the δ spent does; `reset_num_timesteps` only starts a new TensorBoard
-        run.
+        A test's size is fixed beforehand. So `total_timesteps` and callbacks stop the agent only
+        between iterations, and episodes that do not fill an iteration wait for the next call. The
+        counts always go on, because the δ spent does; `reset_num_timesteps` only starts a new
+        TensorBoard run.
 
         Args:
             total_timesteps: How many more steps to collect.
@@ -309,7 +309,7 @@ class Daedalus:
             log_interval: Iterations between records in the logger.
             tb_log_name: The TensorBoard run's name.
             reset_num_timesteps: Whether to start a new TensorBoard run.
-            progress_bar: Whether to show one.
+            progress_bar: Whether to show a progress bar.
             total_episodes: How many more episodes to collect.
         """
         if total_timesteps is None and total_episodes is None:
@@ -351,9 +351,14 @@ class Daedalus:
         already_run = progress.episodes - (progress.history[-1].episodes if progress.history else 0)
         if already_run > 0:  # the rest of an iteration must not repeat its first episodes
             seed = _random.derive(seed, "rest", already_run)
-        keep = functools.partial(self._keep_finished, one_at_a_time=source.width == 1)
         episodes = self.monitor.draw(
-            source, self.policy, count, seed, self.spec, self.n_jobs, on_failure=keep
+            source,
+            self.policy,
+            episodes=count,
+            seed=seed,
+            spec=self.spec,
+            n_jobs=self.n_jobs,
+            on_failure=functools.partial(self._keep_finished, one_at_a_time=source.width == 1),
         )
         self._progress = progress.with_pending(episodes)
 

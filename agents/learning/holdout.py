@@ -22,7 +22,7 @@ class Holdout:
 
     @property
     def always_tests(self) -> bool:
-        """Whether to test in every iteration. A failure that uses up no episode costs little."""
+        """Whether to test in every iteration, as the thesis does, even if no pass is predicted."""
         return self.kept_after_failure
 
     def caveats(self, *, policy_has_changed: bool) -> tuple[str, ...]:

@@ -175,7 +175,7 @@ def _below_floor(
 
 
 def _floor_in_force(progress: Progress, options: GateOptions) -> float | None:
-    """Return the return that the running policy is held to, if there is one yet."""
+    """Return the floor that the running policy is held to, if there is one yet."""
     if options.comparator.is_policy:
         return progress.running.floor
     if options.moves:

@@ -9,9 +9,7 @@ from safe_rl.search.base import Search
 
 # About 35,000 stacks of four 84×84 frames, which is enough for a test on episodes of 1,000 steps.
 MAX_TEST_BYTES = 1_000_000_000
-_FEWEST_EPISODES = (
-    5  # of an iteration: each side of the split needs two, and the thesis's is 1 to 4
-)
+_FEWEST_EPISODES = 5  # of an iteration: an arbitrary floor, above two for each side of the split
 
 
 @dataclass(frozen=True)

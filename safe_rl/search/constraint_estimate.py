@@ -16,7 +16,7 @@ from safe_rl.policies import Policy
 
 # The factors in `bound_width` that are not 1. They are rough, tuned choices. They only steer a
 # search and size a test, so an error in them costs episodes and never safety.
-_UNSEEN_FACTOR = 1.3  # a step's weights are not all 1, which makes an unseen failure cost more
+_UNSEEN_FACTOR = 1.3  # a higher one keeps candidates further inside a limit on a rare cost
 _RELATIVE_NOISE_FACTOR = 0.5  # in a comparison, much of the noise cancels
 
 # The policy's own episodes are used alone once they are this share of the effective sample size.

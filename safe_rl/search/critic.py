@@ -111,7 +111,7 @@ def _exact_regression(features: Any) -> Fit:
     if sparse.issparse(gram):
         solve = splu(sparse.csc_matrix(gram + sparse.eye(width))).solve
     else:
-        ridge = 1 + 1e-4 * n_steps  # it grows with the rounding error of a float32 Gram matrix
+        ridge = 1 + 1e-4 * n_steps  # arbitrary, and weak beside the features' unit variance
         solve = linalg.pinvh(gram.astype(float) + ridge * np.eye(width)).dot
 
     def fit(targets: np.ndarray) -> np.ndarray:

@@ -37,7 +37,7 @@ class PPOSearch(Search):
     """A `PPOSearch` runs one update of PPO, and proposes steps towards the learner's weights."""
 
     train_fraction = 0.35  # the gradient search's
-    agent_train_fraction = 0.0  # tests are the scarce thing, and old episodes teach PPO as well
+    agent_train_fraction = 0.0  # so that tests and the learner both get every episode
     proposes_only_gains = True
     learner_keys = settings.OPTIMISER_KEYS  # SB3 takes these among the policy's arguments
     default_n_envs = 32  # a network acts on this many copies of the env about as fast as on one
