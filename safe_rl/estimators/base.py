@@ -19,7 +19,7 @@ from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import relative_weights
-from safe_rl.objectives.comparators import Comparator
+from safe_rl.objectives.comparators import FIXED_LIMIT, Comparator
 from safe_rl.objectives.outcomes import Outcome
 
 # The start of a sentence, which each caller ends with the consequence for its result.
@@ -32,17 +32,23 @@ class Quantity:
 
     Attributes:
         outcome: The number that each episode yields, such as its return.
-        relative: Whether the behaviour policy's expected outcome is subtracted, which gives a gain.
+        comparator: What the candidate is compared with. If that is a policy, its expected outcome
+            is subtracted, which gives a gain.
         group: The subgroup of episodes that the expectation is over, or None for all episodes.
     """
 
     outcome: Outcome
-    relative: bool = False
+    comparator: Comparator = FIXED_LIMIT
     group: Group | None = None
+
+    @property
+    def relative(self) -> bool:
+        """Whether this quantity is a gain over another policy."""
+        return self.comparator.is_policy
 
     def against(self, comparator: Comparator) -> "Quantity":
         """Return the quantity that compares the same outcome with `comparator`."""
-        return replace(self, relative=comparator.is_policy)
+        return replace(self, comparator=comparator)
 
     def of(self, samples: Samples) -> Samples:
         """Return samples of this quantity, given samples of the candidate's outcome."""
@@ -90,12 +96,12 @@ class Quantity:
     @property
     def least(self) -> float:
         """The least normalised value that this quantity can have. The greatest is 1."""
-        return -1.0 if self.relative else 0.0
+        return self.comparator.least
 
     @property
     def _origin(self) -> float:
         """The value, in the user's units, that is normalised to 0."""
-        return 0.0 if self.relative else self.outcome.spec.low
+        return self.comparator.origin(self.outcome.spec)
 
     def normalise(self, value: float) -> float:
         """Convert a value of this quantity from the user's units to normalised units."""
