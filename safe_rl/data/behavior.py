@@ -39,7 +39,7 @@ def is_own_point(policy: Policy | str, data: Ragged) -> bool:
 
     Such a log shows no other action, so it can test that one policy and no other.
     """
-    if not (isinstance(policy, Policy) and policy._is_a_point):
+    if not (isinstance(policy, Policy) and policy.traits.is_point_mass):
         return False
     return bool((data.behaviors == tag(policy)).all())
 
@@ -57,7 +57,7 @@ def declare(data: Data, behavior: Policy | str) -> Data:
     if isinstance(behavior.action_space, spaces.Box) and data.clipped is None:
         # If the log scored its edges in another way, the comparison below will show it.
         data = dataclasses.replace(data, clipped="mass")
-    elif (data.behaviors == tag(behavior)).all() and not behavior._is_custom:
+    elif (data.behaviors == tag(behavior)).all() and not behavior.traits.is_custom:
         return data  # our own policies are immutable, so an equal fingerprint is proof enough
     if behavior.action_labels is not None:
         data = labelled.renumbered(data, behavior.action_labels)

@@ -1,4 +1,4 @@
-"""Episodes written out as a table, and the signs by which such a table is known again."""
+"""Writing episodes out as a table, and recognising such a table when it is read again."""
 
 from pathlib import Path
 from typing import Any
@@ -12,78 +12,98 @@ from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import units
 from safe_rl.storage import archive
 
-CLIPPED_COLUMN = "clipped_action_scoring"  # holds `Episodes.clipped`, for real-valued actions
+# These columns hold facts that a user once had to declare, so that they need no declaring again.
+CLIPPED_COLUMN = "clipped_action_scoring"  # `Episodes.clipped`, for real-valued actions
 ESTIMATED_COLUMN = "action_prob_is_estimated"
-# These hold what `columns=` and `max_weight=` once named, so that a reader need not be told again.
 UNIT_COLUMN = "episode_unit_hash"
 WEIGHT_COLUMN = "episode_sampling_weight"
 MAX_WEIGHT_COLUMN = "largest_sampling_weight"
 START_COLUMN = "episode_start_as_number"
 ROLE_COLUMNS = (UNIT_COLUMN, WEIGHT_COLUMN, MAX_WEIGHT_COLUMN, START_COLUMN)
 
+# A collection's first id is a random number of 62 bits, which is below this once in 16,384 times.
+# Ids that a person or a database counted up are far smaller.
+_LEAST_COLLECTED_ID = 2**48
+
 
 def to_frame(data: Ragged) -> pd.DataFrame:
-    """The table that `read_episodes` turns back into these episodes, with their identities."""
+    """Return a table that `read_episodes` turns back into these episodes, with the same ids."""
     labels = data.identities[:, identity.LABEL]
     features: Any = data.observations if has_features(data) else {}
-    if (
-        isinstance(data.observations, dict | tuple) and not features
-    ) or identity.has_repeated_labels(labels):
+    has_nested_observations = isinstance(data.observations, dict | tuple) and not features
+    if has_nested_observations or identity.has_repeated_labels(labels):
         raise ValueError("nested observations and repeated ids do not fit a table; save a .zip")
-    table = {"episode": np.repeat(labels.view(np.int64), data.lengths), "step": data.steps}
 
-    def spread(stem: str, values: np.ndarray | None) -> None:
-        if values is not None and values.ndim == 1:
-            table[stem] = values
-        elif values is not None:
-            table.update(
-                {f"{stem}_{i}": x for i, x in enumerate(values.reshape(len(values), -1).T)}
-            )
-
-    spread("obs", None if features else data.observations)
-    spread("action", data.actions)
-    spread("reward", data.rewards)
+    table: dict[str, Any] = {
+        "episode": np.repeat(labels.view(np.int64), data.lengths),
+        "step": data.steps,
+    }
+    if not features:
+        table |= _flat_columns("obs", data.observations)
+    table |= _flat_columns("action", data.actions)
+    table["reward"] = data.rewards
     if data.has_densities:
-        spread("action_log_prob", data.log_probs)
+        table["action_log_prob"] = data.log_probs
     else:
-        spread("action_prob", np.exp(data.log_probs))
+        table["action_prob"] = np.exp(data.log_probs)
     if data.all_log_probs is not None and data.actions.ndim == 1:
-        spread("action_prob", np.exp(data.all_log_probs))
-    spread("action_mask", None if data.masks is None else data.masks.astype(int))
-    spread("done", data.steps == np.repeat(data.lengths - 1, data.lengths))
-    scoring = {CLIPPED_COLUMN: data.clipped} if data.has_densities and data.clipped else {}
-    kept = {name: x if x.ndim == 1 else x.tolist() for name, x in data.columns.items()}
-    estimated = {ESTIMATED_COLUMN: True} if data.estimated else {}
-    return pd.DataFrame(table | scoring | kept | features | estimated | _role_columns(data))
+        table |= _flat_columns("action_prob", np.exp(data.all_log_probs))
+    if data.masks is not None:
+        table |= _flat_columns("action_mask", data.masks.astype(int))
+    table["done"] = data.steps == np.repeat(data.lengths - 1, data.lengths)
+
+    if data.has_densities and data.clipped:
+        table[CLIPPED_COLUMN] = data.clipped
+    for name, values in data.columns.items():
+        table[name] = values if values.ndim == 1 else values.tolist()
+    table |= features
+    if data.estimated:
+        table[ESTIMATED_COLUMN] = True
+    return pd.DataFrame(table | _role_columns(data))
+
+
+def _flat_columns(stem: str, values: np.ndarray | None) -> dict[str, np.ndarray]:
+    """Return an array as one column named `stem`, or as the columns `stem_0`, `stem_1`, ..."""
+    if values is None:
+        return {}
+    if values.ndim == 1:
+        return {stem: values}
+    columns = values.reshape(len(values), -1).T
+    return {f"{stem}_{index}": column for index, column in enumerate(columns)}
 
 
 def _role_columns(data: Ragged) -> dict[str, Any]:
-    """The columns that give each row its episode's unit, sampling weight and start."""
+    """Return the columns that give each row its episode's unit, sampling weight and start time."""
     by_episode = {}
-    if (unit_hashes := identity.units(data.identities)) is not None:
+    unit_hashes = identity.units(data.identities)
+    if unit_hashes is not None:
         by_episode[UNIT_COLUMN] = units.as_written(unit_hashes)
     if data.sampling_weights is not None:
         by_episode[WEIGHT_COLUMN] = data.sampling_weights
         by_episode[MAX_WEIGHT_COLUMN] = np.full(len(data), data.max_weight)
-    # A time that was found by itself will be found again. One that had to be named would not.
-    was_named = "time" in data.roles.values() or not data.roles
-    if data.start_times is not None and was_named:
+    # The reader will find again a time column that it found unaided. It would not find one that
+    # the user had to name.
+    time_was_named = "time" in data.roles.values() or not data.roles
+    if data.start_times is not None and time_was_named:
         by_episode[START_COLUMN] = data.start_times
     return {name: np.repeat(values, data.lengths) for name, values in by_episode.items()}
 
 
 def is_collected(frame: pd.DataFrame) -> bool:
-    """Whether a table is one collection's: in our layout, with ids that count up from a hash."""
+    """Return whether `to_frame` wrote this table from one collection with real-valued actions.
+
+    Such a table has our layout, and episode ids that count up from a large random number.
+    """
     if list(frame.columns[:2]) != ["episode", "step"] or "action_log_prob" not in frame.columns:
         return False
     ids = pd.to_numeric(frame["episode"].unique(), errors="coerce")
     if ids.dtype.kind != "i" or not len(ids):
         return False
-    return bool(ids.min() >= 2**48 and ids.max() - ids.min() == len(ids) - 1)
+    return bool(ids.min() >= _LEAST_COLLECTED_ID and ids.max() - ids.min() == len(ids) - 1)
 
 
 def write(frame: pd.DataFrame, path: Path) -> None:
-    """Write a `.csv` or `.parquet` file atomically."""
+    """Write a table atomically: as Parquet if the path's suffix says so, and otherwise as CSV."""
     with archive.atomic(path) as scratch:
         if path.suffix.lower() in (".parquet", ".pq"):
             frame.to_parquet(scratch, index=False)

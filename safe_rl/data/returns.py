@@ -1,4 +1,8 @@
-"""What a return is, and the limits that every bound rests on."""
+"""`ReturnSpec`: how an episode's return is defined, and the limits that every bound rests on.
+
+A spec is either *declared*, by the user or by an env that we know, or *automatic*. An automatic
+spec takes its range from episodes that are not tested; `ranges` measures and widens it.
+"""
 
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -11,37 +15,48 @@ from safe_rl import _checks, _trees
 from safe_rl._types import EnvLike
 from safe_rl.env_checks import limits
 
-MAX_HORIZON = 10_000_000
 AUTO = "auto"
-_PADDING = 0.1  # of the span, on each side of an automatic range
-_NO_ROOM = 1e-9  # the padding of a span that is still empty
+# A spec holds arrays with a float for each step of the horizon. This keeps each within 80 MB.
+MAX_HORIZON = 10_000_000
+# An automatic range is wider than the span that was seen by this share of the span on each side.
+# The value is a choice: more padding clips fewer returns, and makes every bound looser.
+_PADDING = 0.1
+_LEAST_PADDING = 1e-9  # gives a width to the range of a span that is still empty
 _LARGEST_MEASURED = 1e100  # beyond this, the squares that a variance needs could overflow
 _ROUNDING = 1e-6  # the relative error that sums of float32 rewards may have
-Returns = TypeVar("Returns", float, np.ndarray)
-Span: TypeAlias = tuple[float, float]
 _WORST_NEEDS_AUTO = (
     "worst_return goes with spec='auto' (--spec auto); a spec that you declare has its own worst "
     "return, which is the lower end of return_range"
 )
 
+Returns = TypeVar("Returns", float, np.ndarray)
+Span: TypeAlias = tuple[float, float]
+"""A lowest and a highest value."""
+
 
 @dataclass(frozen=True)
 class ReturnSpec:
-    """The return Σ γᵗ·rₜ over the first `horizon` steps, with limits known before any data.
+    """A `ReturnSpec` defines the return Σ γᵗ·rₜ of an episode, and the limits that it lies within.
+
+    Every bound rests on these limits, so they must be known before any tested episode is seen.
 
     Args:
-        horizon: Longer episodes are cut here. Shorter ones go on with reward 0.
-        reward_range: The least and greatest reward of a step. It is widened to include 0.
-            Without it, only estimators that weigh whole episodes apply.
+        horizon: How many steps count. A longer episode is cut there, and a shorter one is treated
+            as going on with reward 0.
+        reward_range: The least and the greatest reward of one step. It is widened to include 0.
+            Without it, only the estimators that weight whole episodes can be used.
         gamma: The discount, in (0, 1].
-        return_range: Tighter limits on the return than the rewards imply, if any are known.
-        clip: Certify the return clipped to `return_range`, where one outside would be an error.
-            Clipping from below hides how large a loss is.
+        return_range: The least and the greatest return, if they are known to be tighter than
+            `reward_range` implies. Tighter limits give tighter bounds.
+        clip: Whether to clip each return to `return_range`, and certify the clipped return.
+            Otherwise a return outside the range is an error. Clipping from below hides how large a
+            loss is.
         seen: Set by `spec="auto"`: the lowest and the highest running total of rewards in
-            episodes that are not tested. The range is a tenth wider on each side.
-        set_aside: Set by `spec="auto"` on a table: the share of its episodes that gave `seen`.
+            episodes that are not tested. The range is this span, widened by a tenth on each side.
+        set_aside: Set by `spec="auto"` on a table: the share of the table's episodes that were used
+            to measure `seen`, and are therefore never tested.
         worst_return: Set by `spec="auto"` with `worst_return=`: the least return possible. It is
-            the range's lower end, and a lower return is an error.
+            the lower end of the range, and a lower return is an error.
 
     Examples:
         >>> import safe_rl as srl
@@ -52,6 +67,7 @@ class ReturnSpec:
         730.0
     """
 
+    # Records store a hash of a spec's repr, so the names and the order of these fields must stay.
     horizon: int
     reward_range: tuple[float, float] | None = None
     _: KW_ONLY
@@ -60,48 +76,59 @@ class ReturnSpec:
     clip: bool = False
     seen: Span | None = None
     set_aside: float = 0.0
-    # Stored looks at a growing log are keyed by a spec's repr, where `return_range` shows this.
+    # This field is left out of the repr to keep those hashes. `return_range` shows its value.
     worst_return: float | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        horizon, gamma = _checks.count("horizon", self.horizon), _checks.finite("gamma", self.gamma)
-        if horizon > MAX_HORIZON:
-            raise ValueError(f"horizon is {horizon:,}; pass at most {MAX_HORIZON:,}")
-        if not 0 < gamma <= 1:
-            raise ValueError(f"gamma is {gamma}; pass a discount in (0, 1]")
-        object.__setattr__(self, "horizon", horizon)
-        object.__setattr__(self, "gamma", gamma)
-        object.__setattr__(self, "clip", _checks.flag("clip", self.clip) or self.automatic)
+        self._set("horizon", _checks.count("horizon", self.horizon))
+        self._set("gamma", _checks.finite("gamma", self.gamma))
+        if self.horizon > MAX_HORIZON:
+            raise ValueError(f"horizon is {self.horizon:,}; pass at most {MAX_HORIZON:,}")
+        if not 0 < self.gamma <= 1:
+            raise ValueError(f"gamma is {self.gamma}; pass a discount in (0, 1]")
+        self._set("clip", _checks.flag("clip", self.clip) or self.automatic)
+
         if self.worst_return is not None:
             if self.seen is None:
                 raise ValueError(_WORST_NEEDS_AUTO)
-            worst = _checks.finite("worst_return", self.worst_return)
-            object.__setattr__(self, "worst_return", worst)
+            self._set("worst_return", _checks.finite("worst_return", self.worst_return))
         if self.seen is not None:
-            seen = checked_pair("seen", self.seen)
-            object.__setattr__(self, "seen", seen)
-            object.__setattr__(self, "return_range", _measured_range(seen, self.worst_return))
+            self._set("seen", checked_pair("seen", self.seen))
+            self._set("return_range", _measured_range(self.seen, self.worst_return))
         if self.reward_range is not None:
-            low, high = checked_pair("reward_range", self.reward_range)
-            object.__setattr__(self, "reward_range", (min(low, 0.0), max(high, 0.0)))
-            low, high = (float(reward * self.remaining[0]) for reward in self.step_limits)
-        elif self.return_range is None:
+            # An episode that ends early goes on with reward 0, so 0 is always a possible reward.
+            least, greatest = checked_pair("reward_range", self.reward_range)
+            self._set("reward_range", (min(least, 0.0), max(greatest, 0.0)))
+        self._set("return_range", self._tightest_return_range())
+
+    def _set(self, name: str, value: object) -> None:
+        """Store the checked value of a field, which a frozen dataclass allows only in this way."""
+        object.__setattr__(self, name, value)
+
+    def _tightest_return_range(self) -> Span:
+        """Return the range that both `reward_range` and the given `return_range` allow."""
+        if self.reward_range is None and self.return_range is None:
             raise ValueError(
                 "a ReturnSpec needs reward_range or return_range; add clip=True if returns may "
                 "leave that range, or pass spec='auto'"
             )
-        else:
-            low, high = -np.inf, np.inf
+        low = -np.inf
+        high = np.inf
+        if self.reward_range is not None:
+            sum_of_discounts = self.remaining[0]
+            low = float(self.reward_range[0] * sum_of_discounts)
+            high = float(self.reward_range[1] * sum_of_discounts)
         if self.return_range is not None:
-            declared = checked_pair("return_range", self.return_range)
-            low, high = max(low, declared[0]), min(high, declared[1])
+            given_low, given_high = checked_pair("return_range", self.return_range)
+            low = max(low, given_low)
+            high = min(high, given_high)
         if low >= high:
             raise ValueError("reward_range and return_range leave no room for a return; widen them")
-        object.__setattr__(self, "return_range", (low, high))
+        return low, high
 
     @property
     def automatic(self) -> bool:
-        """Whether the range comes from episodes, and not from the user or the env."""
+        """Whether the range was measured from episodes, and not declared by the user or the env."""
         return self.seen is not None
 
     @property
@@ -110,7 +137,7 @@ class ReturnSpec:
         return self.automatic and self.worst_return is None
 
     def check_worst(self, returns: ArrayLike) -> None:
-        """Refuse any return below the declared `worst_return`.
+        """Raise ValueError if any return is below the declared `worst_return`.
 
         Args:
             returns: A return, or an array of them.
@@ -118,7 +145,8 @@ class ReturnSpec:
         if self.worst_return is None:
             return
         lowest = np.min(returns, initial=np.inf)
-        if lowest < self.worst_return - _ROUNDING * max(abs(self.worst_return), self.span):
+        slack = _ROUNDING * max(abs(self.worst_return), self.span)
+        if lowest < self.worst_return - slack:
             raise ValueError(
                 f"a return of {lowest:g} is below worst_return={self.worst_return:g}, on which "
                 "every bound rests; fix the env or the log, or declare the true worst return"
@@ -126,7 +154,7 @@ class ReturnSpec:
 
     @property
     def step_limits(self) -> tuple[float, float]:
-        """The least and the greatest reward; infinite if they were not declared."""
+        """The least and the greatest reward of one step. Both are infinite if undeclared."""
         return self.reward_range or (-np.inf, np.inf)
 
     @property
@@ -136,12 +164,12 @@ class ReturnSpec:
 
     @property
     def low(self) -> float:
-        """The least return."""
+        """The lower end of the return range."""
         return self.return_range[0]  # type: ignore[index]
 
     @property
     def high(self) -> float:
-        """The greatest return."""
+        """The upper end of the return range."""
         return self.return_range[1]  # type: ignore[index]
 
     @property
@@ -151,21 +179,25 @@ class ReturnSpec:
 
     @property
     def described(self) -> str:
-        """What the return sums, in words."""
+        """A phrase for messages that says which rewards the return adds up."""
         return f"the first {self.horizon:,} rewards, discounted by {self.gamma:g}"
 
     @cached_property
     def discounts(self) -> np.ndarray:
-        """γᵗ for t below the horizon."""
+        """The discount γᵗ of each step t below the horizon."""
         return _trees.frozen(self.gamma ** np.arange(self.horizon))
 
     @cached_property
     def remaining(self) -> np.ndarray:
-        """Σ γᵏ over t ≤ k < horizon, for t up to the horizon."""
-        return _trees.frozen(np.append(np.cumsum(self.discounts[::-1])[::-1], 0.0))
+        """The sum of the discounts from step t on, Σ γᵏ over t ≤ k < horizon.
+
+        It has an entry for each t from 0 to the horizon, and the last entry is 0.
+        """
+        from_the_end = np.cumsum(self.discounts[::-1])
+        return _trees.frozen(np.append(from_the_end[::-1], 0.0))
 
     def normalise(self, value: Returns) -> Returns:
-        """Map returns to [0, 1] (2.5).
+        """Map returns from the return range to [0, 1], as in the thesis's equation (2.5).
 
         Args:
             value: A return, or an array of them.
@@ -173,33 +205,36 @@ class ReturnSpec:
         return (value - self.low) / self.span
 
     def around(self, low: float, high: float) -> "ReturnSpec":
-        """The automatic spec that has this range.
+        """Return an automatic spec like this one whose range, after padding, is [low, high].
 
         Args:
-            low: Its least return.
-            high: Its greatest.
+            low: The lower end of that range.
+            high: The upper end of that range.
         """
-        room = (high - low) * _PADDING / (1 + 2 * _PADDING)
-        return replace(self, seen=(low + room, high - room))
+        padding = (high - low) * _PADDING / (1 + 2 * _PADDING)
+        return replace(self, seen=(low + padding, high - padding))
 
     def negated(self) -> "ReturnSpec":
-        """The spec of the same episodes with every reward negated."""
-        rewards, returns, seen = (
-            pair and (-pair[1], -pair[0])
-            for pair in (self.reward_range, self.return_range, self.seen)
-        )
-        # The worst return says nothing of the best, which is what the negated spec would need.
+        """Return the spec of the same episodes with every reward negated."""
         return replace(
-            self, reward_range=rewards, return_range=returns, seen=seen, worst_return=None
+            self,
+            reward_range=_negated(self.reward_range),
+            return_range=_negated(self.return_range),
+            seen=_negated(self.seen),
+            worst_return=None,  # the negated spec would need the best return, which is unknown
         )
 
     @classmethod
     def for_env(cls, env: EnvLike) -> "ReturnSpec":
-        """The spec of one of our envs, or of Gymnasium's classic control and toy text.
+        """Return the spec of one of our envs, or of Gymnasium's classic control and toy text.
 
         Args:
-            env: Anything that `collect` takes. An env of your own is recognised by a `return_spec`
-                attribute. Under a wrapper that may change rewards or endings, none is.
+            env: Anything that `collect` takes. An env of your own can declare its spec in a
+                `return_spec` attribute.
+
+        Raises:
+            ValueError: If the env's limits are unknown, or if it is under a wrapper that may change
+                its rewards or the endings of its episodes.
 
         Examples:
             >>> import safe_rl as srl
@@ -210,11 +245,19 @@ class ReturnSpec:
 
 
 SpecLike: TypeAlias = ReturnSpec | Literal["auto"]
-"""A `ReturnSpec`, or "auto": the env's own, or else a range from episodes that are not tested."""
+"""A `ReturnSpec`, or "auto" for the env's own spec if it is known and else a measured range."""
+
+
+def _negated(span: Span | None) -> Span | None:
+    """Return the span of the negated values."""
+    if span is None:
+        return None
+    low, high = span
+    return -high, -low
 
 
 def _measured_range(seen: Span, worst_return: float | None) -> Span:
-    """Widen the span that was seen by a tenth on each side, or start it at the worst return."""
+    """Return the span that was seen with padding on each side, or starting at `worst_return`."""
     low, high = seen
     extreme = max(seen, key=abs)
     if abs(extreme) > _LARGEST_MEASURED:
@@ -222,55 +265,16 @@ def _measured_range(seen: Span, worst_return: float | None) -> Span:
             f"rewards add up to {extreme:g}, and a range can be measured only within "
             f"±{_LARGEST_MEASURED:g}; if that number stands for a failure, log its real cost"
         )
-    room = max(_PADDING * (high - low), _NO_ROOM)
+    padding = max(_PADDING * (high - low), _LEAST_PADDING)
     if worst_return is None:
-        return low - room, high + room
-    least_high = worst_return + max(room, _NO_ROOM * abs(worst_return))
-    return worst_return, max(high + room, least_high)
-
-
-def unmeasured(horizon: int, worst_return: float | None = None) -> ReturnSpec:
-    """Return an automatic spec that has seen no episode yet."""
-    return ReturnSpec(horizon, seen=(0, 0), worst_return=worst_return)
-
-
-def check_goes_with_auto(spec: SpecLike | None, worst_return: float | None) -> None:
-    """Refuse a `worst_return=` that is no number, or that stands beside a declared spec."""
-    if worst_return is None:
-        return
-    _checks.finite("worst_return", worst_return)
-    if isinstance(spec, ReturnSpec) and spec.worst_return != worst_return:
-        raise ValueError(_WORST_NEEDS_AUTO)
-
-
-def of_env(env: EnvLike, spec: SpecLike | None, worst_return: float | None = None) -> ReturnSpec:
-    """Return what a `spec=` argument stands for in an env.
-
-    An automatic range is yet to be measured. A `worst_return` without a spec implies "auto". Where
-    the env has limits of its own, it can only tighten them.
-    """
-    check_goes_with_auto(spec, worst_return)
-    if (given := declared(spec)) is not None:
-        return given
-    try:
-        own = ReturnSpec.for_env(env)
-    except limits.Unknown:
-        if spec is None and worst_return is None:
-            raise
-        return unmeasured(limits.horizon(env), worst_return)
-    if worst_return is None or worst_return <= own.low:
-        return own
-    if worst_return >= own.high:
-        raise ValueError(
-            f"worst_return is {worst_return:g}, and this env's returns lie in [{own.low:g}, "
-            f"{own.high:g}]; pass the least return possible, or leave it out"
-        )
-    # An env that clips its returns from below would hide one that breaks the user's word.
-    return own if own.clip else replace(own, return_range=(worst_return, own.high))
+        return low - padding, high + padding
+    # The range must keep a width even if nothing above the worst return has been seen.
+    least_high = worst_return + max(padding, _LEAST_PADDING * abs(worst_return))
+    return worst_return, max(high + padding, least_high)
 
 
 def checked_pair(name: str, value: Any) -> tuple[float, float]:
-    """Two finite numbers, the lower first."""
+    """Return the argument `name` as two finite numbers, of which the lower must come first."""
     if not isinstance(value, tuple | list | np.ndarray) or len(value) != 2:
         raise ValueError(f"{name} is {value!r}; pass a pair (low, high)")
     low, high = (_checks.finite(f"a limit of {name}", limit) for limit in value)
@@ -279,8 +283,53 @@ def checked_pair(name: str, value: Any) -> tuple[float, float]:
     return low, high
 
 
+def unmeasured(horizon: int, worst_return: float | None = None) -> ReturnSpec:
+    """Return an automatic spec that has seen no episode yet."""
+    return ReturnSpec(horizon, seen=(0, 0), worst_return=worst_return)
+
+
 def declared(spec: Any) -> ReturnSpec | None:
-    """A `spec=` argument, checked; None if it declares nothing."""
+    """Check a user's `spec=` argument. Return it, or None if it is "auto" or was left out."""
     if spec not in (None, AUTO) and not isinstance(spec, ReturnSpec):
         raise ValueError(f"spec is {spec!r}; pass a ReturnSpec or 'auto'")
     return None if spec == AUTO else spec
+
+
+def check_goes_with_auto(spec: SpecLike | None, worst_return: float | None) -> None:
+    """Refuse a `worst_return=` that is not a number, or that is given beside a declared spec."""
+    if worst_return is None:
+        return
+    _checks.finite("worst_return", worst_return)
+    if isinstance(spec, ReturnSpec) and spec.worst_return != worst_return:
+        raise ValueError(_WORST_NEEDS_AUTO)
+
+
+def of_env(env: EnvLike, spec: SpecLike | None, worst_return: float | None = None) -> ReturnSpec:
+    """Return the spec that a user's `spec=` and `worst_return=` stand for in an env.
+
+    A declared spec comes first, and the env's own spec second, which `worst_return` can only
+    tighten. Failing both, "auto" or a `worst_return` gives an automatic spec, whose range the
+    caller must still measure.
+    """
+    check_goes_with_auto(spec, worst_return)
+    given = declared(spec)
+    if given is not None:
+        return given
+    try:
+        own = ReturnSpec.for_env(env)
+    except limits.UnknownLimits:
+        if spec is None and worst_return is None:
+            raise
+        return unmeasured(limits.horizon(env), worst_return)
+
+    if worst_return is None or worst_return <= own.low:
+        return own
+    if worst_return >= own.high:
+        raise ValueError(
+            f"worst_return is {worst_return:g}, and this env's returns lie in [{own.low:g}, "
+            f"{own.high:g}]; pass the least return possible, or leave it out"
+        )
+    if own.clip:
+        # With the tighter range, a return below `worst_return` would be clipped and not noticed.
+        return own
+    return replace(own, return_range=(worst_return, own.high))

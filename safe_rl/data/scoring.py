@@ -39,8 +39,8 @@ def replay(policy: Policy, data: Ragged) -> Iterator[tuple[slice, Distribution]]
 
 def view(policy: Policy, data: Ragged, rows: slice = slice(None)) -> View:
     """Return what the policy sees at some logged steps, with any recurrent state replayed."""
-    steps = data.steps if policy._has_state else None
-    return policy._replaying(data.observations, data.masks, steps, rows)
+    steps = data.steps if policy.traits.has_state else None
+    return policy.view_of_rows(data.observations, masks=data.masks, steps=steps, rows=rows)
 
 
 def readable(policy: Policy, data: Data) -> Data:
@@ -86,7 +86,7 @@ def _check_can_score(policy: Policy, data: Ragged) -> None:
     """Refuse a log that lacks what the policy needs, or would give false importance weights."""
     policy.check_spaces(data.observation_space, data.action_space)
     behavior_is_deterministic = np.isclose(data.log_probs.max(initial=0), point.LOG_DENSITY)
-    if policy._is_a_point or behavior_is_deterministic:
+    if policy.traits.is_point_mass or behavior_is_deterministic:
         raise ValueError(point.REFUSAL)
     if data.observations is None or data.actions is None:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Reading, restoring and reseeding the random generators of NumPy, Python and torch."""
+"""Finding, saving, restoring and reseeding the random generators of NumPy, Python and torch."""
 
 import pickle
 import random
@@ -12,8 +12,8 @@ from safe_rl.env_checks import reach
 
 
 def is_generator(thing: Any) -> bool:
-    """Whether `thing` is a random generator whose state can be set."""
-    torch = sys.modules.get("torch")
+    """Return whether `thing` is a random generator whose state can be set."""
+    torch = sys.modules.get("torch")  # slow to import, and only an env that did so can use it
     if torch is not None and isinstance(thing, torch.Generator):
         return True
     kinds = (np.random.BitGenerator, np.random.Generator, np.random.RandomState, random.Random)
@@ -21,22 +21,27 @@ def is_generator(thing: Any) -> bool:
 
 
 def within_reach(roots: Sequence[Any]) -> list[Any]:
-    """The global generators, and those that the roots' attributes and code refer to."""
+    """Return the global generators, and those that the roots' attributes and code refer to.
+
+    Generators that share one stream are returned once.
+    """
     torch = sys.modules.get("torch")
+    # These functions are methods of the global generators, so a walk from them finds those.
     methods_of_globals = [np.random.random_sample, random.random]
     found: dict[int, Any] = {}
     for _, thing in reach.walk([*methods_of_globals, *roots]):
         if is_generator(thing):
             found.setdefault(id(_engine(thing)), thing)
     if torch is not None:
-        # It comes last, so that whether torch is loaded does not change the others' places.
+        # A generator's seed depends on its place in this list. Torch's comes last, so that the
+        # others' places do not depend on whether torch is loaded.
         found.pop(id(torch.default_generator), None)
         found[id(torch.default_generator)] = torch.default_generator
     return list(found.values())
 
 
 def state(generator: Any) -> bytes:
-    """The state of a generator's stream, which is equal for two that would draw alike."""
+    """Return a generator's state. Two generators with equal states draw the same numbers."""
     generator = _engine(generator)
     if isinstance(generator, np.random.BitGenerator):
         return pickle.dumps(generator.state)
@@ -46,18 +51,19 @@ def state(generator: Any) -> bytes:
 
 
 def restore(generator: Any, saved: bytes) -> None:
-    """Put a generator back to what `state` gave."""
+    """Put a generator back into a state that `state` returned."""
     generator = _engine(generator)
     if isinstance(generator, np.random.BitGenerator):
         generator.state = pickle.loads(saved)
     elif isinstance(generator, random.Random):
         generator.setstate(pickle.loads(saved))
     else:
-        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(saved, np.uint8).copy()))
+        torch = sys.modules["torch"]
+        generator.set_state(torch.from_numpy(np.frombuffer(saved, np.uint8).copy()))
 
 
 def reseed(generator: Any, seed: int) -> None:
-    """Give a generator the stream of that seed."""
+    """Seed a generator in place, so that everything that refers to it draws the new stream."""
     generator = _engine(generator)
     if isinstance(generator, np.random.BitGenerator):
         generator.state = type(generator)(seed).state
@@ -68,10 +74,10 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 class Borrowed:
-    """Generators that are reseeded for a while, and then put back exactly as they were found."""
+    """This reseeds generators for a while, and can put them back exactly as it found them."""
 
     def __init__(self) -> None:
-        self._found: dict[int, tuple[Any, Any]] = {}
+        self._found: dict[int, tuple[Any, Any]] = {}  # each generator and its first state, by id
 
     def reseed(self, roots: Sequence[Any], seed: int) -> None:
         """Make whatever the generators within reach draw next depend on the seed alone."""
@@ -86,7 +92,7 @@ class Borrowed:
                 generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
 
     def give_back(self) -> None:
-        """Put every generator back."""
+        """Put every generator back into the state that it had before it was first reseeded."""
         for generator, saved in reversed(self._found.values()):
             if isinstance(generator, np.random.RandomState):
                 generator.set_state(saved)
@@ -95,9 +101,9 @@ class Borrowed:
 
 
 def _engine(generator: Any) -> Any:
-    """The object that holds the stream: for NumPy's generators, their bit generator."""
+    """Return the object that holds a generator's stream. For NumPy that is the bit generator."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
     if isinstance(generator, np.random.RandomState):
-        return generator._bit_generator  # RandomState has no public name for it
+        return generator._bit_generator  # noqa: SLF001, RUF100 (NumPy has no public name for it)
     return generator

@@ -1,134 +1,168 @@
-"""Looking through wrappers and into the copies of a vector env, without importing torch."""
+"""Looking through an env's wrappers, and into the copies of a vector env.
+
+A *layer* is a wrapper or the env that it wraps. The *core* is the innermost layer. The core of a
+vector env or VecEnv usually holds several *copies*, each with layers of its own, in this process or
+in workers.
+
+SB3's classes are recognised by their names, because importing SB3 would import torch.
+"""
 
 import functools
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
 T = TypeVar("T")
-_ERRAND = "_safe_rl_errand"
 _LIBRARIES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "rl_zoo3.")
+_TASK_ATTRIBUTE = "_safe_rl_task"  # under which a function is sent to the env in a worker
 
 
 def is_a(thing: object, name: str) -> bool:
-    """Whether `thing` is of the class with that name, or of a subclass."""
-    return any(kind.__name__ == name for kind in type(thing).__mro__)
+    """Return whether the class of `thing`, or one of its base classes, has that name."""
+    return any(cls.__name__ == name for cls in type(thing).__mro__)
 
 
 def is_vec_env(env: object) -> bool:
-    """Whether `env` is an SB3 VecEnv."""
+    """Return whether `env` is an SB3 VecEnv."""
     return is_a(env, "VecEnv")
 
 
-def unpatched(kind: type) -> type:
-    """Importing rl-zoo swaps Gymnasium's TimeLimit for a subclass that ends episodes alike."""
-    return kind.__mro__[1] if kind.__module__ == "rl_zoo3.gym_patches" else kind
+def unpatched(cls: type) -> type:
+    """Return the original of a class that rl-zoo has patched, and any other class as it is.
+
+    Importing rl-zoo swaps Gymnasium's TimeLimit for a subclass that ends episodes in the same way.
+    """
+    return cls.__mro__[1] if cls.__module__ == "rl_zoo3.gym_patches" else cls
 
 
 def library_name(layer: object) -> str | None:
-    """The name of the library's class whose behaviour `layer` has; None if it has its own.
+    """Return the name of the library class that `layer` behaves as, or None if there is none.
 
-    A subclass has its parent's behaviour unless it replaces a method other than `__init__`.
+    A user's subclass behaves as its parent unless it overrides something other than a special
+    method such as `__init__`.
     """
-    for kind in unpatched(type(layer)).__mro__:
-        if kind.__module__.startswith(_LIBRARIES):
-            return kind.__name__
-        replaced = (name for name in vars(kind) if not name.startswith("__"))
-        if any(name != "_abc_impl" and _inherited(layer, name) for name in replaced):
-            break
+    for cls in unpatched(type(layer)).__mro__:
+        if cls.__module__.startswith(_LIBRARIES):
+            return cls.__name__
+        # Python gives every subclass of an abstract class its own `_abc_impl`.
+        defined = (name for name in vars(cls) if not name.startswith("__") and name != "_abc_impl")
+        if any(_is_defined_by_a_library(layer, name) for name in defined):
+            return None
     return None
 
 
-def _inherited(layer: object, name: str) -> bool:
-    parents = (kind for kind in type(layer).__mro__ if kind.__module__.startswith(_LIBRARIES))
-    return any(name in vars(kind) for kind in parents)
-
-
 def shell(env: Any) -> list[Any]:
-    """The wrappers from the outside in, then the env or the vector env that they hold."""
+    """Return the env's wrappers from the outside in, and last its core."""
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         return [env, *shell(env.env)]
-    return [env, *shell(env.venv)] if "venv" in getattr(env, "__dict__", ()) else [env]
+    if "venv" in getattr(env, "__dict__", ()):
+        return [env, *shell(env.venv)]
+    return [env]
 
 
 def layers(env: Any) -> list[Any]:
-    """`shell`, followed into the first copy of a vector env that runs in this process."""
+    """Return the env's wrappers, and then the layers of its first copy in this process.
+
+    If the core holds no copies in this process, the result is that of `shell`.
+    """
     *outer, core = shell(env)
-    return [*outer, *shell(_copies(core)[0])]
+    return [*outer, *shell(_local_copies(core)[0])]
+
+
+def over_copies(env: Any) -> list[Any]:
+    """Return the wrappers around a whole vector env or VecEnv, which `by_copy` does not see."""
+    if isinstance(env, gym.Env | list):
+        return []
+    return shell(env)[:-1]
 
 
 def time_limit(stack: list[Any]) -> int | None:
-    """The tightest time limit among some layers."""
-    limits = [vars(layer).get("_max_episode_steps") for layer in stack[:-1]]
-    if isinstance(stack[-1], gym.vector.VectorEnv):
-        limits.append(getattr(stack[-1], "max_episode_steps", None))
+    """Return the tightest time limit in a list of layers from `shell`, or None if there is none."""
+    *outer, core = stack
+    limits = [vars(wrapper).get("_max_episode_steps") for wrapper in outer]
+    if isinstance(core, gym.vector.VectorEnv):
+        limits.append(getattr(core, "max_episode_steps", None))
     return min(filter(None, limits), default=None)
 
 
-def _copies(core: Any) -> list[Any]:
-    local = isinstance(core, gym.vector.SyncVectorEnv) or is_a(core, "DummyVecEnv")
-    return list(core.envs) if local else [core]
+def has_workers(env: Any) -> bool:
+    """Return whether the env's copies run in other processes."""
+    core = shell(env)[-1]
+    return isinstance(core, gym.vector.AsyncVectorEnv) or is_a(core, "SubprocVecEnv")
 
 
 def is_made_of_copies(env: Any) -> bool:
-    """Whether it is a plain env or a vector of them, and not one that steps arrays of its own."""
+    """Return whether the env is a plain env or a vector of those, and not one that steps arrays."""
     core = shell(env)[-1]
-    return isinstance(_copies(core)[0], gym.Env) or has_workers(env)
+    return isinstance(_local_copies(core)[0], gym.Env) or has_workers(env)
+
+
+def by_copy(env: Any, function: Callable[..., T], *arguments: Any) -> list[T]:
+    """Call `function(copy, *arguments)` on each copy of the env, in whichever process it runs."""
+    by_each_process = by_process(env, _on_each_copy, function, arguments)
+    return [result for results in by_each_process for result in results]
 
 
 def by_process(env: Any, function: Callable[..., T], *arguments: Any) -> list[T]:
-    """`function(copies, number, *arguments)` in each process that runs copies of the env.
+    """Call `function(copies, process_number, *arguments)` in each process that runs copies.
 
-    `env` may also be a list of plain envs. One that is not made of copies is its own copy.
+    `env` may also be a list of plain envs. A plain env, or a vector env that steps arrays of its
+    own, counts as its own single copy.
     """
     if isinstance(env, list):
         return [function(env, 0, *arguments)]
     core = shell(env)[-1]
     if not has_workers(env):
-        return [function([env] if isinstance(env, gym.Env) else _copies(core), 0, *arguments)]
-    errands = [functools.partial(_in_worker, function, n, *arguments) for n in range(core.num_envs)]
+        copies = [env] if isinstance(env, gym.Env) else _local_copies(core)
+        return [function(copies, 0, *arguments)]
+
+    # Neither library can run a function in a worker, but both can set an attribute and call it.
+    tasks = [
+        functools.partial(_run_in_worker, function, number, *arguments)
+        for number in range(core.num_envs)
+    ]
     if is_vec_env(core):
-        for number, errand in enumerate(errands):
-            core.set_attr(_ERRAND, errand, number)
-        results = core.env_method(_ERRAND)
+        for number, task in enumerate(tasks):
+            core.set_attr(_TASK_ATTRIBUTE, task, number)
+        results = core.env_method(_TASK_ATTRIBUTE)
     else:
-        core.set_attr(_ERRAND, errands)
-        results = core.call(_ERRAND)
+        core.set_attr(_TASK_ATTRIBUTE, tasks)
+        results = core.call(_TASK_ATTRIBUTE)
     for result in results:
         if isinstance(result, Exception):
             raise result
     return list(results)
 
 
-def has_workers(env: Any) -> bool:
-    """Whether the copies of a vector env run in other processes."""
-    core = shell(env)[-1]
-    return isinstance(core, gym.vector.AsyncVectorEnv) or is_a(core, "SubprocVecEnv")
-
-
-def _in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
-    # Both libraries' workers call an attribute of the env without passing the env, which may not
-    # be picklable. So it is taken from the caller. An exception let loose would end the worker.
+def _run_in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function([env], *arguments)` on a worker's env. Return its result or its error."""
+    # The worker calls this without passing its env, and the env may not be picklable. So the env is
+    # taken from the local variables of the worker's loop.
     try:
-        env = sys._getframe(1).f_locals.get("env")
+        frame: Any = inspect.currentframe()
+        env = frame.f_back.f_locals.get("env")
         if not isinstance(env, gym.Env):
             raise ValueError("this vector env's workers hide their envs; pass an id or a factory")
         return function([env], *arguments)
-    except Exception as error:
+    except Exception as error:  # raising it would end the worker
         return error
 
 
-def by_copy(env: Any, function: Callable[..., T], *arguments: Any) -> list[T]:
-    """`function(copy, *arguments)` for each copy of the env, wherever it runs."""
-    return [result for part in by_process(env, _map, function, arguments) for result in part]
-
-
-def _map(copies: list[Any], _: int, function: Callable[..., T], arguments: Any) -> list[T]:
+def _on_each_copy(
+    copies: list[Any], process_number: int, function: Callable[..., T], arguments: Any
+) -> list[T]:
     return [function(copy, *arguments) for copy in copies]
 
 
-def over_copies(env: Any) -> list[Any]:
-    """The vector wrappers, which `by_copy` does not see."""
-    return [] if isinstance(env, gym.Env | list) else shell(env)[:-1]
+def _local_copies(core: Any) -> list[Any]:
+    """Return the copies that a core holds in this process, or else the core itself in a list."""
+    holds_copies = isinstance(core, gym.vector.SyncVectorEnv) or is_a(core, "DummyVecEnv")
+    return list(core.envs) if holds_copies else [core]
+
+
+def _is_defined_by_a_library(layer: object, name: str) -> bool:
+    """Return whether one of the library classes that `layer` derives from defines `name`."""
+    parents = (cls for cls in type(layer).__mro__ if cls.__module__.startswith(_LIBRARIES))
+    return any(name in vars(cls) for cls in parents)

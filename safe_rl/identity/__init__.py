@@ -1,24 +1,55 @@
-"""Which episode is which: permanent identities, splits and the detection of repeats.
+"""Telling which episode is which.
 
-`layout` says what an identity holds, `likeness` whether two tables hold the same episodes, and
-`repeats` applies that to ledgers and to the files of a folder.
+Evidence may be counted only once, and a candidate must not be tested on episodes that it was
+fitted to. So each episode has a permanent *identity*, a short row of hashes that survives slicing,
+saving and reading. A *ledger* is a collection of identities, such as those that a gate has tested.
+
+    layout      What an identity holds, and the permanent split that follows from it
+    likeness    Whether two tables hold the same episodes, perhaps under other ids
+    repeats     Finding episodes that a ledger, another set or another file already holds
+    runs        A compact form of a ledger, for collected episodes
 """
 
-from safe_rl._random import mix as mix
-from safe_rl.identity.layout import CONTENT as CONTENT
-from safe_rl.identity.layout import LABEL as LABEL
-from safe_rl.identity.layout import SOURCE as SOURCE
-from safe_rl.identity.layout import UNIT as UNIT
-from safe_rl.identity.layout import digest as digest
-from safe_rl.identity.layout import join as join
-from safe_rl.identity.layout import position as position
-from safe_rl.identity.layout import units as units
-from safe_rl.identity.repeats import Ledger as Ledger
-from safe_rl.identity.repeats import check_apart as check_apart
-from safe_rl.identity.repeats import check_distinct as check_distinct
-from safe_rl.identity.repeats import check_files as check_files
-from safe_rl.identity.repeats import copy_error as copy_error
-from safe_rl.identity.repeats import has_repeated_labels as has_repeated_labels
-from safe_rl.identity.repeats import merge as merge
-from safe_rl.identity.repeats import overlap as overlap
-from safe_rl.identity.repeats import share_a_unit as share_a_unit
+from safe_rl.identity.layout import (
+    CONTENT,
+    LABEL,
+    SOURCE,
+    UNIT,
+    digest,
+    join,
+    of_collected,
+    position,
+    units,
+)
+from safe_rl.identity.repeats import (
+    Ledger,
+    check_apart,
+    check_distinct,
+    check_files,
+    copy_error,
+    has_repeated_labels,
+    merge,
+    overlap,
+    share_a_unit,
+)
+
+__all__ = [
+    "CONTENT",
+    "LABEL",
+    "SOURCE",
+    "UNIT",
+    "Ledger",
+    "check_apart",
+    "check_distinct",
+    "check_files",
+    "copy_error",
+    "digest",
+    "has_repeated_labels",
+    "join",
+    "merge",
+    "of_collected",
+    "overlap",
+    "position",
+    "share_a_unit",
+    "units",
+]

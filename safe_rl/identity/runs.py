@@ -1,15 +1,15 @@
-"""A compact block of a ledger, for collected episodes.
+"""A compact form of a ledger's block, for collected episodes.
 
 One collection labels its episodes with consecutive numbers, and a collected episode is recognised
-by its label alone. So a block with two columns, a first label and a count, stands for all those
-episodes. A block of identities has at least three columns.
+by its label alone. So a *run*, a first label and a count, can stand for all those episodes. A block
+of runs has two columns, which tells it from a block of identities with its three or more.
 """
 
 import numpy as np
 
-from safe_rl.identity.layout import LABEL, SOURCE
+from safe_rl.identity.layout import LABEL, SOURCE, of_collected
 
-_FIRST, _COUNT = range(2)
+_FIRST_LABEL, _COUNT = range(2)
 _RUN_COLUMNS = 2
 
 
@@ -28,11 +28,10 @@ def as_runs(block: np.ndarray) -> np.ndarray:
 
 
 def as_identities(block: np.ndarray) -> np.ndarray:
-    """Return any block of a ledger with one row of identities for each of its episodes."""
+    """Return a block of either form as identities, with one row for each episode."""
     if block.shape[1] != _RUN_COLUMNS:
         return block
     counts = block[:, _COUNT].astype(np.int64)
-    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    identities = np.zeros((len(places), SOURCE + 1), dtype=np.uint64)
-    identities[:, LABEL] = np.repeat(block[:, _FIRST], counts) + places.astype(np.uint64)
-    return identities
+    index_in_run = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    first_labels = np.repeat(block[:, _FIRST_LABEL], counts)
+    return of_collected(first_labels + index_in_run.astype(np.uint64))

@@ -36,7 +36,7 @@ def recipe(*wrappers):
 
 def value(env, *wrappers):
     policy = srl.baseline_policy(CAR)
-    policy.env_recipe = recipe(*wrappers)
+    policy = policy.with_provenance(env_recipe=recipe(*wrappers))
     return srl.collect(env, policy, 1, seed=0, spec=SPEC).returns[0]
 
 
@@ -86,8 +86,9 @@ def test_a_source_names_the_wrappers_that_it_lacks():
 
 def trained_under(*wrappers, **kwargs):
     policy = srl.baseline_policy(CAR)
-    policy.env_recipe = recipes.of(CAR, {"env_wrapper": list(wrappers), "env_kwargs": kwargs})
-    return policy
+    return policy.with_provenance(
+        env_recipe=recipes.of(CAR, {"env_wrapper": list(wrappers), "env_kwargs": kwargs})
+    )
 
 
 def played_by(policy, env=CAR, seed=0):

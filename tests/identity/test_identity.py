@@ -145,8 +145,11 @@ def test_one_log_in_two_formats_is_refused(ids, load, tmp_path):
 
 
 def test_many_files_are_not_compared_in_pairs(tmp_path, monkeypatch):
-    compared, common = [], repeats.common
-    monkeypatch.setattr(repeats, "common", lambda *pair: compared.append(1) or common(*pair))
+    compared = []
+    count_shared = repeats.count_shared
+    monkeypatch.setattr(
+        repeats, "count_shared", lambda *pair: compared.append(1) or count_shared(*pair)
+    )
     for seed in range(40):
         day(seed, 100, without=["episode"]).to_csv(tmp_path / f"{seed}.csv", index=False)
     before = srl.read_episodes(tmp_path, spec=SPEC)

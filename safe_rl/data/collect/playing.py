@@ -1,283 +1,331 @@
-"""The loop that steps a driver's envs with a policy. It is written for few calls a step."""
+"""The loop that steps a driver's envs with a policy.
+
+This is the hot path of `collect`, so each tick makes as few calls as it can. A *tick* is one step
+of all the envs together.
+"""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from safe_rl import _trees
-from safe_rl.data.collect.drivers import LAST_OBSERVATION, Driver, Pool, Untold
+from safe_rl._trees import Tree
+from safe_rl.data.collect.drivers import LAST_OBSERVATION, Driver, MissingInfoKey, Pool
+from safe_rl.data.collect.recording import Ending, Played, TickSteps, sort_into_episodes
 from safe_rl.data.signals import Wanted
-from safe_rl.policies import heap
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.view import View
-
-_ROWS_AT_ONCE = 1024
-_Entry = tuple[np.ndarray, int, dict[str, Any]]  # the episodes at a tick, the tick, their columns
-
-
-class _Schedule:
-    """Which episode each env plays.
-
-    Env j plays the episodes j, j + size, …, however long they take: keeping the first n to finish
-    would favour short ones. An env is idle between episodes, past the horizon and past its share.
-
-    Attributes:
-        rows: The envs that are not idle.
-        playing: Their episodes.
-        began: The tick at which each env's episode began.
-        endings: Episodes that have ended, with their first tick, their last and their two flags.
-    """
-
-    def __init__(self, size: int, n: int, horizon: int) -> None:
-        self._size, self._n, self._horizon = size, n, horizon
-        self._episode, self.began = np.arange(size), np.zeros(size, dtype=np.int64)
-        self.tick, self._due = 0, horizon
-        self.endings: list[tuple[Any, ...]] = []
-        self.restart()
-
-    @property
-    def finished(self) -> bool:
-        return bool(self._episode.min() >= self._n)
-
-    def restart(self) -> None:
-        """Every env has been reset."""
-        self.live, self.began[:] = self._episode < self._n, self.tick
-        self._look()
-
-    def _look(self) -> None:
-        self.rows = self.live.nonzero()[0]
-        self.playing = self._episode[self.rows]
-
-    def advance(self, terminated: np.ndarray, truncated: np.ndarray, fresh: np.ndarray) -> None:
-        """Every env has been stepped; those in `fresh` now show an episode's first observation."""
-        self.tick += 1
-        ended = terminated | truncated
-        if self.tick == self._due:  # the earliest at which an episode could reach the horizon
-            ended |= self.began == self.tick - self._horizon
-            self._due = self._horizon + int(
-                self.began.min(initial=self.tick, where=self.live > ended)
-            )
-        over, begun = (ended & self.live).nonzero()[0], fresh.nonzero()[0]
-        if len(over):
-            self.end(over, self.tick, terminated, truncated)
-        if len(begun):
-            self.began[begun], self.live[begun] = self.tick, self._episode[begun] < self._n
-        if len(over) or len(begun):
-            self._look()
-
-    def end(
-        self, rows: np.ndarray, tick: int, terminated: np.ndarray, truncated: np.ndarray
-    ) -> None:
-        """The episodes of those envs have ended with that tick."""
-        episodes = self._episode[rows]
-        self.endings.append((episodes, self.began[rows], tick, terminated[rows], truncated[rows]))
-        self._episode[rows] = episodes + self._size
-        self.live[rows] = False
-
-
-@dataclass(frozen=True)
-class Played:
-    """Whole episodes, as the envs gave them.
-
-    Attributes:
-        numbers: Each episode's place among those that were asked for.
-        offsets: Episode i has the rows `offsets[i]:offsets[i + 1]`.
-        columns: Arguments of `Episodes`.
-        infos: Each step's whole info, if that was asked for.
-    """
-
-    numbers: np.ndarray
-    offsets: np.ndarray
-    columns: dict[str, Any]
-    infos: np.ndarray | None
 
 
 def play(
     driver: Driver,
     policy: Policy,
-    n: int,
+    *,
+    episodes: int,
     horizon: int,
     seed: int | None,
     rng: np.random.Generator,
     wanted: Wanted,
-    *,
     with_infos: bool = False,
     on_failure: Callable[[Played | None], None] | None = None,
 ) -> Played:
-    """Play `n` episodes.
+    """Play a fixed number of whole episodes.
 
-    If an env raises, `on_failure` is given the episodes that had finished, if any, and the error
-    goes on.
+    Args:
+        driver: The envs to play in.
+        policy: The policy that chooses the actions.
+        episodes: How many episodes to play.
+        horizon: The number of steps after which an episode is cut.
+        seed: The seed of the envs' first reset.
+        rng: The generator from which the actions are drawn.
+        wanted: The keys of the envs' infos to keep as columns.
+        with_infos: Whether also to keep a copy of each step's whole info.
+        on_failure: If an env raises an error, this is called with the episodes that had finished,
+            or with None if none had. The error is then raised again.
     """
-    schedule, view, has_state = _Schedule(driver.size, n, horizon), None, policy._has_state
-    log: list[_Entry] = []
-    groups = {name: np.empty(n, dtype=object) for name in wanted.groups}
+    schedule = _Schedule(driver.size, episodes, horizon)
+    chooser = _ActionChooser(policy, driver, schedule, rng)
+    recorder = _Recorder(driver, schedule, wanted, with_infos)
 
-    def reset(seed: int | None) -> Any:
+    def reset(seed: int | None) -> Tree:
         try:
             return driver.reset(seed)
         except Exception:
             if on_failure is not None:
-                on_failure(_finished(log, schedule, groups) if schedule.endings else None)
+                on_failure(recorder.salvage())
             raise
 
-    def outcomes(rewards: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
-        return {
-            "rewards": rewards[rows],
-            "columns": {name: _signal(driver, name, rows) for name in wanted.signals} or None,
-            "infos": _whole_infos(driver, rows) if with_infos else None,
-        }
-
     observations = reset(seed)
-    actions = None
     while True:
-        rows = schedule.rows
-        if not len(rows):
+        if not len(schedule.rows):
             if schedule.finished:
-                return _finished(log, schedule, groups)
+                return recorder.ended_episodes()
+            # Every env is idle, and some have episodes left. Resetting is quicker than waiting.
             observations = reset(None)
             schedule.restart()
             continue
-        if groups and (begun := schedule.began[rows] == schedule.tick).any():
-            for name, values in groups.items():
-                told = _info(driver, name, rows[begun], at_reset=True)
-                for episode, value in zip(schedule.playing[begun], told, strict=True):
-                    values[episode] = value
-        masks = driver.masks()
+        if wanted.groups:
+            recorder.record_groups()
+        actions, choices = chooser.choose(observations)
+        try:
+            observations, rewards, terminated, truncated, is_first = driver.step(
+                actions, schedule.rows
+            )
+        except Exception:
+            if on_failure is not None:
+                recorder.record_interrupted_step(choices)
+                on_failure(recorder.salvage())
+            raise
+        recorder.record_step(choices, rewards, observations)
+        schedule.advance(terminated, truncated, is_first)
+
+
+class _Schedule:
+    """The schedule keeps track of which episode each env is playing.
+
+    With n envs, env j plays the episodes j, j + n, j + 2n and so on, however long they take.
+    Keeping the first episodes to finish instead would favour short ones, and bias every estimate.
+
+    An env is *live* while its steps belong to an episode. It is idle between two episodes, after
+    its episode has been cut at the horizon, and once it has played its share.
+
+    Attributes:
+        episodes: How many episodes are to be played in all.
+        horizon: The number of steps after which an episode is cut.
+        tick: How many ticks have passed.
+        live: For each env, whether it is live.
+        rows: The indices of the live envs.
+        playing: The number of the episode that each live env is playing.
+        first_ticks: For each env, the tick at which its latest episode began.
+        endings: The episodes that have ended so far.
+    """
+
+    def __init__(self, size: int, episodes: int, horizon: int) -> None:
+        self.episodes = episodes
+        self.horizon = horizon
+        self.tick = 0
+        self.first_ticks = np.zeros(size, dtype=np.int64)
+        self.endings: list[Ending] = []
+        self._size = size
+        self._episode_of_env = np.arange(size)  # the one being played, or else the next to play
+        self._next_horizon_check = horizon  # no episode can reach the horizon before this tick
+        self.restart()
+
+    @property
+    def finished(self) -> bool:
+        """Whether every env has played its share of the episodes."""
+        return bool(self._episode_of_env.min() >= self.episodes)
+
+    def restart(self) -> None:
+        """Note that every env has just been reset."""
+        self.live = self._episode_of_env < self.episodes
+        self.first_ticks[:] = self.tick
+        self._list_live_envs()
+
+    def advance(self, terminated: np.ndarray, truncated: np.ndarray, is_first: np.ndarray) -> None:
+        """Note that the envs have been stepped, and that those in `is_first` begin an episode."""
+        self.tick += 1
+        ended = terminated | truncated
+        if self.tick == self._next_horizon_check:
+            ended |= self.first_ticks == self.tick - self.horizon
+            oldest = self.first_ticks.min(initial=self.tick, where=self.live & ~ended)
+            self._next_horizon_check = int(oldest) + self.horizon
+
+        ending_rows = (ended & self.live).nonzero()[0]
+        beginning_rows = is_first.nonzero()[0]
+        if len(ending_rows):
+            self.end(ending_rows, self.tick, terminated, truncated)
+        if len(beginning_rows):
+            self.first_ticks[beginning_rows] = self.tick
+            self.live[beginning_rows] = self._episode_of_env[beginning_rows] < self.episodes
+        if len(ending_rows) or len(beginning_rows):
+            self._list_live_envs()
+
+    def end(
+        self, rows: np.ndarray, end_tick: int, terminated: np.ndarray, truncated: np.ndarray
+    ) -> None:
+        """Note that the episodes of the envs `rows` took their last step just before `end_tick`."""
+        episodes = self._episode_of_env[rows]
+        ending = Ending(
+            episodes=episodes,
+            first_ticks=self.first_ticks[rows],
+            end_tick=end_tick,
+            terminated=terminated[rows],
+            truncated=truncated[rows],
+        )
+        self.endings.append(ending)
+        self._episode_of_env[rows] = episodes + self._size
+        self.live[rows] = False
+
+    def _list_live_envs(self) -> None:
+        self.rows = self.live.nonzero()[0]
+        self.playing = self._episode_of_env[self.rows]
+
+
+class _ActionChooser:
+    """The chooser draws a policy's actions at each tick, and carries its memory to the next."""
+
+    def __init__(
+        self, policy: Policy, driver: Driver, schedule: _Schedule, rng: np.random.Generator
+    ) -> None:
+        self._policy = policy
+        self._driver = driver
+        self._schedule = schedule
+        self._rng = rng
+        self._has_state = policy.traits.has_state
+        self._view: View | None = None  # of all the envs; kept only with masks or a state
+        self._actions: np.ndarray | None = None
+
+    def choose(self, observations: Tree) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return an action for every env, and the columns to log about the live envs' choices."""
+        policy = self._policy
+        schedule = self._schedule
+        rows = schedule.rows
+        masks = self._driver.masks()
         if masks is None and policy.needs_masks:
             raise ValueError("this policy uses action masks; give the env an action_masks method")
-        if masks is None and not has_state:
+        if masks is None and not self._has_state:
             seen = View(_trees.take(observations, rows))
         else:
-            view = policy._stepping(view, observations, masks, schedule.began == schedule.tick)
-            seen = view[rows]
+            is_first = schedule.first_ticks == schedule.tick
+            self._view = policy.view_after(self._view, observations, masks, is_first)
+            seen = self._view[rows]
         distribution = policy.at(seen)
-        chosen = policy.shaped(distribution.sample(rng))
-        if actions is None:
-            actions = np.repeat(chosen[:1], driver.size, axis=0)
-        actions[rows] = chosen
-        if policy.needs_masks and view and (idle := ~schedule.live & np.any(masks, axis=1)).any():
-            actions[idle] = policy.shaped(policy.at(view[idle]).sample(rng))
+        chosen = policy.shaped(distribution.sample(self._rng))
+
+        # A vector env steps its idle copies too, so they need valid actions. They repeat an earlier
+        # one, unless a mask could forbid that.
+        if self._actions is None:
+            self._actions = np.repeat(chosen[:1], self._driver.size, axis=0)
+        self._actions[rows] = chosen
+        if policy.needs_masks and masks is not None and self._view:
+            idle = ~schedule.live & np.any(masks, axis=1)
+            if idle.any():
+                self._actions[idle] = policy.shaped(policy.at(self._view[idle]).sample(self._rng))
+
+        # If the table of all actions holds the log-probability of the chosen one, a single look-up
+        # at the end is far cheaper than one at each tick.
         table = listed(distribution)
-        in_table = table is not None and type(distribution) is Categorical and chosen.ndim == 1
+        is_in_table = table is not None and type(distribution) is Categorical and chosen.ndim == 1
         choices = {
             "observations": seen.observations,
             "masks": seen.masks,
             "actions": chosen,
-            # Where the table holds it, one look-up at the end is far cheaper than one a step.
-            "log_probs": None if in_table else distribution.log_prob(chosen),
+            "log_probs": None if is_in_table else distribution.log_prob(chosen),
             "all_log_probs": table,
         }
-        try:
-            observations, rewards, terminated, truncated, fresh = driver.step(actions, rows)
-        except Exception:
-            if on_failure is None:
-                raise
-            if isinstance(driver, Pool):  # the envs before the one that raised took their step
-                rewards, terminated, truncated = driver.so_far
-                if len(ended := np.flatnonzero((terminated | truncated)[rows])):
-                    columns = _trees.take(choices, ended) | outcomes(rewards, rows[ended])
-                    log.append((schedule.playing[ended], schedule.tick, columns))
-                    schedule.end(rows[ended], schedule.tick + 1, terminated, truncated)
-            on_failure(_finished(log, schedule, groups) if schedule.endings else None)
-            raise
-        columns = choices | outcomes(rewards, rows)
-        if with_infos:
-            for at in np.flatnonzero(schedule.began[rows] + horizon == schedule.tick + 1):
-                last = copy.deepcopy(_trees.take(observations, int(rows[at])))
-                columns["infos"][at].setdefault(LAST_OBSERVATION, last)
-        log.append((schedule.playing, schedule.tick, columns))
-        schedule.advance(terminated, truncated, fresh)
+        return self._actions, choices
 
 
-def _whole_infos(driver: Driver, rows: np.ndarray) -> np.ndarray:
-    infos = np.empty(len(rows), dtype=object)
-    infos[:] = [driver.whole_info(row) for row in rows.tolist()]
-    return infos
+class _Recorder:
+    """The recorder keeps the steps of the live envs, tick by tick."""
+
+    def __init__(
+        self, driver: Driver, schedule: _Schedule, wanted: Wanted, with_infos: bool
+    ) -> None:
+        self._driver = driver
+        self._schedule = schedule
+        self._signals = wanted.signals
+        self._with_infos = with_infos
+        self._ticks: list[TickSteps] = []
+        self._groups = {name: np.empty(schedule.episodes, dtype=object) for name in wanted.groups}
+
+    def record_groups(self) -> None:
+        """Keep the subgroup values of the episodes that begin at this tick."""
+        schedule = self._schedule
+        begins = schedule.first_ticks[schedule.rows] == schedule.tick
+        if not begins.any():
+            return
+        for name, by_episode in self._groups.items():
+            values = _read_group(self._driver, name, schedule.rows[begins])
+            for episode, value in zip(schedule.playing[begins], values, strict=True):
+                by_episode[episode] = value
+
+    def record_step(self, choices: dict[str, Any], rewards: np.ndarray, observations: Tree) -> None:
+        """Keep the step that the live envs have just taken, which led to `observations`."""
+        schedule = self._schedule
+        rows = schedule.rows
+        columns = choices | self._outcomes(rewards, rows)
+        if self._with_infos:
+            # An env does not know that we cut its episode at the horizon, and so does not report
+            # the final observation itself.
+            is_cut = schedule.first_ticks[rows] + schedule.horizon == schedule.tick + 1
+            for index in np.flatnonzero(is_cut):
+                final = copy.deepcopy(_trees.take(observations, int(rows[index])))
+                columns["infos"][index].setdefault(LAST_OBSERVATION, final)
+        self._ticks.append((schedule.playing, schedule.tick, columns))
+
+    def record_interrupted_step(self, choices: dict[str, Any]) -> None:
+        """Keep the episodes that ended in a tick at which a later env raised an error."""
+        if not isinstance(self._driver, Pool):
+            return  # a vector env that raises an error returns nothing about its other copies
+        schedule = self._schedule
+        rewards, terminated, truncated = self._driver.partial_step
+        ended = np.flatnonzero((terminated | truncated)[schedule.rows])
+        if len(ended):
+            rows = schedule.rows[ended]
+            columns = _trees.take(choices, ended) | self._outcomes(rewards, rows)
+            self._ticks.append((schedule.playing[ended], schedule.tick, columns))
+            schedule.end(rows, schedule.tick + 1, terminated, truncated)
+
+    def ended_episodes(self) -> Played:
+        """Return the episodes that have ended. Nothing more can be recorded afterwards."""
+        schedule = self._schedule
+        return sort_into_episodes(
+            self._ticks, schedule.endings, self._groups, all_ended=schedule.finished
+        )
+
+    def salvage(self) -> Played | None:
+        """Return the episodes that had ended before an env's error, or None if none had."""
+        return self.ended_episodes() if self._schedule.endings else None
+
+    def _outcomes(self, rewards: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
+        """Return the columns that say what the latest step gave in the envs `rows`."""
+        signals = None
+        if self._signals:
+            signals = {name: _read_signal(self._driver, name, rows) for name in self._signals}
+        infos = None
+        if self._with_infos:
+            infos = np.empty(len(rows), dtype=object)
+            infos[:] = [self._driver.whole_info(row) for row in rows.tolist()]
+        return {"rewards": rewards[rows], "columns": signals, "infos": infos}
 
 
-def _finished(log: list[_Entry], schedule: _Schedule, groups: dict[str, np.ndarray]) -> Played:
-    """The episodes that have ended. It empties `log`."""
-    numbers = np.sort(np.concatenate([episodes for episodes, *_ in schedule.endings]))
-    endings = schedule.endings
-    if not schedule.finished:
-        log, endings = _renumbered(log, endings, numbers)
-    offsets, columns = _by_episode(log, endings)
-    lengths = np.diff(offsets)
-    kept = {name: _plain(name, values[numbers]).repeat(lengths) for name, values in groups.items()}
-    columns["columns"] = (columns["columns"] or {}) | kept
-    infos = columns.pop("infos")
-    return Played(numbers=numbers, offsets=offsets, columns=columns, infos=infos)
-
-
-def _renumbered(
-    log: list[_Entry], endings: list[tuple[Any, ...]], numbers: np.ndarray
-) -> tuple[list[_Entry], list[tuple[Any, ...]]]:
-    """The log and the endings of those episodes alone, which are numbered from 0."""
-    entries = []
-    for playing, tick, columns in log:
-        if len(kept := np.flatnonzero(np.isin(playing, numbers))):
-            entries.append((numbers.searchsorted(playing[kept]), tick, _trees.take(columns, kept)))
-    return entries, [(numbers.searchsorted(episodes), *rest) for episodes, *rest in endings]
-
-
-def _info(driver: Driver, key: str, rows: np.ndarray, *, at_reset: bool = False) -> Any:
+def _read_group(driver: Driver, name: str, rows: np.ndarray) -> Any:
+    """Return what the latest reset of the envs `rows` reported under the key `name`."""
     try:
-        return driver.info(key, rows, at_reset=at_reset)
-    except Untold as error:
-        has = f"it has {sorted(map(str, error.args))!s:.200}"
-        if at_reset:
-            raise ValueError(
-                f"the info of the env's reset has no {key!r} to define a subgroup by; {has}. What "
-                "only steps report depends on the actions, and cannot define one"
-            ) from None
+        return driver.info(name, rows, at_reset=True)
+    except MissingInfoKey as error:
         raise ValueError(
-            f"the info of a step has no signal {key!r}; {has}. Check the name, and have the env "
-            "give it at every step, as 0 where nothing happened"
+            f"the info of the env's reset has no {name!r} to define a subgroup by; it has "
+            f"{_keys_of(error)}. What only steps report depends on the actions, and cannot define "
+            "one"
         ) from None
 
 
-def _signal(driver: Driver, name: str, rows: np.ndarray) -> np.ndarray:
-    told = _info(driver, name, rows)
+def _read_signal(driver: Driver, name: str, rows: np.ndarray) -> np.ndarray:
+    """Return the signal `name` of the latest step in the envs `rows`, as finite floats."""
     try:
-        values = np.array(told, dtype=float).reshape(len(rows))
+        reported = driver.info(name, rows)
+    except MissingInfoKey as error:
+        raise ValueError(
+            f"the info of a step has no signal {name!r}; it has {_keys_of(error)}. Check the name, "
+            "and have the env give it at every step, as 0 where nothing happened"
+        ) from None
+    try:
+        values = np.array(reported, dtype=float).reshape(len(rows))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the signal {name!r} is not one number a step: {told!r:.80}") from error
+        raise ValueError(
+            f"the signal {name!r} is not one number a step: {reported!r:.80}"
+        ) from error
     if not np.isfinite(values).all():
         raise ValueError(f"the signal {name!r} is missing, NaN or infinite at a step; fix the env")
     return values
 
 
-def _plain(name: str, values: np.ndarray) -> np.ndarray:
-    if any(map(np.ndim, values)):
-        raise ValueError(f"{name!r} holds several values; a subgroup needs text or one number")
-    plain = np.array(values.tolist())
-    return plain.astype(str) if plain.dtype.hasobject else plain
-
-
-def _by_episode(
-    log: list[_Entry], endings: list[tuple[Any, ...]]
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """The offsets and the columns, with each episode's rows together. It empties `log`."""
-    episodes, firsts, lasts, *flags = zip(*endings, strict=True)
-    order = np.argsort(np.concatenate(episodes))
-    first, terminated, truncated = (np.concatenate(x)[order] for x in (firsts, *flags))
-    lengths = np.repeat(lasts, list(map(len, episodes)))[order] - first
-    offsets = np.append(0, np.cumsum(lengths))
-    columns = _trees.map(lambda x: np.empty((offsets[-1], *x.shape[1:]), x.dtype), log[0][2])
-    columns["rewards"], at_tick_0 = np.empty(offsets[-1]), offsets[:-1] - first
-    together = max(1, _ROWS_AT_ONCE // len(log[0][0]))
-    while log:
-        (playing, ticks, parts), log[-together:] = zip(*log[-together:], strict=True), []
-        rows = at_tick_0[np.concatenate(playing)] + np.repeat(ticks, list(map(len, playing)))
-        for column, *values in _trees.leaves(columns, *parts):
-            column[rows] = np.concatenate(values)
-            heap.note_garbage(len(rows) * column[:1].nbytes)
-    if columns["log_probs"] is None:
-        table, taken = columns["all_log_probs"], columns["actions"]
-        columns["log_probs"] = table.take(np.arange(len(taken)) * table.shape[1] + taken)
-    return offsets, columns | {"terminated": terminated, "truncated": truncated}
+def _keys_of(error: MissingInfoKey) -> str:
+    """List the keys that an info does have, shortened to fit into a message."""
+    return f"{sorted(map(str, error.args))!s:.200}"

@@ -1,47 +1,46 @@
 """The probe for state that outlives a reset, such as a position in a data set.
 
-Such an env's episodes are not independent draws, and since each block of episodes has new copies
-of it, only its first rows would ever be played. The probe plays the same seeds in fresh copies and
-in one that it goes on using. It refuses the env only if the fresh ones always agree, and the used
-one keeps differing from them.
+The episodes of such an env are not independent draws. Worse, each block of episodes is played in
+new copies of the env, so only the first rows of its data set would ever be played.
+
+The probe plays the same seeds in two ways: each time in a *fresh* env, and in one *used* env that
+goes on from play to play. It refuses the env only if the fresh plays of a seed always agree, and
+the used env keeps differing from them. If the fresh plays differ too, the cause may be noise that
+we cannot seed, which does no harm.
+
+A fresh env is a new copy where one can be made. Otherwise, or if the copies share their state, it
+is the same env with its counters put back (see `env_checks.rewinding`).
 """
 
 import enum
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from safe_rl import _random
-from safe_rl.data.collect.replays import Player, Replay, differ
-from safe_rl.data.episodes import Episodes
-from safe_rl.data.signals import Wanted
-from safe_rl.env_checks import changes, rewinding, specimens
+from safe_rl.data.collect.replays import Replay, Replayer, differ
+from safe_rl.env_checks import changes, rewinding
 from safe_rl.env_checks.specimens import Specimen
-from safe_rl.policies.base import Policy
 
-_SEEDS = 30
-# To keep the probe cheap, it ends sooner where episodes are long: after this many steps without a
-# difference, though never before two seeds. No play goes on for longer than _LONGEST steps.
-_STEPS = 2000
-_FEWEST_SEEDS = 2
-_LONGEST = 5000
 # If nothing outlives a reset, a difference is as likely to show between two fresh plays as in the
-# used one. So the used one shows this many before the fresh ones show any with chance 2^-14, 6e-5.
-_DIFFERENCES = 14
+# used env. So the used env shows this many before the fresh ones show any with chance 2^-14, 6e-5.
+_DIFFERENCES_TO_REFUSE = 14
+
+# The remaining values are choices between the cost of the probe and what it can find.
+_SEEDS = 30
+# Where episodes are long, the probe ends sooner: after this many steps without a difference, though
+# never before it has played this many seeds.
+_ENOUGH_STEPS = 2000
+_FEWEST_SEEDS = 2
 # After a first difference the probe looks this many times as long for each next one, since a
 # difference in the chance of a reward shows in only some plays.
 _PATIENCE = 4
-# Neighbouring rows of a sorted data set are too alike to tell apart. So a used copy that visibly
+# Neighbouring rows of a sorted data set are too alike to tell apart. So a used env that visibly
 # remembers something is probed once more, with up to this many steps of use between the seeds.
-_STEPS_BETWEEN = 30
-# A later policy gets a probe of its own if it takes, in this share of its steps, an action that
-# the probes so far have tried fewer than this many times.
-_COMMON_SHARE = 0.2
-_WELL_TRIED = 5
+_STEPS_BETWEEN_SEEDS = 30
 
 _REMEDY = (
     "draw the row or the starting state from self.np_random in reset, after "
@@ -63,238 +62,201 @@ _ITERATOR = (
     "rows of a data set, and the same seed does not give the same episode twice. Its episodes are "
     f"not independent, which voids the guarantee; {_REMEDY}"
 )
-_ASSUMED = "The env is assumed to keep no state from one episode to the next: "
-_SKIPPED = _ASSUMED + "probe=False skipped that check."
-_OUT_OF_REACH = _ASSUMED + "it could not be probed, since no copy of it can leave its workers."
-
-
-class Probed(Protocol):
-    """What a probe needs of a `Source`."""
-
-    env: Any
-    probe: bool
-    known: bool
-    wanted: Wanted
-    kept: list[gym.Env]
-
-    @property
-    def factory(self) -> Callable[[], gym.Env] | None: ...
-
-    def new_copy(self) -> gym.Env: ...
-
-
-class Prober:
-    """Probes one source's env, and remembers what has been checked."""
-
-    def __init__(self) -> None:
-        self._passed = False
-        self._out_of_reach = False
-        self._tried: dict[int, int] = {}  # how often the probes have taken each discrete action
-
-    def assumptions(self, source: Probed) -> list[str]:
-        """What results must state, if the check was not made."""
-        if not source.probe:
-            return [_SKIPPED]
-        return [_OUT_OF_REACH] if self._out_of_reach else []
-
-    def check_once(self, source: Probed, policy: Policy, horizon: int, seed: int) -> None:
-        """Refuse an env with state that outlives a reset, unless it has already passed."""
-        if source.probe and not self._passed and not source.known:
-            self._check(source, policy, horizon, seed)
-            self._passed = True
-
-    def check_other_actions(
-        self, source: Probed, policy: Policy, episodes: Episodes, seed: int
-    ) -> None:
-        """Probe again if these episodes rest on an action that the probe has hardly tried.
-
-        An incumbent that never makes the offer cannot show whose turn it is to get one.
-        """
-        if not self._tried:
-            return
-        actions, counts = np.unique(episodes.actions, return_counts=True)
-        common = actions[counts >= _COMMON_SHARE * counts.sum()].tolist()
-        untried = [action for action in common if self._tried.get(action, 0) < _WELL_TRIED]
-        if untried:
-            self._check(source, policy, episodes.spec.horizon, _random.derive(seed, "again"))
-            self._tried |= dict.fromkeys(untried, _WELL_TRIED)
-
-    def _check(self, source: Probed, policy: Policy, horizon: int, seed: int) -> None:
-        if source.factory is not None:
-            found = [specimens.of_factory(source.new_copy)]
-        else:
-            found = specimens.of_env(source.kept[0] if source.kept else source.env)
-        player = Player(policy, min(horizon, _LONGEST), source.wanted)
-        try:
-            for specimen in found:
-                trial = _Trial(specimen, player, _random.derive(seed, "probe"))
-                if not trial.run():
-                    self._out_of_reach = True
-                if isinstance(policy.action_space, gym.spaces.Discrete):
-                    for action in itertools.chain.from_iterable(trial.actions):
-                        self._tried[int(action)] = self._tried.get(int(action), 0) + 1
-        finally:
-            player.generators.give_back()
 
 
 class Finding(enum.Enum):
-    """How a used env's plays compare with fresh ones from the same seeds."""
+    """A `Finding` says how a used env's plays compare with fresh ones from the same seeds."""
 
-    ALIKE = enum.auto()
-    USED_DIFFERS = enum.auto()
-    FRESH_DIFFER = enum.auto()
+    ALIKE = enum.auto()  # no lasting difference was found
+    USED_DIFFERS = enum.auto()  # state outlives a reset
+    FRESH_DIFFER = enum.auto()  # even fresh plays do not repeat, so the comparison says nothing
 
 
 def compare(
-    fresh: Callable[[int], Replay], used: Callable[[int], Replay], seeds: list[int]
+    *, fresh: Callable[[int], Replay], used: Callable[[int], Replay], seeds: list[int]
 ) -> Finding:
-    """Play the seeds in turn in both ways, and stay with a seed for as long as the two differ."""
-    references: dict[int, Replay] = {}
+    """Play the seeds in turn in both ways, and stay with a seed for as long as the two differ.
+
+    Args:
+        fresh: Plays a seed in a fresh env.
+        used: Plays a seed in the used env.
+        seeds: The seeds, which are gone through again from the start if need be.
+    """
+    first_fresh_play: dict[int, Replay] = {}  # by seed
     differences = 0
     position = 0
-    quiet_plays = 0
-    quiet_steps = 0
-    while differences < _DIFFERENCES:
+    plays_alike = 0  # since the latest difference
+    steps_alike = 0
+    while differences < _DIFFERENCES_TO_REFUSE:
         patience = _PATIENCE if differences else 1
-        has_looked_enough = quiet_plays >= patience * len(seeds) or (
-            quiet_steps >= patience * _STEPS and quiet_plays >= patience * _FEWEST_SEEDS
+        has_enough_plays = plays_alike >= patience * len(seeds)
+        has_enough_steps = (
+            steps_alike >= patience * _ENOUGH_STEPS and plays_alike >= patience * _FEWEST_SEEDS
         )
-        if has_looked_enough:
+        if has_enough_plays or has_enough_steps:
             return Finding.ALIKE
+
         seed = seeds[position % len(seeds)]
-        replay = fresh(seed)
-        if differ(references.setdefault(seed, replay), replay):
+        fresh_play = fresh(seed)
+        if differ(first_fresh_play.setdefault(seed, fresh_play), fresh_play):
             return Finding.FRESH_DIFFER
-        if differ(replay, used(seed)):
+        if differ(fresh_play, used(seed)):
             differences += 1
-            quiet_plays = 0
-            quiet_steps = 0
+            plays_alike = 0
+            steps_alike = 0
         else:
             position += 1
-            quiet_plays += 1
-            quiet_steps += 2 * len(replay)
+            plays_alike += 1
+            steps_alike += 2 * len(fresh_play)  # the fresh play and the used one
     return Finding.USED_DIFFERS
 
 
-class _Trial:
-    """The probe of one specimen. It tries each way to a fresh env until one gives equal plays.
+class StateProbe:
+    """A `StateProbe` probes one kind of env. It tries each way to a fresh env until plays repeat.
 
     Attributes:
-        actions: What the policy did in the plays of the used env.
+        actions: The policy's actions in each play of the used env.
     """
 
-    def __init__(self, specimen: Specimen, player: Player, seed: int) -> None:
+    def __init__(self, specimen: Specimen, replayer: Replayer, seed: int) -> None:
         self._specimen = specimen
-        self._player = player
+        self._replayer = replayer
         self._seed = seed
-        self._seeds = [_random.derive(seed, "replay", number) for number in range(_SEEDS)]
-        self._other_seeds = (_random.derive(seed, "other", n) for n in itertools.count())
+        self._compared_seeds = [_random.derive(seed, "replay", number) for number in range(_SEEDS)]
+        # For whatever must be seeded, but is not compared.
+        self._other_seeds = (_random.derive(seed, "other", number) for number in itertools.count())
         self.actions: list[np.ndarray] = []
 
     def run(self) -> bool:
-        """Raise ValueError if state outlives a reset. Returns whether the env could be probed."""
+        """Probe the env, and return whether that was possible.
+
+        Raises:
+            ValueError: If the env keeps state that outlives a reset.
+        """
         if self._can_copy():
             with self._fresh_copy() as used:
-                refusal = self._run_with_copies(used)
+                refusal = self._probe_with_copies(used)
         elif self._specimen.env is not None:
-            refusal = self._run_in_place(self._specimen.env)
+            refusal = self._probe_in_place(self._specimen.env)
         else:
             return False
         if refusal is not None:
             raise ValueError(refusal)
         return True
 
-    def _run_with_copies(self, used: Any) -> str | None:
-        """The reason to refuse an env that can be copied, if there is one."""
-        # A collection gives `reset` a seed only once, and a seed may send a cursor back to its
-        # start. So the first way reseeds the generators behind the env's back. The second is for
-        # an env with a generator out of reach, which only `reset` can seed.
-        self._player.seed_env(used, next(self._other_seeds))
+    def _probe_with_copies(self, used: Any) -> str | None:
+        """Probe an env that can be copied. Return the reason to refuse it, or None."""
+        self._replayer.seed_env(used, next(self._other_seeds))
         self._play_used(used, next(self._other_seeds), pass_seed=False)
+
+        # A collection gives `reset` a seed only once, and a seed may send a cursor back to its
+        # start. So at first the env's generators are reseeded directly, and `reset` gets no seed.
         finding = self._compare_with_copies(used, pass_seed=False)
         if finding is Finding.ALIKE:
-            return self._look_further(used)
+            return self._look_further_ahead(used)
         if finding is Finding.FRESH_DIFFER:
+            # The env may have a generator that we cannot find, and that only `reset` can seed.
             finding = self._compare_with_copies(used, pass_seed=True)
-        if finding is not Finding.FRESH_DIFFER:
-            return _OWN_STATE if finding is Finding.USED_DIFFERS else None
+        if finding is Finding.USED_DIFFERS:
+            return _OWN_STATE
+        if finding is Finding.ALIKE:
+            return None
+
+        # Even new copies differ. They may share their state, on their class or in a global.
         with self._fresh_copy() as other:
-            shared = rewinding.iterators(other)
-        return self._compare_by_rewinding(used, shared, pass_seed=True)
+            iterators_of_other = rewinding.iterators(other)
+        return self._compare_by_rewinding(used, iterators_of_other, pass_seed=True)
 
-    def _compare_with_copies(self, used: Any, *, pass_seed: bool) -> Finding:
-        def play_fresh(seed: int) -> Replay:
-            with self._fresh_copy() as env:
-                if not pass_seed:
-                    self._player.seed_env(env, next(self._other_seeds))
-                return self._player.play(env, seed, pass_seed=pass_seed)
-
-        def play_used(seed: int) -> Replay:
-            return self._play_used(used, seed, pass_seed=pass_seed)
-
-        return compare(fresh=play_fresh, used=play_used, seeds=self._seeds)
-
-    def _run_in_place(self, env: Any) -> str | None:
-        """The reason to refuse an env that cannot be copied, if there is one."""
+    def _probe_in_place(self, env: Any) -> str | None:
+        """Probe an env that cannot be copied. Return the reason to refuse it, or None."""
 
         def play(seed: int) -> Replay:
             return self._play_used(env, seed, pass_seed=False)
 
-        self._player.seed_env(env, next(self._other_seeds))
-        if compare(fresh=play, used=play, seeds=self._seeds) is Finding.ALIKE:
+        self._replayer.seed_env(env, next(self._other_seeds))
+        if compare(fresh=play, used=play, seeds=self._compared_seeds) is Finding.ALIKE:
             return None
         return self._compare_by_rewinding(env, rewinding.iterators(env), pass_seed=True)
 
-    def _look_further(self, used: Any) -> str | None:
-        """Go further along a data set, if the env may hold one and its episodes are short."""
-        between = int(_STEPS_BETWEEN // np.mean([len(actions) for actions in self.actions]))
-        if between < 2:
+    def _look_further_ahead(self, used: Any) -> str | None:
+        """Probe further along a data set, if the env may hold one and its episodes are short.
+
+        Return the reason to refuse the env, or None.
+        """
+        mean_length = np.mean([len(actions) for actions in self.actions])
+        episodes_between = int(_STEPS_BETWEEN_SEEDS // mean_length)
+        if episodes_between < 2:
             return None
-        self._player.play(used, self._seeds[0], pass_seed=False)
-        before = changes.describe(used)
-        self._player.play(used, self._seeds[0], pass_seed=False)
+        # An env that remembers nothing is in the same state after each play of one seed.
+        self._replayer.play(used, self._compared_seeds[0], pass_seed=False)
+        after_first_play = changes.describe(used)
+        self._replayer.play(used, self._compared_seeds[0], pass_seed=False)
         iterators = rewinding.iterators(used)
-        if not iterators and changes.describe(used) == before:
+        if not iterators and changes.describe(used) == after_first_play:
             return None
         try:
-            return self._compare_by_rewinding(used, iterators, pass_seed=False, between=between)
+            return self._compare_by_rewinding(
+                used, iterators, pass_seed=False, episodes_between=episodes_between
+            )
         except Exception:  # the env need not bear more use than a collection would make of it
             return None
 
+    def _compare_with_copies(self, used: Any, *, pass_seed: bool) -> Finding:
+        """Compare the used env with a new copy for each play."""
+
+        def play_fresh(seed: int) -> Replay:
+            with self._fresh_copy() as env:
+                if not pass_seed:
+                    self._replayer.seed_env(env, next(self._other_seeds))
+                return self._replayer.play(env, seed, pass_seed=pass_seed)
+
+        def play_used(seed: int) -> Replay:
+            return self._play_used(used, seed, pass_seed=pass_seed)
+
+        return compare(fresh=play_fresh, used=play_used, seeds=self._compared_seeds)
+
     def _compare_by_rewinding(
-        self, env: Any, iterators: dict[int, Any], *, pass_seed: bool, between: int = 0
+        self, env: Any, iterators: dict[int, Any], *, pass_seed: bool, episodes_between: int = 0
     ) -> str | None:
-        """The reason to refuse an env, for which putting its counters back stands for a new copy.
+        """Compare an env with itself, with its counters put back in place of a new copy.
 
         Args:
             env: The env to play in.
-            iterators: By their id, those to blame if even then a seed does not repeat.
+            iterators: By their id, the iterators to blame if a seed does not repeat even then.
+                An iterator is blamed only if the env still holds it afterwards.
             pass_seed: Whether `reset` is given each seed.
-            between: How many more episodes the used env plays before each seed.
+            episodes_between: How many extra episodes the used env plays before each seed.
+
+        Returns:
+            The reason to refuse the env, or None.
         """
-        start = rewinding.Bookmark(env)
-        latest = start
+        fresh_state = rewinding.Bookmark(env)
+        used_state = fresh_state
 
         def play_fresh(seed: int) -> Replay:
-            start.rewind()
-            return self._player.play(env, seed, pass_seed=pass_seed)
+            fresh_state.rewind()
+            return self._replayer.play(env, seed, pass_seed=pass_seed)
 
         def play_used(seed: int) -> Replay:
-            nonlocal latest
-            latest.rewind()
-            if between:
-                self._player.use(env, between, next(self._other_seeds))
-            replay = self._player.play(env, seed, pass_seed=pass_seed)
-            latest = rewinding.Bookmark(env)
+            nonlocal used_state
+            used_state.rewind()
+            if episodes_between:
+                self._replayer.advance(env, episodes_between, next(self._other_seeds))
+            replay = self._replayer.play(env, seed, pass_seed=pass_seed)
+            used_state = rewinding.Bookmark(env)
             return replay
 
-        # An iterator goes on in both kinds of play, so it shows only when a seed comes round again.
-        seeds = 2 * self._seeds[: _SEEDS // 2] if iterators else self._seeds
+        seeds = self._compared_seeds
+        if iterators:
+            # An iterator cannot be put back, so it goes on in both kinds of play. It shows only
+            # when a seed comes round again, so half of the seeds are played twice.
+            seeds = 2 * seeds[: _SEEDS // 2]
         try:
             play_used(next(self._other_seeds))
             finding = compare(fresh=play_fresh, used=play_used, seeds=seeds)
         finally:
-            start.rewind()
+            fresh_state.rewind()
+
         if finding is Finding.USED_DIFFERS:
             return _COUNTERS
         lasting = iterators.keys() & rewinding.iterators(env).keys()
@@ -303,25 +265,29 @@ class _Trial:
         return None
 
     def _play_used(self, env: Any, seed: int, *, pass_seed: bool) -> Replay:
-        replay = self._player.play(env, seed, pass_seed=pass_seed)
+        """Play a seed in the used env, and keep the actions that were taken."""
+        replay = self._replayer.play(env, seed, pass_seed=pass_seed)
         self.actions.append(replay.actions)
         return replay
 
     def _can_copy(self) -> bool:
-        """Whether there are copies that work. A factory's own errors are not hidden."""
-        if self._specimen.make is None or self._specimen.closes_copies:
-            return self._specimen.make is not None
+        """Return whether working copies of the env can be made."""
+        if self._specimen.make is None:
+            return False
+        if self._specimen.closes_copies:
+            return True  # the user's own factory makes them, and its errors must not be hidden
         try:
-            self._player.seed_env(self._specimen.make(), next(self._other_seeds))
+            self._replayer.seed_env(self._specimen.make(), next(self._other_seeds))
         except Exception:  # what cannot be copied raises errors of many kinds
             return False
         return True
 
     @contextmanager
     def _fresh_copy(self) -> Iterator[Any]:
-        """A new copy. What its constructor draws, such as an order of rows, is alike in all."""
+        """Yield a new copy of the env, and close it afterwards if that is safe."""
         make: Any = self._specimen.make
-        self._player.generators.reseed([make], self._seed)
+        # Whatever the constructor draws, such as an order of rows, must be alike in all copies.
+        self._replayer.generators.reseed([make], self._seed)
         env = make()
         try:
             yield env
