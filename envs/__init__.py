@@ -1,4 +1,8 @@
-"""The thesis's domains, and two with costs. Importing this registers them, and loads no more."""
+"""Our envs: the domains of Thomas's thesis, and two with costs for trying out constraints.
+
+Importing this package registers the envs with Gymnasium. That happens on `import safe_rl`, which
+must stay quick, so each function here imports what it needs only when it is called.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -21,26 +25,32 @@ __all__ = [
     "offers_log",
 ]
 
-for _name, _entry, _horizon in (
-    ("Gridworld", "gridworld:Gridworld", 100),
-    ("SimpleGridworld", "gridworld:SimpleGridworld", 10),
-    ("MountainCarRepeat", "mountain_car:MountainCarRepeat", 100),
-    ("DigitalMarketing", "marketing:DigitalMarketing", 10),
-    ("HazardRoad", "hazard_road:HazardRoad", 10),
-):
+
+def _register(name: str, module: str, horizon: int) -> None:
+    """Register the class `name` of one of our modules, together with its vector version."""
     gym.register(
-        f"SafeRL/{_name}-v0",
-        entry_point=f"safe_rl.envs.{_entry}",
-        vector_entry_point=f"safe_rl.envs.{_entry}Vector",
-        max_episode_steps=_horizon,
+        f"SafeRL/{name}-v0",
+        entry_point=f"safe_rl.envs.{module}:{name}",
+        vector_entry_point=f"safe_rl.envs.{module}:{name}Vector",
+        max_episode_steps=horizon,
     )
+
+
+_register("Gridworld", "gridworld", horizon=100)
+_register("SimpleGridworld", "gridworld", horizon=10)
+_register("MountainCarRepeat", "mountain_car", horizon=100)
+_register("DigitalMarketing", "marketing", horizon=10)
+_register("HazardRoad", "hazard_road", horizon=10)
 gym.register(
     "SafeRL/HopperSpeedLimit-v0", "safe_rl.envs.hopper:HopperSpeedLimit", max_episode_steps=250
 )
 
 
 def baseline_policy(env: EnvLike) -> "Policy":
-    """The domain's starting policy, or an uninformed one for any other env.
+    """Return a policy to start from in an env.
+
+    Each of our envs has its own. For any other env it is an untrained policy: a `TabularPolicy` if
+    the observations and the actions are both discrete, and otherwise a `LinearPolicy`.
 
     Args:
         env: Anything that `collect` takes.
@@ -51,25 +61,26 @@ def baseline_policy(env: EnvLike) -> "Policy":
         [0.25, 0.25, 0.25, 0.25]
     """
     from safe_rl.data.collect.source import Source
-    from safe_rl.env_checks.wrappers import by_copy
     from safe_rl.policies import LinearPolicy, TabularPolicy
 
     source = Source(env)
     spaces = (source.observation_space, source.action_space)
-    policy = by_copy(source.env, _ask, "baseline_policy")[0]
-    if policy and (policy.observation_space, policy.action_space) == spaces:
-        return policy
-    tabular = all(isinstance(space, gym.spaces.Discrete) and not space.start for space in spaces)
-    return (TabularPolicy if tabular else LinearPolicy)(*spaces)
+    own = _call_on_env(source.env, "baseline_policy")
+    # A wrapper may have changed the spaces, so that the env's own policy no longer fits.
+    if own and (own.observation_space, own.action_space) == spaces:
+        return own
+    if all(isinstance(space, gym.spaces.Discrete) and space.start == 0 for space in spaces):
+        return TabularPolicy(source.observation_space, source.action_space)
+    return LinearPolicy(source.observation_space, source.action_space)
 
 
 def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = None) -> float:
-    """A policy's expected return on a gridworld or the hazard road, by dynamic programming.
+    """Return a policy's expected return on a gridworld or the hazard road, by dynamic programming.
 
     Args:
-        env: One of those, or its id.
-        policy: The policy to value.
-        spec: Another horizon or discount than the env's.
+        env: A gridworld or the hazard road, or its id.
+        policy: The policy to evaluate.
+        spec: A spec with another horizon or discount than the env's own, for a gridworld.
 
     Examples:
         >>> import safe_rl as srl
@@ -81,21 +92,22 @@ def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = N
     from safe_rl.env_checks.wrappers import by_copy
 
     source = Source(env)
-    if not by_copy(source.env, _has, "exact_value")[0]:
+    if not by_copy(source.env, _has_method, "exact_value")[0]:
         raise ValueError(
             "only the gridworlds and the road have exact values; average collect(...).returns"
         )
-    if (known := source.spec(spec)).clip:
+    return_spec = source.spec(spec)
+    if return_spec.clip:
         raise ValueError("dynamic programming gives the unclipped value; pass a spec without clip")
-    return by_copy(source.env, _ask, "exact_value", policy, known)[0]
+    return _call_on_env(source.env, "exact_value", policy, return_spec)
 
 
 def exact_cost(env: EnvLike, policy: "Policy") -> float:
-    """A policy's expected cost on the hazard road, by dynamic programming.
+    """Return a policy's expected cost on the hazard road, by dynamic programming.
 
     Args:
-        env: That env, or its id.
-        policy: The policy to value.
+        env: The hazard road, or its id.
+        policy: The policy to evaluate.
 
     Examples:
         >>> import safe_rl as srl
@@ -103,14 +115,14 @@ def exact_cost(env: EnvLike, policy: "Policy") -> float:
         >>> round(srl.envs.exact_cost(env, srl.baseline_policy(env)), 2)
         0.44
     """
-    return _of_road(env, "exact_cost", policy)
+    return _call_on_road(env, "exact_cost", policy)
 
 
 def best_policy(env: EnvLike, *, at_most: float) -> "Policy":
-    """The best policy on the hazard road within a limit on its cost, by linear programming.
+    """Return the best policy on the hazard road within a limit on its cost, by linear programming.
 
     Args:
-        env: That env, or its id.
+        env: The hazard road, or its id.
         at_most: The limit on the expected cost.
 
     Examples:
@@ -119,23 +131,14 @@ def best_policy(env: EnvLike, *, at_most: float) -> "Policy":
         >>> round(srl.envs.exact_cost(env, srl.envs.best_policy(env, at_most=1)), 6)
         1.0
     """
-    return _of_road(env, "best_policy", at_most)
-
-
-def _of_road(env: EnvLike, method: str, argument: Any) -> Any:
-    from safe_rl.data.collect.source import Source
-    from safe_rl.env_checks.wrappers import by_copy
-
-    if (found := by_copy(Source(env).env, _ask, method, argument)[0]) is None:
-        raise ValueError("only SafeRL/HazardRoad-v0 has exact costs; collect with signals=['cost']")
-    return found
+    return _call_on_road(env, "best_policy", at_most)
 
 
 def gridworld_policy(number: int) -> "Policy":
-    """One of the thesis's policies for `SafeRL/Gridworld-v0` (§3.12).
+    """Return one of the thesis's five policies for `SafeRL/Gridworld-v0` (§3.12).
 
     Args:
-        number: 1 to 5, for π1 to π5.
+        number: 1 to 5, for π1 to π5. π1 is uniform, and each is better than the one before.
 
     Examples:
         >>> import safe_rl as srl
@@ -148,11 +151,11 @@ def gridworld_policy(number: int) -> "Policy":
 
 
 def offers_log(customers: int, *, seed: int = 0) -> "pd.DataFrame":
-    """A synthetic table of customers, the offer that each was made, and whether it sold.
+    """Return a synthetic table of customers, the offer that each was made, and whether it sold.
 
     Args:
-        customers: How many rows.
-        seed: Each gives other customers.
+        customers: The number of customers. Each has one row.
+        seed: The random seed. Different seeds give different customers, with different ids.
 
     Examples:
         >>> import safe_rl as srl
@@ -164,9 +167,26 @@ def offers_log(customers: int, *, seed: int = 0) -> "pd.DataFrame":
     return offers.log(customers, seed)
 
 
-def _has(env: Any, method: str) -> bool:
+def _call_on_road(env: EnvLike, method: str, argument: Any) -> Any:
+    """Call a method that only the hazard road has, and refuse any other env."""
+    from safe_rl.data.collect.source import Source
+
+    result = _call_on_env(Source(env).env, method, argument)
+    if result is None:
+        raise ValueError("only SafeRL/HazardRoad-v0 has exact costs; collect with signals=['cost']")
+    return result
+
+
+def _call_on_env(env: Any, method: str, *arguments: Any) -> Any:
+    """Return what a method of the env's first copy gives, or None if it has no such method."""
+    from safe_rl.env_checks.wrappers import by_copy
+
+    return by_copy(env, _call_on_copy, method, *arguments)[0]
+
+
+def _call_on_copy(env: Any, method: str, *arguments: Any) -> Any:
+    return getattr(env.unwrapped, method)(*arguments) if _has_method(env, method) else None
+
+
+def _has_method(env: Any, method: str) -> bool:
     return hasattr(env.unwrapped, method)
-
-
-def _ask(env: Any, method: str, *arguments: Any) -> Any:
-    return getattr(env.unwrapped, method)(*arguments) if _has(env, method) else None

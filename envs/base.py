@@ -1,4 +1,8 @@
-"""A domain writes its dynamics once, on arrays; the plain and the vector env both run them."""
+"""The base classes of our envs.
+
+A domain defines its dynamics once, on arrays. Its plain env and its vector env both run that code,
+so the vector env can step thousands of copies with a few NumPy calls.
+"""
 
 from typing import Any, ClassVar
 
@@ -12,7 +16,11 @@ from safe_rl.policies import Policy
 
 
 class Domain(gym.Env):
-    """An env whose state is one array. `advance` takes one state or a batch of them."""
+    """A `Domain` is an env whose whole state is one number or one array.
+
+    A subclass sets its spaces and `return_spec`, and defines `initial`, `advance`, `picture` and
+    `baseline_policy`. `advance`, `observe` and `info` must take one state or a batch of states.
+    """
 
     metadata: dict[str, Any] = {"render_modes": ["rgb_array", "ansi"], "render_fps": 4}  # noqa: RUF012
     return_spec: ClassVar[ReturnSpec]
@@ -23,35 +31,35 @@ class Domain(gym.Env):
         self.render_mode = render_mode
 
     def initial(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """`n` starting states."""
+        """Draw `n` starting states."""
         raise NotImplementedError
 
     def advance(self, state: Any, action: Any, rng: np.random.Generator) -> tuple[Any, Any, Any]:
-        """The next state, the reward, and whether the episode has ended."""
+        """Take a step, and return the next state, the reward and whether that state is terminal."""
         raise NotImplementedError
 
     def picture(self, state: Any) -> np.ndarray:
-        """An RGB image of one state."""
+        """Return an RGB image of one state."""
         raise NotImplementedError
 
     def text(self, state: Any) -> str:
-        """One state in words."""
+        """Return one state as text."""
         return np.array2string(state, precision=3)
 
     def baseline_policy(self) -> Policy:
-        """The policy that improvement starts from."""
+        """Return the policy that improvement starts from."""
         raise NotImplementedError
 
     def observe(self, state: Any) -> Any:
-        """A copy of the state, in the observation space's type."""
+        """Return the observation of a state: by default a copy, in the observation space's type."""
         return state.astype(self.observation_space.dtype)
 
     def info(self, state: Any) -> dict[str, Any]:
-        """What the step or the reset that led to a state reports."""
+        """Return the info of the step or the reset that led to a state."""
         return {}
 
-    def draw(self, state: Any) -> Any:
-        """One state, rendered in `render_mode`."""
+    def render_state(self, state: Any) -> Any:
+        """Render one state in the env's `render_mode`."""
         if self.render_mode is None:
             return None
         return self.text(state) if self.render_mode == "ansi" else self.picture(state)
@@ -71,27 +79,34 @@ class Domain(gym.Env):
         return self.observe(self.state), float(reward), bool(terminated), False, info
 
     def render(self) -> Any:
-        return self.draw(self.state)
+        return self.render_state(self.state)
 
     def vectorised(self, num_envs: int, max_episode_steps: int | None) -> "DomainVector":
-        """`num_envs` copies of this env, stepped as arrays."""
+        """Return a vector env of `num_envs` copies of this env, which steps them as one array."""
         return DomainVector(self, num_envs, max_episode_steps)
 
     @classmethod
     def make_vector(
         cls, num_envs: int = 1, max_episode_steps: int | None = None, **kwargs: Any
     ) -> "DomainVector":
-        """The vector entry point."""
+        """Build the vector env. This is the entry point that `gymnasium.make_vec` calls."""
         return cls(**kwargs).vectorised(num_envs, max_episode_steps or cls.return_spec.horizon)
 
 
 class DomainVector(VectorEnv):
-    """Many copies of a domain, with Gymnasium's next-step autoreset."""
+    """A `DomainVector` steps many copies of a domain as one array.
+
+    It follows Gymnasium's next-step autoreset: the step after an episode's end ignores that copy's
+    action, and returns the first observation of a new episode with a reward of 0.
+    """
 
     def __init__(self, domain: Domain, num_envs: int, max_episode_steps: int | None) -> None:
-        self.domain, self.num_envs, self.max_episode_steps = domain, num_envs, max_episode_steps
+        self.domain = domain
+        self.num_envs = num_envs
+        self.max_episode_steps = max_episode_steps
         self.metadata = domain.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.render_mode, self.return_spec = domain.render_mode, domain.return_spec
+        self.render_mode = domain.render_mode
+        self.return_spec = domain.return_spec
         self.baseline_policy = domain.baseline_policy
         self.single_observation_space = domain.observation_space
         self.single_action_space = domain.action_space
@@ -102,7 +117,7 @@ class DomainVector(VectorEnv):
         super().reset(seed=seed)
         self._states = self.domain.initial(self.num_envs, self.np_random)
         self._steps = np.zeros(self.num_envs, dtype=np.int64)
-        self._ended = np.zeros(0, dtype=np.int64)
+        self._ended = np.zeros(0, dtype=np.int64)  # the copies whose episode has just ended
         return self.domain.observe(self._states), self.domain.info(self._states)
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -113,13 +128,19 @@ class DomainVector(VectorEnv):
             self._states, actions, self.np_random
         )
         self._steps += 1
-        again = self._ended
-        self._states[again] = self.domain.initial(len(again), self.np_random)
-        self._steps[again], rewards[again], terminated[again] = 0, 0, False
+
+        restarting = self._ended
+        self._states[restarting] = self.domain.initial(len(restarting), self.np_random)
+        self._steps[restarting] = 0
+        rewards[restarting] = 0
+        terminated[restarting] = False
+
         truncated = self._steps >= (self.max_episode_steps or np.inf)
         self._ended = np.flatnonzero(terminated | truncated)
         infos = self.domain.info(self._states)
         return self.domain.observe(self._states), rewards, terminated, truncated, infos
 
     def render(self) -> Any:
-        return tuple(map(self.domain.draw, self._states)) if self.render_mode else None
+        if not self.render_mode:
+            return None
+        return tuple(self.domain.render_state(state) for state in self._states)

@@ -1,4 +1,4 @@
-"""A log too large for memory."""
+"""`Shards`: a log that is too large for memory, and is read one file at a time."""
 
 import dataclasses
 import functools
@@ -23,21 +23,22 @@ from safe_rl.data.tables.reader import Reader, ReadOptions
 from safe_rl.policies.base import Policy
 
 T = TypeVar("T")
-_Span = dict[str, tuple[Any, Any]]  # the first and last start, by time column
+_Period = dict[str, tuple[Any, Any]]  # a file's first and last start of an episode, by time column
 _NO_ROWS = "the log's files have no rows; check the export"
 
 
 class Shards(Log[Episodes]):
-    """A folder of log files, for `hcope`, `risk_curve` and `SafetyGate.test` to take as their data.
+    """`Shards` is a folder of log files that `hcope`, `risk_curve` and `SafetyGate.test` can take.
 
-    Each file is read alone, by a worker if there are any, and reduced to a few numbers an episode.
-    So an episode must lie whole in one file.
+    Each file, or *shard*, is read on its own, by a worker if there are any, and is reduced to a few
+    numbers for each episode. So the log need not fit into memory, but every episode must lie whole
+    in one file.
 
     Args:
-        folder: Holds the files, in any of the formats of `read_episodes`.
-        spec: The horizon and the limits of the rewards. "auto" is as in `read_episodes`, and reads
-            every file once more.
-        **options: Those of `read_episodes`. `max_rows` applies to each file.
+        folder: The folder of files, which may be in any format that `read_episodes` reads.
+        spec: The horizon and the limits of the rewards, or "auto" as in `read_episodes`. "auto"
+            takes one more reading of every file.
+        **options: The options of `read_episodes`. `max_rows` applies to each file.
 
     Examples:
         >>> import pathlib
@@ -53,13 +54,13 @@ class Shards(Log[Episodes]):
 
     def __init__(self, folder: PathLike, *, spec: SpecLike, **options: Unpack[ReadOptions]) -> None:
         self._reader = Reader(spec=spec, is_whole_log=False, **options)
-        found = [file.resolved() for file in folders.find(folder)]
-        for file in found:
+        files = [file.resolved() for file in folders.find(folder)]
+        for file in files:
             formats.check_size(folders.rough_rows([file]), self._reader.max_rows)
-        self._files = self._reader.arrange(found)
+        self._files = self._reader.arrange(files)
         self.paths = [file.path for file in self._files]
-        self._sizes: dict[str, int] = {}  # the episodes of each file that has any, once it is read
-        self._opening: Episodes | None = None  # the first episode, once the log is settled
+        self._episodes_by_file: dict[str, int] = {}  # known once every file has been read
+        self._first_episode: Episodes | None = None  # known once `first` has been called
         self._has_action_chances = False
         if not isinstance(spec, ReturnSpec):
             spec = ranges.shared(list(self.map(operator.attrgetter("spec"))))
@@ -67,103 +68,59 @@ class Shards(Log[Episodes]):
         self.spec = spec
 
     def first(self) -> Episodes:
-        """The first shard that has rows."""
-        first = next(self._shards(), None)
-        if first is None:
+        """Return the episodes of the first shard that has rows."""
+        shard = next(self._shards(), None)
+        if shard is None:
             raise ValueError(_NO_ROWS)
-        if self._opening is None:
-            day_first = self._day_first(first)
-            self._opening = dataclasses.replace(
-                first[:1], action_chances=implied.action_chances(first)
-            )
-            if day_first is not None:
-                self._reader = dataclasses.replace(self._reader, day_first=day_first)
-                return self.first()
-        return first
+        if self._first_episode is not None:
+            return shard
 
-    def _settled_opening(self) -> Episodes:
-        """The first episode, after settling how every file's dates are to be read."""
-        if self._opening is None:
-            self.first()
-        return cast(Episodes, self._opening)
-
-    def prepare_for(self, candidate: Policy | str) -> None:
-        """Find out whether every action's probability is implied, if this candidate could use it.
-
-        That holds for the whole log or not at all, so it takes one more reading of every file.
-
-        Args:
-            candidate: A policy, or the name of a column of its probabilities.
-        """
-        opening = self._settled_opening()
-        is_wanted = implied.declared_actions(candidate, opening) is not None
-        if is_wanted and opening.action_chances is not None and not self._has_action_chances:
-            chances = implied.joined(list(self.map(implied.action_chances)))
-            self._reader = dataclasses.replace(self._reader, action_chances=chances)
-            self._has_action_chances = True
-
-    def _shards(self) -> Iterator[Episodes]:
-        """The shards that have rows, read in this process."""
-        for file in self._files:
-            if (data := self._reader.read([file])) is not None:
-                yield data
-
-    def _day_first(self, first: Episodes) -> bool | None:
-        """Whether dates such as 01/02/2026 have the day first; None if the log has none such."""
-        if first.start_times is None or self._reader.time_format is not None:
-            return None
-        named = [name for name, role in first.roles.items() if role == "time"]
-        name = named[0] if named else starts.find(first.columns, None)
-        if name is None or not times.dates_of(first.columns[name]):
-            return None
-        dates: set[times.Date] = set()
-        for shard in self._shards():
-            if (key := find(name, shard.columns)) is not None:
-                dates |= times.dates_of(shard.columns[key])
-            if times.shown_day_first(dates) is not None:
-                break
-        return starts.settle_day_first(name, dates, dates)
+        # This is the first reading, so it must be settled how all the files write their dates.
+        day_first = self._day_first(shard)
+        self._first_episode = dataclasses.replace(
+            shard[:1], action_chances=implied.action_chances(shard)
+        )
+        if day_first is None:
+            return shard
+        self._reader = dataclasses.replace(self._reader, day_first=day_first)
+        return self.first()
 
     def map(self, function: Callable[[Episodes], T], n_jobs: int | None = None) -> Iterator[T]:
-        """A function of each shard that has rows, in order.
+        """Apply a function to each shard that has rows, and yield the results in order.
 
         Args:
-            function: Is given a shard's episodes.
-            n_jobs: Worker processes; -1 for one a core.
+            function: The function to call with each shard's episodes.
+            n_jobs: How many worker processes to use, or -1 for one on each core.
         """
-        self._settled_opening()
-        apply = functools.partial(_apply, self._reader, function)
+        self._settle()
+        reduce_file = functools.partial(_reduce_file, self._reader, function)
         suspects = []
-        labels: dict[str, None] = {}  # a set that keeps its order
-        sizes: dict[str, int] = {}
-        before: _Span = {}
-        for index, found in enumerate(_parallel.imap(apply, self._files, n_jobs)):
-            if found is not None:
-                sizes[str(self.paths[index])] = found.size
-                suspects.append(found.suspects)
-                _check_spellings(labels, found.labels, self.paths[index])
-                span = found.span
-                early = [span[name][0] < before[name][1] for name in span if name in before]
-                if early and all(early):
-                    raise ValueError(
-                        f"{self.paths[index]} starts earlier than the file before it ends, against "
-                        "in_start_order; name the files in the order of time, or leave that out"
-                    )
-                before = span
-                yield found.result
-        if not sizes:
+        known_actions: dict[str, None] = {}  # a set that keeps its order
+        episodes_by_file: dict[str, int] = {}
+        previous_period: _Period = {}
+        for index, shard in enumerate(_parallel.imap(reduce_file, self._files, n_jobs)):
+            if shard is None:
+                continue
+            path = self.paths[index]
+            _check_spellings(known_actions, shard.text_actions, path)
+            _check_follows(previous_period, shard.period, path)
+            previous_period = shard.period
+            episodes_by_file[str(path)] = shard.n_episodes
+            suspects.append(shard.suspects)
+            yield shard.result
+        if not episodes_by_file:
             raise ValueError(_NO_ROWS)
         unused.refuse(unused.joined(suspects))
-        self._sizes = sizes
+        self._episodes_by_file = episodes_by_file
 
     def in_memory(self) -> None:
-        """None: shards are read one at a time."""
+        """Return None, because the shards are never in memory together."""
 
     def check_identities(self, identities: np.ndarray) -> None:
-        """Refuse an episode that occurs in two files.
+        """Refuse a log in which an episode occurs in two files.
 
         Args:
-            identities: Those of every shard's episodes, joined in order.
+            identities: The identities of every shard's episodes, joined in order.
         """
         if identity.has_repeated_labels(identities[:, identity.LABEL]):
             raise ValueError(
@@ -171,42 +128,103 @@ class Shards(Log[Episodes]):
                 "episode whole in one file, under an id of its own. Ones that span files need "
                 "read_episodes and a step column"
             )
-        if sum(self._sizes.values()) != len(identities):
-            list(self.map(len))
-        ends = np.cumsum(list(self._sizes.values()))
-        identity.check_files(dict(zip(self._sizes, np.split(identities, ends[:-1]), strict=True)))
+        if sum(self._episodes_by_file.values()) != len(identities):
+            list(self.map(len))  # a full reading counts each file's episodes
+        ends = np.cumsum(list(self._episodes_by_file.values()))
+        by_file = zip(self._episodes_by_file, np.split(identities, ends[:-1]), strict=True)
+        identity.check_files(dict(by_file))
+
+    def prepare_for(self, candidate: Policy | str) -> None:
+        """Find out whether the log implies every action's probability, if the candidate can use it.
+
+        A log that gives only the probability of the action taken may imply the others, for example
+        if each action always has the same probability. That must hold across all the files, so
+        finding out takes one more reading of each.
+
+        Args:
+            candidate: A policy, or the name of a column of its probabilities.
+        """
+        first_episode = self._settle()
+        is_useful = implied.declared_actions(candidate, first_episode) is not None
+        if is_useful and first_episode.action_chances is not None and not self._has_action_chances:
+            chances = implied.joined(list(self.map(implied.action_chances)))
+            self._reader = dataclasses.replace(self._reader, action_chances=chances)
+            self._has_action_chances = True
+
+    def _settle(self) -> Episodes:
+        """Settle how the files' dates are read, if not yet done. Return the first episode."""
+        if self._first_episode is None:
+            self.first()
+        return cast(Episodes, self._first_episode)
+
+    def _shards(self) -> Iterator[Episodes]:
+        """Yield the episodes of each shard that has rows, read in this process."""
+        for file in self._files:
+            shard = self._reader.read([file])
+            if shard is not None:
+                yield shard
+
+    def _day_first(self, first: Episodes) -> bool | None:
+        """Return whether dates such as 01/02/2026 have the day first, or None if there are none.
+
+        One file may not show it, so the files are read until some date does.
+        """
+        if first.start_times is None or self._reader.time_format is not None:
+            return None
+        named = [name for name, role in first.roles.items() if role == "time"]
+        time_column = named[0] if named else starts.find(first.columns, None)
+        if time_column is None or not times.dates_of(first.columns[time_column]):
+            return None
+        dates: set[times.Date] = set()
+        for shard in self._shards():
+            key = find(time_column, shard.columns)
+            if key is not None:
+                dates |= times.dates_of(shard.columns[key])
+            if times.shown_day_first(dates) is not None:
+                break
+        return starts.settle_day_first(time_column, dates, dates)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reduced(Generic[T]):
-    """A function's result on one shard, with what the checks across shards need to know."""
+class _ReducedShard(Generic[T]):
+    """This holds a function's result on one shard, and what the checks across shards need.
+
+    Attributes:
+        result: What the function returned.
+        n_episodes: How many episodes the shard has.
+        period: When its episodes started, if the log is declared to be in start order.
+        suspects: Its columns that were given no role, and may be units, weights or counts.
+        text_actions: Its distinct actions, if they are labels in text.
+    """
 
     result: T
-    size: int
-    span: _Span
+    n_episodes: int
+    period: _Period
     suspects: list[unused.Suspect]
-    labels: list[str]
+    text_actions: list[str]
 
 
-def _apply(
+def _reduce_file(
     reader: Reader, function: Callable[[Episodes], T], file: folders.LogFile
-) -> _Reduced[T] | None:
-    if (data := reader.read([file])) is None:
+) -> _ReducedShard[T] | None:
+    """Read one file and apply `function` to its episodes. Return None if the file has no rows."""
+    data = reader.read([file])
+    if data is None:
         return None
     try:
-        return _Reduced(
+        return _ReducedShard(
             result=function(data),
-            size=len(data),
-            span=_span(reader, data) if reader.in_start_order else {},
+            n_episodes=len(data),
+            period=_period(reader, data) if reader.in_start_order else {},
             suspects=reader.suspects(data),
-            labels=_text_actions(data),
+            text_actions=_text_actions(data),
         )
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from error
 
 
 def _text_actions(data: Episodes) -> list[str]:
-    """A shard's distinct actions, if they are text and are few enough to be labels."""
+    """Return a shard's distinct actions, if they are text and are few enough to be labels."""
     if not (isinstance(data.actions, np.ndarray) and is_text(data.actions)):
         return []
     labels = pd.unique(data.actions.ravel().astype(object)).tolist()
@@ -214,25 +232,50 @@ def _text_actions(data: Episodes) -> list[str]:
 
 
 def _check_spellings(known: dict[str, None], labels: list[str], path: Path) -> None:
-    """Add a file's actions to those of the files before it, of which none may be spelt alike."""
+    """Add a file's actions to `known`, and refuse one that is another spelling of a known one."""
     new = [label for label in labels if label not in known]
+    if not new:
+        return
     known.update(dict.fromkeys(new))
-    if new and (pair := actions.alike_spellings(known)) is not None:
+    pair = actions.alike_spellings(known)
+    if pair is not None:
         usual, odd = pair
         raise ValueError(f"{path}: {odd!r:.60} {actions.misspelt(usual)}")
 
 
-def _span(reader: Reader, data: Episodes) -> _Span:
-    """When a shard's episodes started. Of two readings of a date, the lenient one counts."""
-    firsts = {fold(name): column[data.offsets[:-1]] for name, column in data.columns.items()}
+def _period(reader: Reader, data: Episodes) -> _Period:
+    """Return when a shard's first and last episodes started, by each of its time columns.
+
+    If a column's dates can be read in two ways, the narrower period is returned, so that an order
+    is refused only if it is wrong under both readings.
+    """
+    first_rows = {fold(name): column[data.offsets[:-1]] for name, column in data.columns.items()}
     if "time" in reader.named:
-        names = [name for name in reader.named["time"] if name in firsts]
-        clocks = [c for name in names for c in times.named(name, firsts[name], reader.time_format)]
+        readings = [
+            reading
+            for name in reader.named["time"]
+            if name in first_rows
+            for reading in times.named(name, first_rows[name], reader.time_format)
+        ]
     else:
-        clocks = times.of_steps(firsts, reader.time_format)
-    span: _Span = {}
-    for name, values in clocks:
-        if len(known := values[~pd.isna(values)]):
-            first, last = span.get(name, (known[0], known[-1]))
-            span[name] = max(first, known[0]), min(last, known[-1])
-    return span
+        readings = times.of_steps(first_rows, reader.time_format)
+
+    period: _Period = {}
+    for name, values in readings:
+        known = values[~pd.isna(values)]
+        if len(known):
+            first, last = period.get(name, (known[0], known[-1]))
+            period[name] = (max(first, known[0]), min(last, known[-1]))
+    return period
+
+
+def _check_follows(previous: _Period, period: _Period, path: Path) -> None:
+    """Refuse a file that, by every time column, starts before the previous file's last episode."""
+    is_early = [
+        first < previous[name][1] for name, (first, _) in period.items() if name in previous
+    ]
+    if is_early and all(is_early):
+        raise ValueError(
+            f"{path} starts earlier than the file before it ends, against "
+            "in_start_order; name the files in the order of time, or leave that out"
+        )
