@@ -10,8 +10,6 @@ from gymnasium import spaces
 from safe_rl.data import labelled
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.scoring import ON_EDGE, RESCORE, place_in_box, replay
-from safe_rl.data.scoring import readable as readable
-from safe_rl.data.scoring import view as view
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import listed
 from safe_rl.policies.tabular import probability_table

@@ -8,9 +8,7 @@ import numpy as np
 
 from safe_rl._cells import find, number
 from safe_rl.data.ragged import SIGNAL, Ragged
-from safe_rl.data.subgroups import Group as Group
 from safe_rl.data.subgroups import after_acting
-from safe_rl.data.subgroups import observed as observed
 
 Data = TypeVar("Data", bound=Ragged)
 
