@@ -330,4 +330,4 @@ def test_every_shipped_entry_makes_an_agent():
     entries = yaml.safe_load(file.read_text("utf-8"))
     for env, options in entries.items():
         assert options.pop("n_timesteps") > 0
-        assert srl.SafePPO(env=SIMPLE if env == "default" else env, **options).gate.moves
+        assert srl.SafePPO(env=SIMPLE if env == "default" else env, **options).gate.options.moves
