@@ -52,7 +52,7 @@ def new_policy(
     blueprint = Blueprint.of(vars(model), model.policy.state_dict())
     heads = {name: np.zeros_like(blueprint.weights[name]) for name in HEADS}
     blueprint = dataclasses.replace(blueprint, weights=blueprint.weights | heads)
-    return SB3Policy(blueprint, None, 1, None, None)
+    return SB3Policy(blueprint, statistics=None, frame_stack=1, epsilon=None, noise=None)
 
 
 def learnable(policy: Policy) -> SB3Policy:
