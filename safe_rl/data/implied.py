@@ -1,8 +1,9 @@
 """Every action's probability, where a log gives only that of the action taken.
 
-The stopped and budgeted estimators need both policies' whole tables. The logging policy's follows
-from its one column if there are two actions, or if each action always has the same probability and
-those sum to 1. Whether that is so is settled once on the whole log, and never on a part of it.
+The stopped and budgeted estimators need each policy's *table*: its probability of every action at
+every step. The logging policy's table follows from its one column if there are two actions, or if
+each action always has the same probability and those sum to 1. Whether that is so is settled once
+on the whole log, and never on a part of it.
 
 A candidate's table follows from one column only if two actions were declared. A log that shows two
 does not prove that the candidate has no third.
@@ -12,7 +13,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 from gymnasium import spaces
@@ -20,17 +21,17 @@ from gymnasium import spaces
 from safe_rl import _cells
 from safe_rl._cells import Cell
 from safe_rl.data import labelled
+from safe_rl.data.labelled import Data
 from safe_rl.data.ragged import ActionChances, Ragged
 from safe_rl.policies.base import Policy
 
-Data = TypeVar("Data", bound=Ragged)
 _MOST_ACTIONS = 32  # with more, a table would take many times the memory of the log itself
 _TOLERANCE = 1e-6  # relative; room for probabilities that were stored as float32
-_GLIMPSE = 1000  # rows that show at once whether there are too many actions
+_FIRST_ROWS = 1000  # are looked at first, and usually show at once if there are too many actions
 
 
 def action_chances(data: Ragged) -> ActionChances | None:
-    """Each logged action with its probability, or with None if that varies from row to row.
+    """Return each logged action with its probability, or with None if that varies by row.
 
     The result is None for a log whose table is given, or cannot follow from its probabilities.
     """
@@ -39,7 +40,7 @@ def action_chances(data: Ragged) -> ActionChances | None:
         return None
     if data.all_log_probs is not None or data.masks is not None or data.prob_decimals is not None:
         return None
-    if len(set(actions[:_GLIMPSE].ravel().tolist())) > _MOST_ACTIONS:
+    if len(set(actions[:_FIRST_ROWS].ravel().tolist())) > _MOST_ACTIONS:
         return None
     labels, codes = labelled.labels_of(data)
     if len(labels) > _MOST_ACTIONS:
@@ -54,7 +55,7 @@ def action_chances(data: Ragged) -> ActionChances | None:
 
 
 def joined(parts: Iterable[ActionChances | None]) -> ActionChances | None:
-    """The `action_chances` of several sets of episodes together."""
+    """Return the `action_chances` of several sets of episodes together."""
     labels: list[Cell] = []
     chances: list[float | None] = []
     for part in parts:
@@ -75,9 +76,9 @@ def _agree(first: float | None, second: float | None) -> bool:
 
 
 def logger_table(data: Ragged, labels: Sequence[Cell]) -> np.ndarray | None:
-    """The logging policy's log-probability of each of these actions at each step, if implied.
+    """Return the logging policy's log-probabilities, with shape (steps, actions), if implied.
 
-    `data.actions` must hold places among `labels`, which are all the actions that were declared.
+    `labels` are all the actions that were declared, and `data.actions` must be numbered by them.
     """
     if not _is_implied(data.action_chances, labels):
         return None
@@ -92,21 +93,22 @@ def logger_table(data: Ragged, labels: Sequence[Cell]) -> np.ndarray | None:
 
 
 def _is_implied(chances: ActionChances | None, labels: Sequence[Cell]) -> bool:
+    """Return whether the logged actions' probabilities settle those of all the `labels`."""
     if not chances:
         return False
     places = _cells.places([label for label, _ in chances], labels)
-    if min(places) < 0 or len(set(places)) < len(places):
+    each_has_its_own_label = min(places) >= 0 and len(set(places)) == len(places)
+    if not each_has_its_own_label:
         return False
     constants = [chance for _, chance in chances if chance is not None]
-    total = sum(constants) if len(constants) == len(chances) else np.nan
     if len(labels) == 2:
         # Two constant probabilities that fall short of 1 show that there was a third action.
-        return not (len(chances) == 2 and total < 1 - _TOLERANCE)
-    return abs(total - 1) <= _TOLERANCE
+        return not (len(constants) == 2 and sum(constants) < 1 - _TOLERANCE)
+    return len(constants) == len(chances) and abs(sum(constants) - 1) <= _TOLERANCE
 
 
 def table_of_two(log_probs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """The log-probabilities of actions 0 and 1, given those of the action taken: p and 1 − p."""
+    """Return the log-probabilities of actions 0 and 1: the one taken has p, the other 1 − p."""
     with np.errstate(divide="ignore"):
         others = np.log(np.abs(np.expm1(np.minimum(log_probs, 0))))
     is_taken = actions.reshape(-1, 1) == np.arange(2)
@@ -114,24 +116,29 @@ def table_of_two(log_probs: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 
 def declared_actions(candidate: Policy | str, data: Ragged) -> Sequence[Cell] | None:
-    """All the actions that a candidate may take, if its probability of each is known.
+    """Return all the actions that a candidate may take, if its probability of each is known.
 
     A policy gives them itself. A column needs a column for each action, or two declared actions.
     """
     if isinstance(candidate, Policy):
-        space = candidate.action_space
         if candidate.action_labels is not None:
             return candidate.action_labels
-        size = int(space.n) if isinstance(space, spaces.Discrete) else 0
-    elif (size := len(columns_for_each_action(candidate, data))) < 2:
-        size = 2 if has_two_declared_actions(data) else 0
-    if not size or (data.action_labels is not None and len(data.action_labels) != size):
+        if not isinstance(candidate.action_space, spaces.Discrete):
+            return None
+        n_actions = int(candidate.action_space.n)
+    else:
+        n_actions = len(columns_for_each_action(candidate, data))
+        if n_actions < 2:
+            if not has_two_declared_actions(data):
+                return None
+            n_actions = 2
+    if data.action_labels is not None and len(data.action_labels) != n_actions:
         return None
-    return data.action_labels or range(size)
+    return data.action_labels or range(n_actions)
 
 
 def has_two_declared_actions(data: Ragged) -> bool:
-    """Whether the user or the env has said that there are two actions and no others."""
+    """Return whether the user or the env has said that there are two actions and no others."""
     if data.actions is None or data.column_decimals is not None:
         return False
     if isinstance(data.action_space, spaces.Discrete):
@@ -140,14 +147,14 @@ def has_two_declared_actions(data: Ragged) -> bool:
 
 
 def columns_for_each_action(name: str, data: Ragged) -> list[np.ndarray]:
-    """The columns `name_0`, `name_1` and so on, in any letter case, as far as they go."""
+    """Return the columns `name_0`, `name_1` and so on, in any letter case, as far as they go."""
     columns = {_cells.fold(key): values for key, values in data.columns.items()}
     numbered = (f"{_cells.fold(name)}_{action}" for action in itertools.count())
     return [columns[key] for key in itertools.takewhile(columns.__contains__, numbered)]
 
 
 def with_logger_table(candidate: Policy | str, data: Data) -> Data:
-    """The episodes with `all_log_probs`, if it is implied and this candidate can make use of it."""
+    """Return the episodes with `all_log_probs`, if it is implied and the candidate can use it."""
     if data.all_log_probs is not None or data.action_chances is None:
         return data
     labels = declared_actions(candidate, data)
@@ -161,7 +168,7 @@ def with_logger_table(candidate: Policy | str, data: Data) -> Data:
 
 
 def advice(candidate: Policy | str, data: Ragged) -> str | None:
-    """What to declare so that a tighter estimator applies, if that is all that is missing."""
+    """Return what to declare so that a tighter estimator applies, if nothing else is missing."""
     if isinstance(candidate, Policy) or declared_actions(candidate, data) is not None:
         return None
     if data.actions is None or data.column_decimals is not None:

@@ -1,4 +1,8 @@
-"""A log as a policy with named features and action labels needs it."""
+"""Viewing a log by the names of its features and the labels of its actions.
+
+A policy for a table reads columns such as "age", and takes actions such as "email". The functions
+here give a log's observations and actions in those terms.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,73 +17,92 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.rows.function import FunctionPolicy
 
 Data = TypeVar("Data", bound=Ragged)
-FEATURE, CATEGORY = "feature", "category"
+# The roles of feature columns in `Episodes.roles`.
+FEATURE = "feature"
+CATEGORY = "category"  # a feature that was declared categorical, even if its cells are numbers
 
 
 def has_features(data: Ragged) -> bool:
-    """Whether its observations are raw cells by name."""
-    return isinstance(data.observations, dict) and not {FEATURE, CATEGORY}.isdisjoint(
-        data.roles.values()
-    )
+    """Return whether a log's observations are feature columns, held by name."""
+    has_feature_roles = not {FEATURE, CATEGORY}.isdisjoint(data.roles.values())
+    return has_feature_roles and isinstance(data.observations, dict)
 
 
 def rows_of(data: Ragged) -> Table:
-    """The observations as named columns."""
-    return _cells.named(data.observations, [k for k, role in data.roles.items() if role == "obs"])
+    """Return a log's observations as named columns."""
+    names = [name for name, role in data.roles.items() if role == "obs"]
+    return _cells.named(data.observations, names)
 
 
 def categories_of(data: Ragged) -> list[str]:
-    """The features that were declared as categories, though they may be numbers."""
+    """Return the features that were declared as categories, though they may be numbers."""
     return [name for name, role in data.roles.items() if role == CATEGORY]
 
 
 def labels_of(data: Ragged) -> tuple[list[Cell], np.ndarray]:
-    """The log's action labels, and each step's place among them."""
+    """Return a log's action labels, and the position among them of each step's action."""
     if data.actions is None or data.actions[:1].size > 1:
         raise ValueError("action labels need one column of actions; name it with columns")
     actions = data.actions.ravel()
-    listed = data.masks if data.all_log_probs is None else data.all_log_probs
-    if data.action_labels is not None or listed is not None:
-        return list(data.action_labels or range(listed.shape[1])), actions.astype(int)
+    # A table with a column for each action shows actions that were never taken, too.
+    table = data.masks if data.all_log_probs is None else data.all_log_probs
+    if data.action_labels is not None or table is not None:
+        return list(data.action_labels or range(table.shape[1])), actions.astype(int)
     return _cells.distinct(actions)
 
 
 def renumbered(data: Data, labels: Sequence[Cell]) -> Data:
-    """With the actions numbered by these labels. Any others come after them."""
+    """Return the episodes with their actions numbered by `labels`.
+
+    Logged actions that are not among the labels get the numbers after them. The table of every
+    action's probability is then dropped, since its columns for the labels would not sum to 1.
+    """
     if data.action_labels is not None and data.action_labels[: len(labels)] == tuple(labels):
-        unlisted = len(data.action_labels) > len(labels) and data.all_log_probs is not None
-        if not unlisted:
+        must_drop_table = len(data.action_labels) > len(labels) and data.all_log_probs is not None
+        if not must_drop_table:
             return data
-    own, codes = labels_of(data)
-    places = np.array(_cells.places(own, labels), dtype=int)
-    others = [label for label, place in zip(own, places, strict=True) if place < 0]
-    known, places[places < 0] = places >= 0, len(labels) + np.arange(len(others))
 
-    def moved(table: Any, absent: Any) -> np.ndarray:
-        result = np.full((len(table), len(labels)), absent)
-        result[:, places[known]] = table[:, known]
-        return result
+    logged_labels, old_actions = labels_of(data)
+    new_numbers = np.array(_cells.places(logged_labels, labels), dtype=int)
+    is_listed = new_numbers >= 0
+    unlisted = [logged_labels[old] for old in np.flatnonzero(~is_listed)]
+    new_numbers[~is_listed] = len(labels) + np.arange(len(unlisted))
 
-    listed = data.all_log_probs is not None and not others
+    def with_columns_moved(table: Any, absent: Any) -> np.ndarray:
+        moved = np.full((len(table), len(labels)), absent)
+        moved[:, new_numbers[is_listed]] = table[:, is_listed]
+        return moved
+
+    keeps_table = data.all_log_probs is not None and not unlisted
     return dataclasses.replace(
         data,
-        actions=places[codes],
-        action_labels=(*labels, *others),
-        all_log_probs=moved(data.all_log_probs, -np.inf) if listed else None,
-        masks=None if data.masks is None else moved(data.masks, False),
+        actions=new_numbers[old_actions],
+        action_labels=(*labels, *unlisted),
+        all_log_probs=with_columns_moved(data.all_log_probs, -np.inf) if keeps_table else None,
+        masks=None if data.masks is None else with_columns_moved(data.masks, False),
         behavior_policy=None,
     )
 
 
 def check_labels(policy: Policy | str, data: Ragged, *, whole: bool) -> None:
-    """Refuse labels that seem to be meant for another log, or to be spelt otherwise."""
+    """Refuse a policy whose labels seem to be meant for another log, or to be spelt otherwise.
+
+    The sign is that each side has a label which the other lacks. A policy that wraps the user's
+    function is also refused if it has a label that the whole log never shows.
+
+    Args:
+        policy: The candidate. The name of a column has no labels to check.
+        data: The episodes.
+        whole: Whether these episodes are the whole log, and not one shard of it.
+    """
     if isinstance(policy, str) or policy.action_labels is None or data.actions is None:
         return
-    ours, theirs = policy.action_labels, labels_of(data)[0]
-    unlogged, unknown = -1 in _cells.places(ours, theirs), -1 in _cells.places(theirs, ours)
-    if unlogged and (unknown or (whole and isinstance(policy, FunctionPolicy))):
+    logged_labels, _ = labels_of(data)
+    policy_has_others = -1 in _cells.places(policy.action_labels, logged_labels)
+    log_has_others = -1 in _cells.places(logged_labels, policy.action_labels)
+    if policy_has_others and (log_has_others or (whole and isinstance(policy, FunctionPolicy))):
         raise ValueError(
-            f"the policy's labels {list(ours)!s:.200} do not match the log's actions "
-            f"{theirs!s:.200}; spell them alike, and list any that was never logged in the log's "
-            "action_labels"
+            f"the policy's labels {list(policy.action_labels)!s:.200} do not match the log's "
+            f"actions {logged_labels!s:.200}; spell them alike, and list any that was never logged "
+            "in the log's action_labels"
         )

@@ -1,4 +1,9 @@
-"""Storing the arrays of Python strings that hold long texts, which NumPy would have to pickle."""
+"""Storing arrays of long texts without a pickle.
+
+A column with long texts is held as an array of Python strings, which NumPy can only save by
+pickling it. It is stored as a list of its distinct texts, and an array of positions in that list.
+The keys "texts" and "places" are part of the file format.
+"""
 
 from typing import Any
 
@@ -8,7 +13,7 @@ from safe_rl import _cells
 
 
 def listed(state: Any) -> Any:
-    """Store each array of Python strings as its distinct texts and each cell's place."""
+    """Return a state in which each array of Python strings is replaced by its stored form."""
     if isinstance(state, dict):
         return {key: listed(value) for key, value in state.items()}
     if isinstance(state, list):
@@ -20,7 +25,7 @@ def listed(state: Any) -> Any:
 
 
 def restored(state: Any) -> Any:
-    """The inverse of `listed`."""
+    """Return a state in which each stored form from `listed` is an array again."""
     if isinstance(state, dict) and "texts" in state:
         return np.array(state["texts"], dtype=object)[state["places"]]
     if isinstance(state, dict):

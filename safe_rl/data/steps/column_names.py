@@ -2,10 +2,13 @@
 
 A name is compared without its case, spaces and punctuation, so `user_id`, `UserID` and `user.id`
 are one name. Where a pattern may follow other words, it has to begin at the start of a word.
+
+The word lists are common names of columns, and cannot be complete. To catch another name, add it.
 """
 
 import re
 
+# Units: the people, devices and groups that may have several episodes.
 _PEOPLE = (
     "user|usr|customer|cust|client|visitor|person|individual|member|subscriber|patient|subj|"
     "participant|respondent|student|pupil|learner|player|gamer|employee|worker|driver|rider|"
@@ -25,13 +28,14 @@ _ONLY_AS_IDS = (
     "practice|cent(?:er|re)|facility|session|browser|terminal|contact|child|people"
 )
 _ID = "id|ids|uid|uuid|guid|key|hash|no|nr|num|number|code|identifier|token|ref|idx|index|sk|pk"
+# Words that may stand beside an id without changing what it is, as in hashed_user_id.
 _DISGUISE = "hashed|hash|anon|anonymous|anonymi[sz]ed|pseudo|masked|encrypted|unique|ext|external"
 _NOUN = f"(?:{_PEOPLE}|{_KINDS_OR_UNITS}|{_GROUPS})"
 _UNIT_ID = re.compile(
     rf"(?!emailid|unitcode)(?:{_NOUN}|{_ONLY_AS_IDS})(?:{_DISGUISE})?(?:{_ID})"
     rf"(?:{_DISGUISE}|{_ID}|str|int)?"
 )
-_AD_UNIT = re.compile(rf"(?:ad|stockkeeping|content)unit(?:{_ID})")
+_AD_UNIT = re.compile(rf"(?:ad|stockkeeping|content)unit(?:{_ID})")  # items, and not units
 _UNIT_WHOLE_NAME = re.compile(
     rf"(?:id|uuid|key)(?:of)?{_NOUN}|(?:{_PEOPLE}|{_GROUPS})(?:name|email|login)|(?:{_DISGUISE})?"
     r"(?:uid|usubjid|mrn|idfa|idfv|gaid|imei|msisdn|ssn|emailaddress|ipaddress|ip|macaddress)"
@@ -40,6 +44,7 @@ _UNIT_WHOLE_NAME = re.compile(
 _UNIT_NOUN = re.compile(rf"(?:{_DISGUISE})?{_NOUN}")
 _KIND_OR_UNIT = re.compile(_KINDS_OR_UNITS)
 
+# Sampling weights, and the chances of being kept or dropped that give them.
 _WEIGHT = "(?:weights?|wt|wgt|wght)"
 _SAMPLING = "(?:(?:down|sub|under|neg|negative)?sampl(?:e|ed|ing)|samp)"
 _CHANCE = "(?:p|pr|prob|proba|probability|chance|rate|ratio|frac|fraction)"
@@ -57,6 +62,7 @@ _KEEPING = re.compile(
     r"inclusion)"
 )
 
+# Counts of the rows that one row stands for.
 _ROWS = (
     "(?:rows?|records?|obs|observations?|episodes?|cases?|samples?|users?|duplicates?|dups?|"
     "copies|repeats?|occurrences?)"
@@ -67,6 +73,7 @@ _ROW_COUNT = re.compile(
     rf"cases|samples|users|duplicates|copies|repeats|occurrences)|nrow|{_ROWS}(?:count|cnt)"
 )
 
+# The time at which a row was logged.
 _STEP_TIME = re.compile(
     r"(?:(?:event|log|logged|start|started|begin|request|decision|action|impression|server|visit|"
     r"session|episode|step|sent|send|served|shown|exposure|assigned|assignment|created|unix|epoch)"
@@ -81,66 +88,69 @@ _OTHER_DATE = re.compile(
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words: "userID" and "user.id" both give "user" and "id"."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"[^\W_]+", spaced.lower())
 
 
-def _is(pattern: re.Pattern[str], name: str) -> bool:
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    """Return whether a whole name, with its words run together, matches a pattern."""
     return bool(pattern.fullmatch("".join(_words(name))))
 
 
 def _ends_with(pattern: re.Pattern[str], name: str) -> bool:
+    """Return whether the last few words of a name, run together, match a pattern."""
     words = _words(name)
     return any(pattern.fullmatch("".join(words[start:])) for start in range(len(words)))
 
 
 def is_unit_id(name: str) -> bool:
-    """Whether the name is that of the id of a person, a device or a group, as `user_id` is."""
+    """Return whether a name means the id of a person, a device or a group, like `user_id`."""
     is_an_ad = _ends_with(_AD_UNIT, name)
-    return (_ends_with(_UNIT_ID, name) and not is_an_ad) or _is(_UNIT_WHOLE_NAME, name)
+    return (_ends_with(_UNIT_ID, name) and not is_an_ad) or _matches(_UNIT_WHOLE_NAME, name)
 
 
 def is_unit_noun(name: str) -> bool:
-    """Whether the name is a bare noun such as `user`, whose cells may be ids or kinds of user."""
-    return _is(_UNIT_NOUN, name)
+    """Return whether a name is a bare noun such as `user`, which may head ids or kinds."""
+    return _matches(_UNIT_NOUN, name)
 
 
 def is_often_a_kind(name: str) -> bool:
-    """Whether such a noun often heads a column of kinds, as `device` and `subject` do."""
-    return _is(_KIND_OR_UNIT, name)
+    """Return whether a bare noun often heads a column of kinds, as `device` and `subject` do."""
+    return _matches(_KIND_OR_UNIT, name)
 
 
 def is_sampling_weight(name: str) -> bool:
-    """Whether the name is that of a sampling weight, or of the chance that gives one."""
+    """Return whether a name means a sampling weight, or of the chance that gives one."""
     return (
         _ends_with(_SAMPLING_WEIGHT, name)
-        or _is(_WEIGHT_WHOLE_NAME, name)
+        or _matches(_WEIGHT_WHOLE_NAME, name)
         or is_chance_of_dropping(name)
         or is_chance_of_keeping(name)
     )
 
 
 def is_chance_of_dropping(name: str) -> bool:
-    """Whether the name is that of a row's chance of being left out of the log, as `pdrop` is."""
+    """Return whether a name means a row's chance of being left out of the log, as `pdrop` does."""
     return _ends_with(_DROPPING, name)
 
 
 def is_chance_of_keeping(name: str) -> bool:
-    """Whether the name is that of a row's chance of being logged, as `sample_rate` is."""
+    """Return whether a name means a row's chance of being logged, as `sample_rate` does."""
     return _ends_with(_KEEPING, name)
 
 
 def is_row_count(name: str) -> bool:
-    """Whether the name is that of the number of rows that a row stands for."""
-    return _is(_ROW_COUNT, name)
+    """Return whether a name means the number of rows that a row stands for."""
+    return _matches(_ROW_COUNT, name)
 
 
 def is_step_time(name: str) -> bool:
-    """Whether the name is that of the time at which a row was logged, as `timestamp` is."""
-    return _is(_STEP_TIME, name)
+    """Return whether a name means the time at which a row was logged, as `timestamp` does."""
+    return _matches(_STEP_TIME, name)
 
 
 def is_other_date(name: str) -> bool:
-    """Whether the name is that of a date such as a birthday, which is not the episode's own."""
+    """Return whether a name means a date such as a birthday, which is not the episode's own."""
     words = _words(name)
     return any(_OTHER_DATE.match("".join(words[start:])) for start in range(len(words)))

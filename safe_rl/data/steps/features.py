@@ -1,7 +1,6 @@
-"""A log's feature columns as they come: numbers, booleans and categories, with gaps."""
+"""Reading a log's feature columns, which may hold numbers, booleans or categories, with gaps."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,76 +9,107 @@ from safe_rl import _cells
 from safe_rl.data.steps import times
 from safe_rl.data.steps.cells import Steps
 
-_MOSTLY, _MANY = 0.9, 20  # of the cells, and distinct values, that make a column one of numbers
-_NUMBER = r"[-+]?[\d.,'’ \xa0\u202f]*\d[.,]*([eE][-+]?\d+)?\s*%?|[-+]?(?i:inf|infinity)"
+# A column that mixes numbers with words is taken for numbers with bad cells, and so refused, if
+# both of these hold. They are judgements, which let categories such as 1, 2, 3 and "4+" pass.
+_LEAST_SHARE_OF_NUMBERS = 0.9  # of the filled cells
+_MOST_NUMERIC_CATEGORIES = 20  # the column has more distinct numbers than this
+# Anything that is meant as a number, even if it cannot be read: 1,250 or 50% or inf.
+_NUMERAL = r"[-+]?[\d.,'’ \xa0\u202f]*\d[.,]*([eE][-+]?\d+)?\s*%?|[-+]?(?i:inf|infinity)"
+_FIRST_ROWS = 50  # are compared first, which tells most columns apart at once
 
 
-def read(series: pd.Series, place: Callable[[int], str], decimal: str) -> np.ndarray:
-    """Numbers with NaN for gaps, booleans, or text with "" for gaps."""
+def read(series: pd.Series, describe_row: Callable[[int], str], decimal: str) -> np.ndarray:
+    """Return a feature as numbers with NaN for gaps, as booleans, or as text with "" for gaps."""
     name = str(series.name).strip()
-    values = _cells_of(series, name, place, decimal)
     is_category = isinstance(series.dtype, pd.CategoricalDtype)
+    if is_category:
+        series = series.astype(object).infer_objects()
+    if series.dtype.kind in "mM":
+        raise _date_error(name)
+
+    if not pd.api.types.is_numeric_dtype(series):
+        values = _read_text(series, name, describe_row, decimal)
+    elif series.hasnans:
+        values = series.to_numpy(float, na_value=np.nan)
+    else:
+        values = series.to_numpy(getattr(series.dtype, "numpy_dtype", None))
+
     if _cells.is_text(values) and not is_category and times.holds_dates(values):
-        raise _is_a_time(name)
+        raise _date_error(name)
     if values.dtype.kind == "f":
-        Steps({name: values}, {}, place=place).refuse(
-            name, np.isinf(values), "is infinite; give a finite number, or leave the cell empty"
-        )
+        steps = Steps(roles={name: values}, others={}, describe_row=describe_row)
+        problem = "is infinite; give a finite number, or leave the cell empty"
+        steps.refuse(name, np.isinf(values), problem)
     return values
 
 
-def _is_a_time(name: str) -> ValueError:
-    """The error for dates as a feature: every date that a policy will meet is new to it."""
+def _date_error(name: str) -> ValueError:
+    """Return the error for dates as a feature. Every date that a policy will meet is new to it."""
     return ValueError(
         f"the feature {name!r} is a date or a time; derive numbers from it, such as the hour"
     )
 
 
-def _cells_of(
-    series: pd.Series, name: str, place: Callable[[int], str], decimal: str
+def _read_text(
+    series: pd.Series, name: str, describe_row: Callable[[int], str], decimal: str
 ) -> np.ndarray:
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        series = series.astype(object).infer_objects()
-    if series.dtype.kind in "mM":
-        raise _is_a_time(name)
-    if pd.api.types.is_numeric_dtype(series):
-        if series.hasnans:
-            return series.to_numpy(float, na_value=np.nan)
-        return series.to_numpy(getattr(series.dtype, "numpy_dtype", None))
+    """Return a column of text as booleans or numbers if that is what it spells, or else as text."""
     try:
-        codes, seen = pd.factorize(series, use_na_sentinel=False)
+        codes, distinct = pd.factorize(series, use_na_sentinel=False)
     except TypeError as error:
         raise ValueError(f"the feature {name!r} holds lists; give each part a column") from error
-    texts = pd.Series([_cells.text(cell) for cell in seen], dtype=object)
-    if times.holds_dates(texts.to_numpy()):  # 01.02.2026 would pass for a number with thousands
-        return _cells.text_array(texts)[codes]
-    lower = texts.str.lower()
-    gaps, numeric = lower.isin(_cells.GAPS), texts.str.fullmatch(_NUMBER).astype(bool)
-    if (gaps | lower.isin(["true", "false"])).all() and (~gaps | (texts == "")).any():
-        flags = np.where(gaps, np.nan, lower == "true")[codes]
-        return flags if gaps.any() else flags == 1
+    levels = pd.Series([_cells.text(cell) for cell in distinct], dtype=object)
+    if times.holds_dates(levels.to_numpy()):  # 01.02.2026 would pass for a number with thousands
+        return _cells.text_array(levels)[codes]
+
+    words = levels.str.lower()
+    is_gap = words.isin(_cells.GAPS).to_numpy()
+    is_boolean = words.isin(["true", "false"]).to_numpy()
+    if (is_gap | is_boolean).all() and (is_boolean.any() or (levels == "").any()):
+        flags = np.where(is_gap, np.nan, words == "true")[codes]
+        return flags if is_gap.any() else flags == 1
+    if not _is_meant_as_numbers(levels, codes, is_gap):
+        return _cells.text_array(levels)[codes]
+
+    if decimal != "." and not levels.str.contains(".", regex=False).any():
+        levels = levels.str.replace(decimal, ".")
+        decimal = "."
+    without_gaps = levels.mask(is_gap, "0").to_numpy()[codes]
+    steps = Steps(roles={name: without_gaps}, others={}, describe_row=describe_row, decimal=decimal)
+    return np.where(is_gap[codes], np.nan, steps.numbers(name))
+
+
+def _is_meant_as_numbers(levels: pd.Series, codes: np.ndarray, is_gap: np.ndarray) -> bool:
+    """Return whether all, or nearly all, of a column's filled cells look like numbers."""
+    is_numeral = levels.str.fullmatch(_NUMERAL).to_numpy(bool)
+    if (is_numeral | is_gap).all():
+        return bool(is_numeral.any())
+    if is_numeral.sum() <= _MOST_NUMERIC_CATEGORIES:
+        return False
     counts = np.bincount(codes)
-    mostly = numeric.sum() > _MANY and counts @ numeric >= _MOSTLY * (counts @ ~gaps)
-    if not (numeric.any() and (mostly or (numeric | gaps).all())):
-        return _cells.text_array(texts)[codes]
-    if decimal != "." and not texts.str.contains(".", regex=False).any():
-        texts, decimal = texts.str.replace(decimal, "."), "."
-    cells = Steps({name: texts.mask(gaps, "0").to_numpy()[codes]}, {}, place=place, decimal=decimal)
-    return np.where(gaps.to_numpy()[codes], np.nan, cells.numbers(name))
+    return bool(counts[is_numeral].sum() >= _LEAST_SHARE_OF_NUMBERS * counts[~is_gap].sum())
 
 
-def refuse_leaks(steps: Steps, features: dict[str, np.ndarray]) -> None:
-    """Refuse a feature that repeats what is known only once the action has been drawn."""
+def refuse_leaks(steps: Steps) -> None:
+    """Refuse a feature that is a copy of what is known only once the action has been drawn."""
     for role in ("action", "reward", "action_prob", "action_log_prob"):
-        cells: Any = steps.logged_actions if role == "action" else steps.roles.get(role)
-        for name, values in features.items() if isinstance(cells, np.ndarray) else ():
-            alike = cells.shape == values.shape and (cells[:50] == values[:50]).all()
-            if alike and (cells == values).all() and (values != values[0]).any():
-                raise leak(name, f"a copy of the {role}")
+        cells = steps.logged_actions if role == "action" else steps.roles.get(role)
+        if not isinstance(cells, np.ndarray):
+            continue
+        for name, values in steps.features.items():
+            # A constant column gives nothing away, even if it equals another.
+            if _are_equal(cells, values) and (values != values[0]).any():
+                raise leak_error(name, f"a copy of the {role}")
 
 
-def leak(name: str, what: str) -> ValueError:
-    """The error for a feature that no policy could have had."""
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape or not (first[:_FIRST_ROWS] == second[:_FIRST_ROWS]).all():
+        return False
+    return bool((first == second).all())
+
+
+def leak_error(name: str, what: str) -> ValueError:
+    """Return the error for a feature that no policy could have had when it acted."""
     return ValueError(
         f"the feature {name!r} is {what}, which a policy cannot know before it acts; "
         "leave it out of features"

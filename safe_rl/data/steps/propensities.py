@@ -1,4 +1,8 @@
-"""Estimates of the logging policy's probabilities, for a log that lacks them."""
+"""Estimating the logging policy's probabilities, for a log that lacks them.
+
+No result on such a log is exact. The figures in this module are choices that favour a quick and
+steady fit over the closest possible one, and no guarantee rests on them.
+"""
 
 import dataclasses
 import warnings
@@ -11,50 +15,68 @@ from safe_rl.data import labelled
 from safe_rl.data.labelled import Data
 from safe_rl.policies.rows.encoding import Encoding
 
-_FOLDS, _MOST_ROWS, _MOST_ACTIONS, _LEAST_COUNT = 3, 60_000, 100, 10
-_FLOOR = 1e-3
+_FOLDS = 3  # each fold's probabilities come from a classifier that was fitted on the other folds
+_FOLD_PURPOSE = 2  # makes the folds independent of other splits of the same episodes
+_MOST_ROWS = 60_000  # to fit one classifier on, which limits the time on a large log
+_MOST_ACTIONS = 100  # the classifier grows trees for each action, so its time grows with them
+_LEAST_COUNT = 10  # of each action, so that every fit is likely to see it
+_LEAST_PROB = 1e-3  # keeps an importance weight below about 1,000 a step
 
 
 @_parallel.one_thread()
 def estimated(data: Data) -> Data:
-    """Each episode's probabilities, by a calibrated classifier that was fitted on the others."""
+    """Return the episodes with probabilities that a calibrated classifier has estimated."""
     if data.observations is None or data.actions is None:
         raise ValueError(
             "estimating propensities needs the log's action and its features; name them"
         )
     labels, actions = labelled.labels_of(data)
     counts = np.bincount(actions, minlength=len(labels))
-    if (
-        not 2 <= np.count_nonzero(counts) <= _MOST_ACTIONS
-        or counts[counts > 0].min() < _LEAST_COUNT
-    ):
+    is_logged = counts > 0
+    if not 2 <= is_logged.sum() <= _MOST_ACTIONS or counts[is_logged].min() < _LEAST_COUNT:
         raise ValueError(
             f"estimating propensities needs 2 to {_MOST_ACTIONS} actions, each logged at least "
             f"{_LEAST_COUNT} times; merge the rare ones"
         )
-    rows = labelled.rows_of(data)
-    inputs = Encoding.fitted(rows, labelled.categories_of(data)).plain(rows)
-    inputs = np.column_stack([inputs, data.steps])
-    folds = (identity.position(data.identities, 2) * _FOLDS).astype(int).repeat(data.lengths)
-    probs = np.zeros((len(actions), len(labels)))
-    for fold in range(_FOLDS):
-        train = np.flatnonzero(folds != fold)
-        train = train[:: 1 + len(train) // _MOST_ROWS]
-        model = _classifier(inputs[train], actions[train])
-        probs[np.ix_(folds == fold, model.classes_)] = model.predict_proba(inputs[folds == fold])
-    probs = np.where(counts > 0, np.maximum(probs, _FLOOR), 0) * (
-        True if data.masks is None else data.masks
-    )
+
+    probs = _cross_fitted_probs(data, actions, n_actions=len(labels))
+    probs = np.where(is_logged, np.maximum(probs, _LEAST_PROB), 0)
+    if data.masks is not None:
+        probs = probs * data.masks
     with np.errstate(divide="ignore"):
         table = np.log(probs / probs.sum(axis=1, keepdims=True))
-    taken = table[np.arange(len(table)), actions]
-    numbered = {"actions": actions, "action_labels": tuple(labels), "all_log_probs": table}
-    if labels == list(range(len(labels))):
-        numbered["action_labels"] = data.action_labels
-    return dataclasses.replace(data, log_probs=taken, estimated=True, **numbered)
+
+    were_numbered = labels == list(range(len(labels)))
+    return dataclasses.replace(
+        data,
+        actions=actions,
+        action_labels=data.action_labels if were_numbered else tuple(labels),
+        log_probs=table[np.arange(len(table)), actions],
+        all_log_probs=table,
+        estimated=True,
+    )
 
 
-def _classifier(inputs: np.ndarray, actions: np.ndarray) -> Any:
+def _cross_fitted_probs(data: Data, actions: np.ndarray, n_actions: int) -> np.ndarray:
+    """Return every action's probability at each step, from classifiers that never saw the step."""
+    rows = labelled.rows_of(data)
+    features = Encoding.fitted(rows, labelled.categories_of(data)).plain(rows)
+    inputs = np.column_stack([features, data.steps])
+    fold_of_episode = (identity.position(data.identities, _FOLD_PURPOSE) * _FOLDS).astype(int)
+    fold_of_row = fold_of_episode.repeat(data.lengths)
+
+    probs = np.zeros((len(actions), n_actions))
+    for fold in range(_FOLDS):
+        is_held_out = fold_of_row == fold
+        train = np.flatnonzero(~is_held_out)
+        train = train[:: 1 + len(train) // _MOST_ROWS]
+        model = _fit_classifier(inputs[train], actions[train])
+        probs[np.ix_(is_held_out, model.classes_)] = model.predict_proba(inputs[is_held_out])
+    return probs
+
+
+def _fit_classifier(inputs: np.ndarray, actions: np.ndarray) -> Any:
+    # scikit-learn is slow to import, and most logs never need it.
     from sklearn.calibration import CalibratedClassifierCV
     from sklearn.ensemble import HistGradientBoostingClassifier
 

@@ -4,18 +4,18 @@ import numpy as np
 
 from safe_rl import _checks
 from safe_rl._random import mix
-from safe_rl.data.ragged import step_indices
+from safe_rl.data.offsets import offsets_of, step_indices
 from safe_rl.data.steps import column_names
 from safe_rl.data.steps.cells import Steps
-from safe_rl.data.steps.order import Grouping, per_episode
+from safe_rl.data.steps.grouping import Grouping, per_episode
 from safe_rl.identity.layout import FILE_BITS
 
 # Room for the rounding in 1 / (1 − pdrop), where pdrop may have been stored as float32.
 _WEIGHT_TOLERANCE = 1e-4
 
 
-def weights(steps: Steps, rows: Grouping, max_weight: float | None) -> np.ndarray | None:
-    """Each episode's sampling weight s, where the log kept it with chance 1/s."""
+def weights(steps: Steps, episodes: Grouping, max_weight: float | None) -> np.ndarray | None:
+    """Return each episode's sampling weight s, if the log kept episodes with chance 1/s."""
     role = "pdrop" if "pdrop" in steps.roles else "weight"
     if role not in steps.roles:
         if max_weight is not None:
@@ -42,13 +42,13 @@ def weights(steps: Steps, rows: Grouping, max_weight: float | None) -> np.ndarra
         by_row > max_weight * (1 + _WEIGHT_TOLERANCE),
         f"means a weight above max_weight={max_weight:g}; fix it, or raise max_weight",
     )
-    return np.minimum(per_episode(steps, rows, role, by_row), max_weight)
+    return np.minimum(per_episode(steps, episodes, role, by_row), max_weight)
 
 
 def _weights_by_row(steps: Steps, role: str) -> np.ndarray:
-    """The weights from a column of weights, of chances to be dropped or of chances to be kept."""
+    """Return each row's weight, from weights or from the chances of being dropped or kept."""
     values = steps.numbers(role)
-    name = steps.names.get(role, role)
+    name = steps.name_of(role)
     if role == "pdrop" or column_names.is_chance_of_dropping(name):
         wrong = (values < 0) | (values >= 1)
         steps.refuse(role, wrong, "is no chance of being dropped; it must lie in [0, 1)")
@@ -60,17 +60,17 @@ def _weights_by_row(steps: Steps, role: str) -> np.ndarray:
     return values
 
 
-def counts(steps: Steps, rows: Grouping, max_rows: int) -> np.ndarray:
-    """How many identical episodes each logged one stands for."""
+def counts(steps: Steps, episodes: Grouping, max_rows: int) -> np.ndarray:
+    """Return how many identical episodes each logged one stands for."""
     values = steps.numbers("count")
     wrong = (values < 0) | (values != np.floor(values)) | np.isinf(values)
     steps.refuse("count", wrong, "is not a whole number of episodes; fix it, or name it a weight")
-    copies = per_episode(steps, rows, "count", values)
+    copies = per_episode(steps, episodes, "count", values)
     with np.errstate(over="ignore"):
-        total_rows = copies @ np.diff(rows.offsets)
+        total_rows = copies @ episodes.lengths
     if total_rows > max_rows:
         raise ValueError(
-            f"the counts in {steps.names.get('count', 'count')!r} make {total_rows:,.0f} rows, "
+            f"the counts in {steps.name_of('count')!r} make {total_rows:,.0f} rows, "
             f"past the limit of {max_rows:,} rows in memory; split the log into a folder of "
             "shards and use safe_rl.Shards, or raise max_rows"
         )
@@ -79,40 +79,41 @@ def counts(steps: Steps, rows: Grouping, max_rows: int) -> np.ndarray:
     return copies.astype(np.int64)
 
 
-def repeated(steps: Steps, rows: Grouping, copies: np.ndarray) -> tuple[Grouping, np.ndarray]:
-    """The episodes with each repeated so many times, and the number of each copy's original."""
+def repeated(steps: Steps, episodes: Grouping, copies: np.ndarray) -> tuple[Grouping, np.ndarray]:
+    """Return the episodes with each repeated `copies` times, and each copy's original."""
     originals = np.repeat(np.arange(len(copies)), copies)
-    lengths = np.diff(rows.offsets)[originals]
-    offsets = np.append(0, np.cumsum(lengths))
-    places = np.repeat(rows.offsets[originals], lengths) + step_indices(offsets)
+    lengths = episodes.lengths[originals]
+    offsets = offsets_of(lengths)
+    positions = np.repeat(episodes.offsets[originals], lengths) + step_indices(offsets)
     if "episode" in steps.roles:
-        labels = _labels_from_ids(rows.labels[originals], copies)
+        labels = _labels_from_ids(episodes.labels[originals], copies)
     else:
-        labels = _labels_from_places(rows.labels[originals], steps.file_of(originals))
+        labels = _labels_from_positions(episodes.labels[originals], steps.file_of(originals))
     grouping = Grouping(
-        order=rows.order[places],
+        order=episodes.order[positions],
         offsets=offsets,
-        codes=rows.codes,
+        episode_of_row=episodes.episode_of_row,
         labels=labels,
-        hashed=rows.hashed[originals],
-        assumed=rows.assumed,
+        label_is_hash=episodes.label_is_hash[originals],
+        order_is_assumed=episodes.order_is_assumed,
     )
     return grouping, originals
 
 
 def _labels_from_ids(ids: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """The first copy keeps the id, by which a later export of the same row is recognised.
+    """Return a label for each copy, in a log that has ids.
 
-    The others' labels depend on the count. Otherwise every table with these ids would be split at
-    the same copies, and a split that happened to favour the wins would favour them every time.
+    The first copy keeps the id, by which a later export of the same row is recognised. The others'
+    labels depend on the count. Otherwise every table with these ids would be split at the same
+    copies, and a split that happened to favour the wins would favour them every time.
     """
-    copy_number = step_indices(np.append(0, np.cumsum(copies))).view(np.uint64)
+    copy_number = step_indices(offsets_of(copies)).view(np.uint64)
     count = np.repeat(copies, copies).view(np.uint64)
     return np.where(copy_number == 0, ids, mix(mix(mix(ids) + count) + copy_number))
 
 
-def _labels_from_places(row_labels: np.ndarray, files: np.ndarray) -> np.ndarray:
-    """Without ids, a copy is labelled by the row that it would have if its file were spelt out."""
+def _labels_from_positions(row_labels: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """Label each copy by the row that it would have if its file listed every copy."""
     file_starts = np.searchsorted(files, files)
     file_bits = row_labels[file_starts] >> np.uint64(FILE_BITS) << np.uint64(FILE_BITS)
     return file_bits + (np.arange(len(files)) - file_starts).view(np.uint64)

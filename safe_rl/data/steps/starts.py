@@ -11,7 +11,7 @@ from safe_rl.data.steps import column_names, times
 
 _NOT_THE_TIME = "If it is not the time of a step, pass columns={'time': None} (--columns time:)"
 # A date that many rows lack, such as that of a purchase, may depend on the outcome.
-_LEAST_FILLED = 0.99
+_LEAST_FILLED = 0.99  # a judgement, which allows about one gap among the cells that are examined
 _YEARS_IN_SECONDS = (6.3e8, 4.1e9)  # the years 1990 to 2100, as seconds since 1970
 _EPOCH_UNITS = (1, 1e3, 1e6, 1e9)  # seconds, milliseconds, microseconds and nanoseconds
 _YEARS_AS_DIGITS = (1990_01_01, 2100_01_01)  # the same years, written as yyyymmdd
@@ -21,17 +21,13 @@ _COUNTERS = ("day", "week", "period")  # numbers that are times if they never fa
 
 
 def find(columns: Mapping[str, Any], time_format: str | None) -> str | None:
-    """The column that says when the episodes happened, in a log that names none.
+    """Return the name of the column that says when the episodes happened, or None.
 
-    One whose name says so goes first. Failing that, it is the first full column of date-times that
-    is not a birthday or the like.
+    A column whose name says so goes first. Next comes the first full column of date-times that is
+    not a birthday or the like, and last a counter such as `day` that never falls.
     """
-    flat = {
-        name: cells
-        for name, cells in columns.items()
-        if isinstance(cells, np.ndarray) and cells.ndim == 1
-    }
-    by_name = sorted(filter(column_names.is_step_time, flat), key=lambda x: fold(x) != "time")
+    flat = dict(times.flat_columns(columns))
+    by_name = sorted(filter(column_names.is_step_time, flat), key=lambda name: fold(name) != "time")
     for name in by_name:
         if times.share_of_dates(flat[name], time_format) > 0 or _is_numeric_time(name, flat[name]):
             return name
@@ -44,15 +40,15 @@ def find(columns: Mapping[str, Any], time_format: str | None) -> str | None:
 
 
 def _is_numeric_time(name: str, cells: np.ndarray) -> bool:
-    """Whether numbers are moments. A column called `time` could also hold durations."""
+    """Return whether a column of numbers holds moments. A column `time` may hold durations."""
     if cells.dtype.kind not in "iuf" or not np.isfinite(cells).any():
         return False
     if _MOMENT.search(fold(name)) or _never_falls(cells):
         return True
     spans = [np.multiply(_YEARS_IN_SECONDS, unit) for unit in _EPOCH_UNITS]
+    spans += [np.array(_YEARS_AS_DIGITS), np.array(_YEARS_AS_DAYS)]
     least = np.nanmin(cells)
     greatest = np.nanmax(cells)
-    spans += [np.array(_YEARS_AS_DIGITS), np.array(_YEARS_AS_DAYS)]
     return any(low <= least and greatest <= high for low, high in spans)
 
 
@@ -69,7 +65,9 @@ def read(
     day_first: bool | None,
     required: bool,
 ) -> np.ndarray | None:
-    """The time of each episode's first row, or NaN. Date-times become seconds since 1970.
+    """Return each episode's start, or None if the column turns out to hold no times.
+
+    Date-times become seconds since 1970, and an episode whose first row has no time gets NaN.
 
     Args:
         name: The column's name.
@@ -81,12 +79,13 @@ def read(
     """
     starts = cells[first_rows]
     if is_text(starts) and time_format is None:
-        starts = times.loosened(starts)
-    readings = [_seconds(clock.times) for clock in times.named(name, starts, time_format)]
+        starts = times.loosened(starts)  # an error of some hours does the test for drift no harm
+    readings = [_seconds(reading.times) for reading in times.named(name, starts, time_format)]
     if len(readings) > 1:
         if day_first is None:
             day_first = settle_day_first(name, times.dates_of(cells), times.dates_of(starts))
-        return readings[day_first]
+        by_month_first, by_day_first = readings
+        return by_day_first if day_first else by_month_first
     if not np.isnan(readings[0]).all():
         return readings[0]
     if times.is_blank(starts) or not (required or column_names.is_step_time(name)):
@@ -98,6 +97,7 @@ def read(
 
 
 def _seconds(values: np.ndarray) -> np.ndarray:
+    """Return date-times as seconds since 1970, durations as seconds, and numbers as they are."""
     if values.dtype.kind == "M":
         values = values.astype("datetime64[us]") - np.datetime64(0, "us")
     if values.dtype.kind == "m":
@@ -107,12 +107,18 @@ def _seconds(values: np.ndarray) -> np.ndarray:
 
 
 def settle_day_first(name: str, dates: set[times.Date], starts: set[times.Date]) -> bool:
-    """Whether dates such as 01/02/2026 have the day first.
+    """Return whether dates such as 01/02/2026 have the day first.
 
     A field above 12 settles it. Otherwise either reading serves, provided that both put the
-    episodes' `starts` in the same order.
+    episodes in the same order.
+
+    Args:
+        name: The column's name, for an error message.
+        dates: All the dates in the column.
+        starts: The dates on which episodes start.
     """
-    if (shown := times.shown_day_first(dates)) is not None:
+    shown = times.shown_day_first(dates)
+    if shown is not None:
         return shown
     by_day_first = sorted(starts, key=lambda date: (date.year, date.second, date.first))
     by_month_first = sorted(starts, key=lambda date: (date.year, date.first, date.second))
@@ -122,4 +128,5 @@ def settle_day_first(name: str, dates: set[times.Date], starts: set[times.Date])
             "episodes depends on which; set time_format (--time-format), such as '%d/%m/%Y'. "
             + _NOT_THE_TIME
         )
+    # The field that takes more values is more likely to be the day.
     return len({date.first for date in starts}) > len({date.second for date in starts})

@@ -1,8 +1,14 @@
-"""The columns that say when a step happened."""
+"""Finding and reading the columns that say when a step happened.
+
+Arrow and pandas read the date-times, and work out their format. Whether a column is meant as
+date-times at all is decided here, by the shape of its cells, because the libraries' own guesses
+fail both ways. They take the id 20260301 or the version 1.2.3 for a date, and would sort by it.
+They see no date in 15 janvier 2026 or 0000-00-00, which must be refused and not ignored.
+"""
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,119 +19,143 @@ from pandas.tseries.api import guess_datetime_format
 
 from safe_rl._cells import is_text, text_array
 
-_YEAR_FIRST = r"\d{4}([-/.])\d{1,2}\1\d{1,2}(?![\d.])|\d{8}(?:T\d| \d\d:\d\d)"
-_YEAR_LAST = r"\d{1,2}([-/])\d{1,2}\2(\d\d){1,2}\b|\d{1,2}\.\d{1,2}\.(\d{4}(?![\d.])|\d\d,? \d)"
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_WORDED = rf"([a-z]+,? )?(\d{{1,2}}\.?[ /-]?{_MONTH}[ ,/-]*\d\d|{_MONTH} +\d{{1,2}}\w*,? \d\d)"
-_DATE = re.compile(f"{_YEAR_FIRST}|{_YEAR_LAST}|{_WORDED}", re.IGNORECASE)
-_YEAR = re.compile(r"\b(19|20)\d\d")
-_BLANK = ("", "nan", "none", "nat", "<na>", "null")
-_DAY_AND_MONTH = r"^\s*(\d{1,2})[-/.](\d{1,2})[-/.](\d{2,4})"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# How a date begins. Whatever follows it, such as a time of day, is left to the libraries.
+_DATE_SHAPE = re.compile(
+    rf"""
+      (?P<year_first>
+          \d{{4}} (?P<mark>[-/.]) \d{{1,2}} (?P=mark) \d{{1,2}} (?![\d.])       # 2026-03-01
+        | \d{{8}} (?: T\d | [ ]\d\d:\d\d )                                     # 20260301T09
+      )
+    | (?P<year_last>
+          \d{{1,2}} (?P<slash>[-/]) \d{{1,2}} (?P=slash) (?:\d\d){{1,2}} \b     # 1/3/26
+        | \d{{1,2}} \. \d{{1,2}} \. (?: \d{{4}} (?![\d.]) | \d\d,?[ ]\d )       # 1.3.2026
+      )
+    | (?P<month_name>
+          (?: [a-z]+,?[ ] )?                                                 # Sunday,
+          (?: \d{{1,2}} \.? [ /-]? {_MONTH} [ ,/-]* \d\d                       # 1 Mar 2026
+            | {_MONTH} [ ]+ \d{{1,2}} \w* ,? [ ] \d\d                          # March 1st, 2026
+          )
+      )
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_FULL_YEAR = re.compile(r"\b(19|20)\d\d")
+_YEAR_LAST_FIELDS = r"^\s*(\d{1,2})[-/.](\d{1,2})[-/.](\d{2,4})"
 # A zone's name after a time of day. Names are ambiguous (CST is three zones), so pandas 3 refuses
 # them. pandas 2 drops them, which puts 01:10 PST before 01:50 PDT.
 _ZONE_NAME = r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(?!UTC|GMT|[AP]M\b)[A-Z]{2,5}\b"
+# Forms that pandas does not read, each with a replacement that it does.
 _LOOSER_FORMS = (
     (_ZONE_NAME, r"\1"),
     (r"(/\d{4}):(\d\d:)", r"\1 \2"),  # a web server's 01/Mar/2026:09:30:00
     (r"(\d)[_T ](\d\d)[-.](\d\d)[-.](\d\d)\b", r"\1 \2:\3:\4"),  # 2026-03-01_09-30-00
 )
+_BLANKS = ("", "nan", "none", "nat", "<na>", "null")
 _LONGEST_TIME = 100  # characters; a longer cell is no date-time, and would be slow to try
+_SAMPLE_SIZE = 100  # cells by which a column is judged; a round number that is quick to examine
+_MONTHS = 12
 
 
 class Date(NamedTuple):
-    """The fields of a date such as 01/02/2026, either of whose first two may be the day."""
+    """A `Date` holds the fields of a date such as 01/02/2026, whose day may be first or second."""
 
     first: int
     second: int
     year: int
 
 
-class Clock(NamedTuple):
-    """One way to read a column as times, with NaT where a cell has none."""
+class TimeReading(NamedTuple):
+    """A `TimeReading` is one way to read a column as times, with NaT where a cell has none."""
 
     column: str
     times: np.ndarray
 
 
-def of_steps(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
-    """The readings of a date-time column called time, or without one, of all date-time columns."""
-    found = _clocks(columns, time_format)
-    return [clock for clock in found if clock.column.lower() == "time"] or found
-
-
-def _clocks(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
-    """Every reading of the columns that hold date-times. 01/02/2026 has two."""
-    return [
-        Clock(name, times)
-        for name, values in columns.items()
-        if isinstance(values, np.ndarray) and values.ndim == 1
-        for times in _date_times(values, time_format)
+def of_steps(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[TimeReading]:
+    """Return the readings of all date-time columns, or only of the one called "time" if any is."""
+    readings = [
+        TimeReading(name, times)
+        for name, values in flat_columns(columns)
+        for times in _read_date_times(values, time_format)
     ]
+    return [reading for reading in readings if reading.column.lower() == "time"] or readings
 
 
-def named(name: str, values: np.ndarray, time_format: str | None) -> list[Clock]:
-    """The readings of a column that was named as the time: date-times, numbers or durations."""
+def named(name: str, values: np.ndarray, time_format: str | None) -> list[TimeReading]:
+    """Return the readings of a column known to be the time: date-times, numbers or durations."""
     if values.dtype.kind in "iufm" and time_format is None:
-        return [Clock(name, values)]
+        return [TimeReading(name, values)]
     cells = values if values.dtype.kind == "M" or is_text(values) else text_array(values)
-    if found := _clocks({name: cells}, time_format):
-        return found
+    date_times = of_steps({name: cells}, time_format)
+    if date_times:
+        return date_times
     numbers = pd.to_numeric(values, errors="coerce")
     if pd.isna(numbers).all():  # such as 12:30:05
-        return [Clock(name, pd.to_timedelta(cells, errors="coerce").to_numpy())]
-    return [Clock(name, numbers)]
+        return [TimeReading(name, pd.to_timedelta(cells, errors="coerce").to_numpy())]
+    return [TimeReading(name, numbers)]
 
 
-def unread(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[Clock]:
-    """The columns that look like date-times and cannot be read, as the ranks of their text."""
-    found = []
+def unreadable(columns: Mapping[str, np.ndarray], time_format: str | None) -> list[TimeReading]:
+    """Return the columns that look like date-times and cannot be read, as their cells' ranks."""
+    readings = []
+    for name, values in flat_columns(columns):
+        if not is_text(values):
+            continue
+        sample = _sample(values)
+        dates = [cell for cell in sample if _DATE_SHAPE.match(cell) and _FULL_YEAR.search(cell)]
+        if _is_most(len(dates), sample) and not _read_date_times(np.array(dates), time_format):
+            _, ranks = np.unique(values, return_inverse=True)
+            readings.append(TimeReading(name, ranks))
+    return readings
+
+
+def flat_columns(columns: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name and the cells of each column that has a single value in each row."""
     for name, values in columns.items():
-        if isinstance(values, np.ndarray) and values.ndim == 1 and is_text(values):
-            sample = _sample(values)
-            dates = [cell for cell in sample if _DATE.match(cell) and _YEAR.search(cell)]
-            if 2 * len(dates) > len(sample) and not _date_times(np.array(dates), time_format):
-                found.append(Clock(name, np.unique(values, return_inverse=True)[1]))
-    return found
+        if isinstance(values, np.ndarray) and values.ndim == 1:
+            yield name, values
 
 
 def share_of_dates(values: np.ndarray, time_format: str | None) -> float:
-    """The share of a column's cells that look like date-times; 0 if most filled ones do not."""
+    """Return the share of cells that look like date-times, or 0 if most filled cells do not."""
     if values.dtype.kind == "M":
         return float(1 - np.isnat(values).mean())
     if not is_text(values):
         return 0.0
     sample = _sample(values)
-    is_date = np.array([bool(_DATE.match(cell)) for cell in sample], dtype=bool)
+    is_date = np.array([bool(_DATE_SHAPE.match(cell)) for cell in sample], dtype=bool)
     if time_format is not None:
-        is_date |= _parse(pd.Series(sample, dtype=object), format=time_format).notna().to_numpy()
-    return is_date.sum() / len(_spread(values)) if 2 * is_date.sum() > len(sample) else 0.0
+        is_date |= _fits(sample, time_format)
+    n_dates = int(is_date.sum())
+    return n_dates / len(_evenly_spaced(values)) if _is_most(n_dates, sample) else 0.0
 
 
 def holds_dates(values: np.ndarray) -> bool:
-    """Whether most of the filled cells in a column of text are dates or date-times."""
+    """Return whether most of the filled cells in a column of text are dates, readable or not."""
     sample = {"cells": np.array(_sample(values), dtype=object)}
-    return bool(_clocks(sample, None) or unread(sample, None))
+    return bool(of_steps(sample, None) or unreadable(sample, None))
 
 
 def is_blank(values: np.ndarray) -> bool:
-    """Whether a column seems to hold nothing."""
+    """Return whether a column seems to hold nothing."""
     return not _sample(values) if is_text(values) else bool(pd.isna(values).all())
 
 
 def loosened(values: np.ndarray) -> np.ndarray:
-    """Date-times in forms that pandas reads, for a use that can bear an error of some hours."""
-    for pattern, plain in _LOOSER_FORMS:
+    """Rewrite date-times in forms that pandas reads. Dropping a zone's name may shift them."""
+    for pattern, replacement in _LOOSER_FORMS:
         if any(re.search(pattern, cell) for cell in _sample(values)):
-            values = text_array(re.sub(pattern, plain, cell) for cell in values.tolist())
+            values = text_array(re.sub(pattern, replacement, cell) for cell in values.tolist())
     return values
 
 
 def dates_of(values: np.ndarray) -> set[Date]:
-    """The distinct dates in a column of text that have the year last."""
-    if not is_text(values) or not any(re.match(_DAY_AND_MONTH, x) for x in _sample(values)):
+    """Return the distinct dates in a column of text that have the year last."""
+    if not is_text(values) or not any(re.match(_YEAR_LAST_FIELDS, x) for x in _sample(values)):
         return set()
-    starts = {cell[:12] for cell in values.tolist()}
-    matches = (re.match(_DAY_AND_MONTH, start) for start in starts)
+    beginnings = {cell[:12] for cell in values.tolist()}  # a date's ten characters, and some spaces
+    matches = (re.match(_YEAR_LAST_FIELDS, beginning) for beginning in beginnings)
     return {
         Date(first=int(match[1]), second=int(match[2]), year=int(match[3]))
         for match in matches
@@ -134,65 +164,109 @@ def dates_of(values: np.ndarray) -> set[Date]:
 
 
 def shown_day_first(dates: set[Date]) -> bool | None:
-    """Whether the day comes first, if a field above 12 shows that."""
-    if any(date.first > 12 for date in dates):
+    """Return whether the day comes first if a field above 12 shows that, and otherwise None."""
+    if any(date.first > _MONTHS for date in dates):
         return True
-    return False if any(date.second > 12 for date in dates) else None
+    if any(date.second > _MONTHS for date in dates):
+        return False
+    return None
 
 
-def _spread(values: np.ndarray) -> np.ndarray:
-    """About a hundred cells from all over a column."""
-    return values[:: max(1, len(values) // 100)]
+def _evenly_spaced(values: np.ndarray) -> np.ndarray:
+    return values[:: max(1, len(values) // _SAMPLE_SIZE)]
 
 
 def _sample(values: np.ndarray) -> list[str]:
-    cells = (cell.strip()[:_LONGEST_TIME] for cell in _spread(values).tolist())
-    return [cell for cell in cells if cell.lower() not in _BLANK]
+    """Return some cells from all over a column of text, without the blank ones."""
+    cells = (cell.strip()[:_LONGEST_TIME] for cell in _evenly_spaced(values).tolist())
+    return [cell for cell in cells if cell.lower() not in _BLANKS]
 
 
-def _date_times(values: np.ndarray, time_format: str | None) -> list[np.ndarray]:
+def _is_most(count: int, sample: list[str]) -> bool:
+    return 2 * count > len(sample)
+
+
+def _fits(cells: list[str], time_format: str) -> np.ndarray:
+    """Return which cells are written in a format."""
+    return _parse(pd.Series(cells, dtype=object), time_format).notna().to_numpy()
+
+
+def _read_date_times(values: np.ndarray, time_format: str | None) -> list[np.ndarray]:
+    """Return each way to read a column as date-times. There are none, one, or for 01/02/26 two."""
     if not is_text(values):
         return [values] if values.dtype.kind == "M" else []
     sample = _sample(values)
-    dates = [cell for cell in sample if _DATE.match(cell)]
-    if time_format is not None:
-        fits = _parse(pd.Series(sample, dtype=object), format=time_format).notna()
-        dates = sample if fits.any() else dates
-    if 2 * len(dates) <= len(sample):
+    dates = [cell for cell in sample if _DATE_SHAPE.match(cell)]
+    is_given = time_format is not None and _fits(sample, time_format).any()
+    given_format = time_format if is_given else None
+    if given_format is None and not _is_most(len(dates), sample):
         return []
-    if time_format is None and re.match(r"\d{4}-", dates[0]):
-        # Arrow reads ISO 8601 ten times as fast as pandas, and refuses anything else.
-        for zone in (None, "UTC"):
-            with suppress(pa.ArrowInvalid):
-                times = pa.array(values).cast(pa.timestamp("us", zone))
-                return [np.asarray(times.cast(pa.timestamp("us")))]
-    codes, cells = pd.factorize(values.astype(object))
-    text = pd.Series(cells, dtype=object).str.strip()
-    if time_format is not None and fits.any():
-        readings = [_parse(text, format=time_format)]
-    elif any(re.search(_ZONE_NAME, cell) for cell in dates):
-        return []
-    elif re.match(r"\d{4}", dates[0]):
-        readings = [_like(text, dates[0], False, "ISO8601")]
-    elif not re.match(r"\d+[-/.]\d", dates[0]):
-        readings = [_like(text, dates[0], False)]
+
+    if time_format is None and _read_iso(np.array(dates[:1])) is not None:
+        iso_times = _read_iso(values)
+        if iso_times is not None:
+            return [iso_times]
+
+    codes, distinct = pd.factorize(values.astype(object))
+    text = pd.Series(distinct, dtype=object).str.strip()
+    if given_format is None:
+        readings = _read_unknown_format(text, dates)
     else:
-        fields = text.str.extract(r"^(\d+)[-/.](\d+)").astype(float).max()
-        possible = [dayfirst for dayfirst in (False, True) if fields[int(dayfirst)] <= 12]
-        readings = [_like(text, dates[0], dayfirst) for dayfirst in possible or (False, True)]
+        readings = [_parse(text, given_format)]
     return [times.to_numpy()[codes] for times in readings if times.notna().any()]
 
 
-def _like(text: pd.Series, example: str, dayfirst: bool, form: str | None = None) -> pd.Series:
-    """Parse by the form of one cell, which is fast, and the cells of other forms one by one."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        form = form or guess_datetime_format(example, dayfirst=dayfirst) or "mixed"
-        times = _parse(text, format=form, dayfirst=dayfirst)
+def _read_iso(values: np.ndarray) -> np.ndarray | None:
+    """Return the times if every cell is ISO 8601, which Arrow reads ten times as fast as pandas."""
+    cells = pa.array(values)
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return np.asarray(cells.cast(pa.timestamp("us", zone)).cast(pa.timestamp("us")))
+    return None
+
+
+def _read_unknown_format(text: pd.Series, dates: list[str]) -> list[pd.Series]:
+    """Return each way to read a column, given some of its cells that have the shape of dates."""
+    if any(re.search(_ZONE_NAME, cell) for cell in dates):
+        return []
+    example = dates[0]
+    shape = _DATE_SHAPE.match(example)
+    if shape and shape["year_first"]:
+        return [_parse_mixed(text, "ISO8601", day_first=False)]
+    field_orders = _possible_day_first(text) if shape and shape["year_last"] else [False]
+    return [_parse_like(text, example, day_first=day_first) for day_first in field_orders]
+
+
+def _possible_day_first(text: pd.Series) -> list[bool]:
+    """Return the values of `day_first` under which no month is above 12, or both if neither is."""
+    first, second = text.str.extract(r"^(\d+)[-/.](\d+)").astype(float).max()
+    possible = []
+    if first <= _MONTHS:
+        possible.append(False)
+    if second <= _MONTHS:
+        possible.append(True)
+    return possible or [False, True]
+
+
+def _parse_like(text: pd.Series, example: str, *, day_first: bool) -> pd.Series:
+    """Parse a column by the format that pandas finds in one of its cells."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        usual_format = guess_datetime_format(example, dayfirst=day_first) or "mixed"
+    return _parse_mixed(text, usual_format, day_first=day_first)
+
+
+def _parse_mixed(text: pd.Series, usual_format: str, *, day_first: bool) -> pd.Series:
+    """Parse a column by its usual format, which is fast, and then any other cells one by one."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        times = _parse(text, usual_format, day_first=day_first)
         rest = text[times.isna()]
         rest = rest[[len(x) <= _LONGEST_TIME and not re.search(_ZONE_NAME, x) for x in rest]]
-        return times.fillna(_parse(rest, format="mixed", dayfirst=dayfirst)) if len(rest) else times
+        if len(rest):
+            times = times.fillna(_parse(rest, "mixed", day_first=day_first))
+    return times
 
 
-def _parse(text: pd.Series, **options: object) -> pd.Series:
-    return pd.to_datetime(text, errors="coerce", utc=True, **options).dt.tz_localize(None)
+def _parse(text: pd.Series, time_format: str, *, day_first: bool = False) -> pd.Series:
+    """Return cells as times in UTC, with NaT for each that does not fit the format."""
+    times = pd.to_datetime(text, format=time_format, dayfirst=day_first, errors="coerce", utc=True)
+    return times.dt.tz_localize(None)

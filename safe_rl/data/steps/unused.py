@@ -1,4 +1,9 @@
-"""Columns without a use whose names say that the rows are not a simple sample of episodes."""
+"""Refusing an unused column whose name says that the log is not a simple sample of episodes.
+
+A bound takes episodes for independent draws that were all equally likely to be logged. A column
+such as `user_id` or `sample_weight` suggests otherwise, and ignoring it could pass a bad policy.
+The user must then give it its role, or say that the log has no such role.
+"""
 
 import re
 import shlex
@@ -10,7 +15,7 @@ import pandas as pd
 
 from safe_rl import _cells, identity
 from safe_rl.data.ragged import Ragged
-from safe_rl.data.steps import column_names, units
+from safe_rl.data.steps import column_names, times, units
 
 # A column called `customer` or `school` that holds these words gives kinds, and not ids.
 _KINDS = frozenset(
@@ -19,7 +24,8 @@ _KINDS = frozenset(
     | {"public", "private", "urban", "rural", "single", "couple", "family", "small", "large"}
     | {"mobile", "desktop", "web", "app", "ios", "android", "checking", "savings"}
 )
-_GLIMPSE = 1000  # distinct cells, which show what a column holds
+_LEVELS_EXAMINED = 1000  # distinct cells, which are plenty to show what a column holds
+# These two are judgements, which trade a missed unit against a needless question to the user.
 _MOST_KINDS = 20  # a column with more distinct words than this holds ids
 _MOST_CODED_KINDS = 4  # as for a device that is 0 for a phone, 1 for a tablet and 2 for a desktop
 _PROBLEMS = {
@@ -37,7 +43,7 @@ _OTHERWISE = {
 
 @dataclass(frozen=True)
 class Suspect:
-    """A column whose name suggests a role, with as much of its cells as the check needs.
+    """A `Suspect` is an unused column whose name suggests a role, with a summary of its cells.
 
     Attributes:
         name: The column's name.
@@ -58,38 +64,49 @@ class Suspect:
 
 
 def suspects(data: Ragged, answered: Collection[str]) -> list[Suspect]:
-    """The columns without a use that may be one of the roles which the user has not `answered`."""
+    """Return the unused columns that may be a unit, a weight or a count.
+
+    Args:
+        data: The episodes.
+        answered: The roles that the user has named a column for, or has said that the log lacks.
+    """
     answered = set(answered)
     if identity.units(data.identities) is not None:
         answered.add("unit")
     if data.sampling_weights is not None:
         answered.add("weight")
     found = []
-    for name, cells in data.columns.items():
-        is_flat = isinstance(cells, np.ndarray) and cells.ndim == 1
-        if not is_flat or cells.dtype.kind in "bmM" or _cells.find(name, data.roles) is not None:
+    for name, cells in times.flat_columns(data.columns):
+        is_used = _cells.find(name, data.roles) is not None
+        if is_used or cells.dtype.kind in "bmM":
             continue
         if "unit" not in answered and _holds_unit_ids(name, cells):
             found.append(Suspect(name, "unit", _ids_by_episode(cells, data)))
         elif "weight" not in answered and column_names.is_sampling_weight(name):
             found.append(Suspect(name, "weight", _extremes(cells)))
-        elif "count" not in answered and column_names.is_row_count(name):
-            is_fractional = cells.dtype.kind == "f" and (cells > np.floor(cells)).any()
-            # Beside "recency", a "frequency" is how often a customer buys.
-            is_of_purchases = _cells.fold(name) == "frequency" and "recency" in map(
-                _cells.fold, [*data.columns, *data.roles]
-            )
-            if not (is_fractional or is_of_purchases):
-                found.append(Suspect(name, "count", _extremes(cells)))
+        elif "count" not in answered and _holds_row_counts(name, cells, data):
+            found.append(Suspect(name, "count", _extremes(cells)))
     return found
 
 
+def _holds_row_counts(name: str, cells: np.ndarray, data: Ragged) -> bool:
+    """Return whether a column seems to say how many episodes each row stands for."""
+    if not column_names.is_row_count(name):
+        return False
+    has_fractions = cells.dtype.kind == "f" and (cells > np.floor(cells)).any()
+    # Beside "recency", a "frequency" is how often a customer buys.
+    header = {_cells.fold(other) for other in [*data.columns, *data.roles]}
+    counts_purchases = _cells.fold(name) == "frequency" and "recency" in header
+    return not (has_fractions or counts_purchases)
+
+
 def _holds_unit_ids(name: str, cells: np.ndarray) -> bool:
+    """Return whether a column seems to hold ids of units, and not kinds such as "mobile"."""
     if column_names.is_unit_id(name):
         return True
     if not column_names.is_unit_noun(name):
         return False
-    levels = {_cells.text(cell).lower() for cell in pd.unique(cells)[:_GLIMPSE]} - {""}
+    levels = {_cells.text(cell).lower() for cell in pd.unique(cells)[:_LEVELS_EXAMINED]} - {""}
     if cells.dtype.kind == "f" and any("." in level for level in levels):
         return False  # an amount, such as the balance in a column called `account`
     if len(levels) > _MOST_KINDS:
@@ -103,18 +120,19 @@ def _holds_unit_ids(name: str, cells: np.ndarray) -> bool:
 
 
 def _ids_by_episode(cells: np.ndarray, data: Ragged) -> np.ndarray:
-    """The hashes of the ids, with each once for every episode that has it, and without gaps."""
+    """Return the hash of each id once for every episode that has it, leaving out the gaps."""
     hashes = units.hashes(cells)
     episodes = np.repeat(np.arange(len(data)), data.lengths)
     if (hashes == hashes[data.offsets[episodes]]).all():
         hashes = hashes[data.offsets[:-1]]
     else:
-        hashes = np.unique(np.column_stack([hashes, episodes.view(np.uint64)]), axis=0)[:, 0]
+        pairs = np.column_stack([hashes, episodes.view(np.uint64)])
+        hashes = np.unique(pairs, axis=0)[:, 0]
     return hashes[hashes != 0]
 
 
 def _extremes(cells: np.ndarray) -> np.ndarray:
-    """The least and the greatest number. A gap counts as 1, since a row kept whole may have one."""
+    """Return the least and the greatest number. A gap counts as 1, the weight of a plain row."""
     if cells.dtype.kind not in "iuf":
         written = (cell.replace(",", ".").rstrip("%") for cell in set(cells.tolist()))
         numbers = [number for number in map(_cells.number, written) if number is not None]
@@ -126,7 +144,7 @@ def _extremes(cells: np.ndarray) -> np.ndarray:
 
 
 def joined(parts: Iterable[Sequence[Suspect]]) -> list[Suspect]:
-    """The suspects of a log's files as those of the whole log."""
+    """Merge the suspects of a log's files into those of the whole log."""
     by_column: dict[tuple[str, str], list[Suspect]] = {}
     for part in parts:
         for suspect in part:
@@ -138,7 +156,12 @@ def joined(parts: Iterable[Sequence[Suspect]]) -> list[Suspect]:
 
 
 def refuse(found: Iterable[Suspect], *, from_arrays: bool = False) -> None:
-    """Raise for the first suspect that matters, with the two answers that the user can give."""
+    """Raise an error for the first suspect that matters, with the user's two possible answers.
+
+    Args:
+        found: The suspects.
+        from_arrays: Whether to word the answers for `Episodes.from_steps`, and not for a table.
+    """
     for suspect in found:
         if not suspect.matters:
             continue

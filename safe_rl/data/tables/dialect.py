@@ -1,4 +1,4 @@
-"""How a text file writes its cells."""
+"""How a text file or a workbook lays out its header and writes its numbers."""
 
 import re
 from collections.abc import Sequence
@@ -8,20 +8,27 @@ import pandas as pd
 
 from safe_rl._cells import fold
 
-TITLE_ROWS = 200  # the most rows that are searched for the header
+# The header is searched for among this many rows. The number is arbitrary: it is far more than a
+# title takes, and few enough to search quickly.
+MOST_TITLE_ROWS = 200
+_FIRST_CELLS = 100  # are tried alone, so that a long column of words is given up on at once
+_SPACES = "[ \xa0\u202f]"  # plain, no-break and narrow no-break: all are used between thousands
 
-HINT = (
+HEADER_HINT = (
     "If the file's separator or its header was not found, set sep or skip_rows (--sep, --skip-rows)"
 )
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The options of `read_episodes` for text files, and the columns that must stay text.
+    """A `Dialect` holds what is needed to turn a file into a DataFrame.
+
+    The first six fields are options of `read_episodes`. The others hold folded column names.
 
     Attributes:
-        landmarks: A header has one of these folded names.
-        known_names: It probably has several of these.
+        text_columns: The columns that must stay text even if they look like numbers.
+        reward_names: The names that the reward may have. The header is a row with one of them.
+        known_names: Other names that a header is likely to have.
     """
 
     sep: str | None = None
@@ -29,10 +36,10 @@ class Dialect:
     thousands: str | None = None
     skip_rows: int = 0
     encoding: str = "utf-8-sig"
-    as_text: tuple[str, ...] = ()
-    landmarks: tuple[str, ...] = ()
-    known_names: tuple[str, ...] = ()
     sheet: str | None = None
+    text_columns: tuple[str, ...] = ()
+    reward_names: tuple[str, ...] = ()
+    known_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if len(self.decimal) != 1 or len(self.thousands or " ") != 1:
@@ -40,40 +47,57 @@ class Dialect:
         if self.thousands == self.decimal:
             raise ValueError(f"thousands and decimal are both {self.decimal!r}; set both, apart")
 
+    def keeps_as_text(self, name: object) -> bool:
+        """Return whether a column must stay text even if it looks like numbers."""
+        return fold(name) in self.text_columns
+
     def may_be_header(self, line: str) -> bool:
-        """Whether a line of text holds a landmark anywhere, which is quick to see."""
+        """Return whether a line mentions the reward anywhere, which is quick to see."""
         folded = fold(line)
-        return any(landmark in folded for landmark in self.landmarks)
+        return any(name in folded for name in self.reward_names)
 
     def header_among(self, rows: Sequence[Sequence[object]]) -> int:
-        """Which of some rows is the header: the first of those that name the most columns.
+        """Return the position of the header among some rows.
 
-        A title may mention the reward too. If no row does, the widest makes the best message.
+        A title may name the reward too, so the header is the first row that names the reward and
+        the most other known columns. If no row names the reward, reading is going to fail, and the
+        widest row makes the most helpful error message.
         """
 
-        def likeness(row: Sequence[object]) -> tuple[bool, int, int]:
+        def score(row: Sequence[object]) -> tuple[bool, int, int]:
             names = {fold(cell) for cell in row} - {""}
-            has_landmark = not names.isdisjoint(self.landmarks)
+            names_reward = not names.isdisjoint(self.reward_names)
             known = len(names.intersection(self.known_names))
-            return has_landmark, known, 0 if has_landmark else len(names)
+            width = 0 if names_reward else len(names)
+            return names_reward, known, width
 
-        return max(range(len(rows)), key=lambda place: likeness(rows[place]))
+        return max(range(len(rows)), key=lambda position: score(rows[position]))
 
     def numbers(self, column: pd.Series) -> pd.Series:
-        """A column of text as numbers, if every cell is one; otherwise as it is.
+        """Return a column of text as numbers if every cell is one, and otherwise unchanged."""
+        if len(column) > _FIRST_CELLS:
+            first_cells = self.numbers(column[:_FIRST_CELLS])
+            if not pd.api.types.is_numeric_dtype(first_cells):
+                return column
 
-        Only groups of three digits count as thousands. pandas would read 0.5 as 5 beside 1.250.
-        """
-        if len(column) > 100 and not pd.api.types.is_numeric_dtype(self.numbers(column[:100])):
-            return column
         text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
         if self.thousands:
-            mark = "[ \xa0\u202f]" if self.thousands.isspace() else f"[{re.escape(self.thousands)}]"
-            grouped = rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{re.escape(self.decimal)}]\d*)?"
-            text = text.mask(text.str.fullmatch(grouped), text.str.replace(mark, "", regex=True))
+            text = _without_thousands(text, thousands=self.thousands, decimal=self.decimal)
         if self.decimal != ".":
             if text.str.contains(".", regex=False).any():
-                return column
+                return column  # a dot could be a decimal point or a thousands separator
             text = text.str.replace(self.decimal, ".", regex=False)
+
         numbers = pd.to_numeric(text.astype(object), errors="coerce")
-        return column if (numbers.isna() & (text != "")).any() else numbers
+        is_unread = numbers.isna() & (text != "")
+        return column if is_unread.any() else numbers
+
+
+def _without_thousands(text: pd.Series, *, thousands: str, decimal: str) -> pd.Series:
+    """Remove the thousands separator from the cells in which it marks groups of three digits.
+
+    pandas's own option removes it everywhere, and so would read 0.5 as 5 beside 1.250.
+    """
+    mark = _SPACES if thousands.isspace() else f"[{re.escape(thousands)}]"
+    grouped = rf"[-+]?[1-9]\d{{0,2}}({mark}\d{{3}})+([{re.escape(decimal)}]\d*)?"
+    return text.mask(text.str.fullmatch(grouped), text.str.replace(mark, "", regex=True))

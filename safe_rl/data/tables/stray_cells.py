@@ -1,7 +1,8 @@
 """Workbooks with a stray cell far from the table.
 
-The reader holds a sheet as a full grid up to its furthest cell, so one cell at Z1048576 would cost
-over a gigabyte. The empty rows and columns are therefore taken out before it sees the file.
+The library that reads workbooks holds a sheet as a full grid up to its furthest cell, so one cell
+at Z1048576 would cost over a gigabyte. An .xlsx or .ods file is a zip of XML, and this module takes
+the empty rows and columns out of that XML before the library sees it.
 """
 
 import io
@@ -12,15 +13,20 @@ from typing import IO
 
 import numpy as np
 
-_SMALL_GRID = 200_000  # cells, at about 60 bytes each: a grid of this size costs nothing
+# These three are judgements, which trade memory against the time that rewriting a sheet takes.
+_SMALL_GRID = 200_000  # cells, at about 60 bytes each: a grid of this size is left alone
 _LEAST_FILLED = 0.25  # a large grid that is emptier than this is compacted
 _LEAST_FILLED_AFTERWARDS = 0.01  # and one that is then still emptier than this is no table
+
 _SHEET = re.compile(r"xl/worksheets/[^/]+\.xml", re.IGNORECASE)
 _EMPTY_CELL = re.compile(rb"<(?:\w+:)?c(?: [^>]*)?/>")
-_CELL = re.compile(rb"""(<(?:\w+:)?c (?:[^>]*? )?r=["'])([A-Z]+)(\d+)""")
+# The start of a cell's tag as far as its address, such as <c r="B7.
+_CELL = re.compile(rb"""(?P<tag><(?:\w+:)?c (?:[^>]*? )?r=["'])(?P<column>[A-Z]+)(?P<row>\d+)""")
 _CELL_END = re.compile(rb"</(?:\w+:)?c>")
-# OpenDocument writes a run of empty rows or cells once, with its length. These have four digits.
+
 _ODS_CONTENT = "content.xml"
+# OpenDocument writes a run of empty rows or cells once, with its length. These match runs of a
+# thousand or more.
 _ODS_EMPTY_ROWS = re.compile(
     rb'(<table:table-row [^>]*number-rows-repeated=")\d{4,}'
     rb'("[^>]*(?:/>|>(?:\s*<table:table-cell[^>]*/>)*\s*</table:table-row>))'
@@ -34,24 +40,25 @@ _ODS_FAR_CELLS = re.compile(
 
 @dataclass(frozen=True)
 class Compacted:
-    """A workbook to read in place of another.
+    """A `Compacted` is a workbook to read in place of the user's own.
 
     Attributes:
         file: The workbook.
-        rows: For each of its rows, the number of rows above it in the original; None if unmoved.
+        rows: For each of its rows, the number of rows above that row in the user's workbook.
+            It is None if no row was renumbered.
     """
 
     file: IO[bytes]
     rows: np.ndarray | None = None
 
     def original_rows(self, rows: np.ndarray) -> np.ndarray:
-        """Where these rows stand in the user's file."""
+        """Return where these rows stand in the user's workbook."""
         return rows if self.rows is None else self.rows[rows]
 
 
 @dataclass(frozen=True)
 class _Extent:
-    """The filled cells of a sheet: their number, and their rows and columns in order."""
+    """An `_Extent` holds the number of a sheet's filled cells, and their rows and columns."""
 
     cells: int
     rows: list[int]
@@ -64,28 +71,32 @@ class _Extent:
         columns = set()
         for match in _CELL.finditer(sheet):
             cells += 1
-            columns.add(match[2])
-            rows.add(match[3])
-        return cls(cells, sorted(map(int, rows)), sorted(columns, key=_column_number))
+            columns.add(match["column"])
+            rows.add(match["row"])
+        return cls(cells, rows=sorted(map(int, rows)), columns=sorted(columns, key=_column_number))
 
     @property
     def is_sparse(self) -> bool:
+        """Whether the grid up to the furthest cell is both large and mostly empty."""
         grid = self.rows[-1] * _column_number(self.columns[-1]) if self.cells else 0
         return grid > max(_SMALL_GRID, self.cells / _LEAST_FILLED)
 
 
 def compacted(file: IO[bytes]) -> Compacted:
-    """The workbook without the empty stretches that lead to stray cells, if it has any."""
+    """Return a workbook without the empty stretches that lead to its stray cells, if any."""
     compact = Compacted(file)
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
-            is_ods = _ODS_CONTENT in archive.namelist()
-            compact = (_compacted_ods(archive) if is_ods else _compacted_xlsx(archive)) or compact
+            if _ODS_CONTENT in archive.namelist():
+                compact = _compacted_ods(archive)
+            else:
+                compact = _compacted_xlsx(archive) or compact
     compact.file.seek(0)
     return compact
 
 
 def _compacted_xlsx(archive: zipfile.ZipFile) -> Compacted | None:
+    """Return the workbook with its cells moved together, or None to read it as it is."""
     names = filter(_SHEET.fullmatch, archive.namelist())
     sheets = {name: _EMPTY_CELL.sub(b"", archive.read(name)) for name in names}
     extents = {name: _Extent.of(sheet) for name, sheet in sheets.items()}
@@ -99,7 +110,7 @@ def _compacted_xlsx(archive: zipfile.ZipFile) -> Compacted | None:
 
 
 def _renumbered(sheet: bytes, extent: _Extent, rows: list[int]) -> bytes:
-    """A sheet whose cells are moved to their places among these rows and its filled columns."""
+    """Return a sheet's XML with only the given rows and its filled columns, numbered from 1."""
     new_row = {row: place + 1 for place, row in enumerate(rows)}
     new_column = {column: _column_letters(place + 1) for place, column in enumerate(extent.columns)}
     grid = new_row[extent.rows[-1]] * len(extent.columns) if extent.cells else 0
@@ -112,22 +123,22 @@ def _renumbered(sheet: bytes, extent: _Extent, rows: list[int]) -> bytes:
     renumbered = io.BytesIO()  # `re.sub` would hold every piece at once, at several times the size
     copied_up_to = 0
     for cell in _CELL.finditer(sheet):
-        renumbered.write(sheet[copied_up_to : cell.end(1)])
-        renumbered.write(b"%s%d" % (new_column[cell[2]], new_row[int(cell[3])]))
+        renumbered.write(sheet[copied_up_to : cell.end("tag")])
+        renumbered.write(b"%s%d" % (new_column[cell["column"]], new_row[int(cell["row"])]))
         copied_up_to = cell.end()
     renumbered.write(sheet[copied_up_to:])
     return renumbered.getvalue()
 
 
 def _compacted_ods(archive: zipfile.ZipFile) -> Compacted:
-    """Cells beyond a thousand empty ones are left out, and so many empty rows become one."""
+    """Drop the cells beyond a long run of empty cells, and shorten long runs of empty rows."""
     content = _ODS_FAR_CELLS.sub(b"<table:table-cell/>", archive.read(_ODS_CONTENT))
     content = _ODS_EMPTY_ROWS.sub(rb"\g<1>1\g<2>", content)
     return Compacted(_with_members(archive, {_ODS_CONTENT: content}))
 
 
 def _with_members(archive: zipfile.ZipFile, replaced: dict[str, bytes]) -> IO[bytes]:
-    """A copy of a zip in memory, with some of its members replaced."""
+    """Return a copy of a zip in memory, with some of its members replaced."""
     copy = io.BytesIO()
     with zipfile.ZipFile(copy, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as written:
         for name in archive.namelist():
@@ -136,7 +147,7 @@ def _with_members(archive: zipfile.ZipFile, replaced: dict[str, bytes]) -> IO[by
 
 
 def _column_number(letters: bytes) -> int:
-    """1 for A, 27 for AA."""
+    """Return the number of a spreadsheet's column: 1 for A, and 27 for AA."""
     number = 0
     for letter in letters:
         number = 26 * number + letter - ord("A") + 1
@@ -144,7 +155,7 @@ def _column_number(letters: bytes) -> int:
 
 
 def _column_letters(number: int) -> bytes:
-    """The inverse of `_column_number`."""
+    """Return the letters of a spreadsheet's column: A for 1, and AA for 27."""
     letters = b""
     while number:
         number, remainder = divmod(number - 1, 26)
