@@ -14,8 +14,7 @@ from tqdm.auto import trange
 from safe_rl import _checks, _random
 from safe_rl.cli import environments, runs
 from safe_rl.cli.runs import RunFolder
-from safe_rl.data.collect.drivers import Baselines, Driver, Pool
-from safe_rl.env_checks.wrappers import is_vec_env
+from safe_rl.data.collect.drivers import Driver, driver_for
 from safe_rl.policies import Policy, load_policy
 
 
@@ -49,8 +48,7 @@ def run(args: argparse.Namespace) -> int:
     factory = dataclasses.replace(factory, policy_recipe=policy.env_recipe)
     with contextlib.closing(_make_env(factory, args)) as env:
         policy.check_spaces(env.observation_space, env.action_space)
-        driver = Baselines(env) if is_vec_env(env) else Pool([env])
-        returns = _play(driver, policy, args)
+        returns = _play(driver_for(env), policy, args)
     if returns:
         print(f"Mean reward: {np.mean(returns):.2f} +/- {np.std(returns):.2f} (n={len(returns)})")
     else:

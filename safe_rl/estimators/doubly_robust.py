@@ -12,7 +12,6 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.offsets import sums_to_go
 from safe_rl.estimators import models
 from safe_rl.estimators.base import Estimator
-from safe_rl.estimators.modelled import Modelled as Modelled
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.estimators.weighted import SelfNormalisedSum

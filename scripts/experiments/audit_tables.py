@@ -8,7 +8,7 @@ import pandas as pd
 import safe_rl as srl
 from experiments.audit import within_delta
 from experiments.trials import Study
-from safe_rl.estimators.doubly_robust import Modelled
+from safe_rl.estimators.modelled import Modelled
 
 _SPEC, _CANDIDATES, _HAIR = srl.ReturnSpec(1, (0, 1)), 20, 1e-6
 _OLD, _NEW, _EFFECT = np.array([0.6, 0.38, 0.02]), np.array([0.3, 0.55, 0.15]), 0.04
