@@ -1,4 +1,12 @@
-"""Policies: immutable, fingerprinted distributions over actions."""
+"""Policies: immutable, fingerprinted distributions over actions.
+
+From the bottom up, the package holds:
+
+- distributions over a batch of actions (`distributions`, `gaussian`, `point`, `blends`);
+- the base class (`acting`, `base`), with what it reads (`view`) and reports (`traits`, `probes`);
+- the kinds of policy (`tabular`, `linear`, `adjusted`, `mixture`, `masks`, `rows`, `sb3`);
+- functions that take any kind (`searchable`, `storage`, `coercion`, `export`).
+"""
 
 from safe_rl.policies.acting import Step
 from safe_rl.policies.base import Policy, register_exporter

@@ -306,6 +306,16 @@ class Policy(Actor):
         return f"<{type(self).__name__} {self.fingerprint}>"
 
 
+def custom_policy_from_state(policy_class: type[Policy], state: dict[str, Any]) -> Policy:
+    """Return a new instance of a user's class, with the attributes that `to_state` stored.
+
+    The constructor's arguments are unknown, so it is not called. That is also how pickle does it.
+    """
+    policy = object.__new__(policy_class)
+    vars(policy).update(state)
+    return policy
+
+
 class HasPolicy(Protocol):
     """An agent or a deployment stands for the policy that it runs."""
 

@@ -10,6 +10,7 @@ import sys
 
 # This many bytes may be lost between two trims. A trim costs far less than scoring them does.
 _BYTES_BETWEEN_TRIMS = 16_000_000
+# glibc's function, or None where there is none.
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _untrimmed_bytes = 0
 

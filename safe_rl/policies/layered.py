@@ -1,6 +1,5 @@
 """The base class of the policies that a search can move."""
 
-import copy
 from typing import Self
 
 import numpy as np
@@ -13,12 +12,16 @@ from safe_rl.policies.view import View
 
 
 class Parametric(Policy):
-    """A base distribution shifted by the outputs of a network, whose `layers` are searched."""
+    """A `Parametric` policy shifts a base distribution by the outputs of a small network.
+
+    Attributes:
+        layers: The network's weights, which are what a search moves.
+    """
 
     layers: tuple[np.ndarray, ...]
 
     def neighbourhood(self, view: View) -> Neighbourhood:
-        """What a search needs to score this policy and its neighbours on one batch.
+        """Return what a search needs to score this policy and its neighbours on one batch.
 
         Args:
             view: The batch.
@@ -27,11 +30,11 @@ class Parametric(Policy):
 
     @property
     def n_parameters(self) -> int:
-        """The length of a step."""
+        """The number of weights, which is the length of a step."""
         return sum(layer.size for layer in self.layers)
 
     def moved(self, step: np.ndarray) -> Self:
-        """The policy with `step` added to its parameters.
+        """Return the policy with `step` added to its weights.
 
         Args:
             step: A vector of length `n_parameters`.
@@ -39,13 +42,10 @@ class Parametric(Policy):
         return self._with_layers(network.moved(self.layers, step))
 
     def _with_layers(self, layers: network.Layers) -> Self:
-        """A copy that holds these very arrays, which nobody else may keep."""
-        policy = copy.copy(self)
-        for cached in ("_fingerprint", "_probe"):
-            vars(policy).pop(cached, None)
-        vars(policy)["layers"] = tuple(_trees.frozen(np.asarray(x, dtype=float)) for x in layers)
-        return policy
+        """Return a copy that takes these very arrays over, and makes them read-only."""
+        frozen = tuple(_trees.frozen(np.asarray(layer, dtype=float)) for layer in layers)
+        return self._copy_with(layers=frozen)
 
-    def _flags(self) -> dict[str, bool]:
-        """Stored only when set, so that it alters no other policy's fingerprint."""
+    def _open_ended_state(self) -> dict[str, bool]:
+        """Return the flag to store. It is left out when false, as older fingerprints require."""
         return {"open_ended": True} if self._open_ended else {}

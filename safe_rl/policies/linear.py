@@ -1,6 +1,5 @@
 """Policies that are linear in fixed features, or in hidden layers on top of those."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,22 +13,23 @@ from safe_rl.policies import network
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored, Movable
 from safe_rl.policies.features import Features
-from safe_rl.policies.gaussian import Gaussian, centre_and_radius
+from safe_rl.policies.gaussian import Gaussian
 from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
 from safe_rl.policies.view import View
 
 
 class LinearPolicy(Parametric):
-    """Softmax over discrete actions, or a clipped Gaussian over a Box, linear in fixed features.
+    """A `LinearPolicy` is a softmax, or a clipped Gaussian, that is linear in fixed features.
 
-    The features are Box values scaled to [−1, 1], discrete ones one-hot, and a constant.
+    The features are Box values scaled to [−1, 1], discrete ones one-hot, and a constant. With zero
+    weights the policy is uninformed: uniform over discrete actions, or centred in the Box.
 
     Args:
         observation_space: As in `Policy`.
         action_space: As in `Policy`.
-        weights: Shape (features, outputs); zeros by default, which is the uninformed policy. The
-            outputs are logits, or the Gaussian's means and then its log deviations.
+        weights: Shape (features, outputs); zeros by default. The outputs are logits, or the
+            Gaussian's means and then its log deviations.
         fourier_order: Use a Fourier basis of this order for a Box; 0 keeps the plain features.
             None picks 3 for a bounded Box of one or two values.
         input_range: `(low, high)` to scale a Box by, in place of its own limits.
@@ -56,7 +56,13 @@ class LinearPolicy(Parametric):
         input_range: tuple[ArrayLike, ArrayLike] | None = None,
         open_ended: bool = False,
     ) -> None:
-        shape = self._frame(observation_space, action_space, fourier_order, input_range, open_ended)
+        shape = self._set_up(
+            observation_space,
+            action_space,
+            fourier_order=fourier_order,
+            input_range=input_range,
+            open_ended=open_ended,
+        )
         if weights is None:
             weights = np.zeros(shape)
         # A product with sparse features copies weights that are not in row order.
@@ -65,27 +71,48 @@ class LinearPolicy(Parametric):
             raise ValueError(f"weights have shape {weights.shape}; pass finite ones shaped {shape}")
         self.layers = (_trees.frozen(weights),)
 
-    def _frame(
+    def _set_up(
         self,
         observation_space: spaces.Space,
         action_space: spaces.Space,
+        *,
         fourier_order: int | None,
         input_range: Any,
         open_ended: bool,
     ) -> tuple[int, int]:
-        """Set up all but the layers, and give the numbers of inputs and outputs."""
+        """Set up all but the layers, and return the network's numbers of inputs and outputs."""
         super().__init__(observation_space, action_space)
-        self.features = Features(observation_space, fourier_order, input_range, open_ended)
+        self.features = Features(
+            observation_space,
+            fourier_order=fourier_order,
+            input_range=input_range,
+            open_ended=open_ended,
+        )
         if open_ended:
             self._open_ended = True
-        return self.features.size, _spaces.choices(action_space) or 2 * _spaces.values(action_space)
+        if isinstance(action_space, spaces.Box):  # a mean and a log deviation for each dimension
+            return self.features.size, 2 * _spaces.values(action_space)
+        return self.features.size, _spaces.choices(action_space)
+
+    def distribution(self, observations: _trees.Batch) -> Distribution:
+        outputs = self.features.through(self.layers, observations)
+        if isinstance(self.action_space, spaces.Discrete):  # a uniform base adds nothing to logits
+            return Categorical(logits=outputs, open_ended=self._open_ended)
+        return self._uninformed(len(outputs)).shifted(outputs)
+
+    def neighbourhood(self, view: View) -> Neighbourhood:
+        inputs = self.features.for_search(view.observations)
+        return Neighbourhood(self._uninformed(inputs.shape[0]), inputs, self.layers)
 
     def _uninformed(self, n: int) -> Movable:
-        """Uniform choices, or a Gaussian in the Box's middle with half its radius as deviation."""
+        """Return the distribution at zero weights, for n rows.
+
+        That is uniform choices, or a Gaussian in the Box's middle with half its radius as deviation.
+        """
         space = self.action_space
         if isinstance(space, spaces.Box):
-            centre, radius = centre_and_radius(space)
-            return Gaussian(np.tile(centre, (n, 1)), np.log(radius / 2), space)
+            centre, radius = _spaces.centre_and_radius(space)
+            return Gaussian(mean=np.tile(centre, (n, 1)), log_std=np.log(radius / 2), space=space)
 
         def uniform(size: int) -> Categorical:
             log_probs = np.broadcast_to(-np.log(size), (n, size))
@@ -97,38 +124,37 @@ class LinearPolicy(Parametric):
             return Factored([uniform(size) for size in space.nvec.ravel().tolist()])
         return Factored([uniform(2)] * _spaces.values(space))
 
-    def neighbourhood(self, view: View) -> Neighbourhood:
-        inputs = self.features.for_search(view.observations)
-        return Neighbourhood(self._uninformed(inputs.shape[0]), inputs, self.layers)
-
-    def distribution(self, observations: _trees.Batch) -> Distribution:
-        outputs = self.features.through(self.layers, observations)
-        if isinstance(self.action_space, spaces.Discrete):  # a uniform base adds nothing to logits
-            return Categorical(logits=outputs, open_ended=self._open_ended)
-        return self._uninformed(len(outputs)).shifted(outputs)
-
     def _state(self) -> dict[str, Any]:
         return {
             "layers": self.layers,
             "fourier_order": self.features.fourier_order,
             "input_range": self.features.input_range,
-        } | self._flags()
+        } | self._open_ended_state()
 
     def _fingerprinted(self) -> Any:
-        both = (self.observation_space, self.action_space)
-        return [self._state(), *(_spaces.to_state(space) for space in both)]
+        return [
+            self._state(),
+            _spaces.to_state(self.observation_space),
+            _spaces.to_state(self.action_space),
+        ]
 
     @classmethod
     def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
-        policy = object.__new__(cls)  # the constructor would allocate whatever the spaces claim
-        both = (state["observation_space"], state["action_space"])
-        options = (state["fourier_order"], state["input_range"], state.get("open_ended", False))
-        network.check(state["layers"], *policy._frame(*both, *options))
+        # The constructor would allocate whatever the file's spaces claim, before any check.
+        policy = object.__new__(cls)
+        inputs, outputs = policy._set_up(
+            state["observation_space"],
+            state["action_space"],
+            fourier_order=state["fourier_order"],
+            input_range=state["input_range"],
+            open_ended=state.get("open_ended", False),
+        )
+        network.check(state["layers"], inputs=inputs, outputs=outputs)
         return policy._with_layers(state["layers"])
 
 
 class MlpPolicy(LinearPolicy):
-    """`LinearPolicy` with hidden tanh layers. It starts uninformed.
+    """An `MlpPolicy` is a `LinearPolicy` with hidden tanh layers. It starts uninformed.
 
     Args:
         observation_space: As in `Policy`.
@@ -136,7 +162,7 @@ class MlpPolicy(LinearPolicy):
         net_arch: The widths of the hidden layers.
         fourier_order: As in `LinearPolicy`.
         input_range: As in `LinearPolicy`.
-        seed: For the hidden layers' first weights.
+        seed: Seeds the hidden layers' first weights.
         open_ended: As in `LinearPolicy`.
 
     Examples:
@@ -158,10 +184,19 @@ class MlpPolicy(LinearPolicy):
         seed: int = 0,
         open_ended: bool = False,
     ) -> None:
-        inputs, outputs = self._frame(
-            observation_space, action_space, fourier_order, input_range, open_ended
+        inputs, outputs = self._set_up(
+            observation_space,
+            action_space,
+            fourier_order=fourier_order,
+            input_range=input_range,
+            open_ended=open_ended,
         )
         rng = np.random.default_rng(seed)
-        widths = [inputs, *(_checks.count("a width in net_arch", w) + 1 for w in net_arch)]
-        hidden = [rng.normal(0, a**-0.5, (a, b - 1)) for a, b in itertools.pairwise(widths)]
-        self.layers = tuple(map(_trees.frozen, [*hidden, np.zeros((widths[-1], outputs))]))
+        layers = []
+        for given_width in net_arch:
+            width = _checks.count("a width in net_arch", given_width)
+            # A variance of 1/inputs keeps each unit's input at the scale of the features.
+            layers.append(rng.normal(0, inputs**-0.5, (inputs, width)))
+            inputs = width + 1  # with the constant
+        layers.append(np.zeros((inputs, outputs)))
+        self.layers = tuple(map(_trees.frozen, layers))

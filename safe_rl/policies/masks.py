@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 
 class Masked(Parametric):
-    """Built by `masked`. A search can move it if it can move the original."""
+    """A `Masked` policy acts as `original` does, given that the action is allowed.
+
+    `masked` builds it. A search can move it if the search can move `original`.
+    """
 
     original: Any
 
     def __init__(self, original: Policy) -> None:
         super().__init__(original.observation_space, original.action_space)
-        self.original, self.layers = original.frozen(), getattr(original, "layers", ())
+        self.original = original.frozen()
+        self.layers = getattr(original, "layers", ())
         self._inherit_from(original)
         self._declare(needs_masks=True)
 
@@ -33,15 +37,16 @@ class Masked(Parametric):
         return _restricted(self.original.at(view), view)
 
     def neighbourhood(self, view: View) -> Neighbourhood:
-        near = self.original.neighbourhood(view)
-        return Neighbourhood(_restricted(near.base, view), near.inputs, near.layers)
+        unmasked = self.original.neighbourhood(view)
+        return Neighbourhood(_restricted(unmasked.base, view), unmasked.inputs, unmasked.layers)
 
     def moved(self, step: np.ndarray) -> Self:
         return type(self)(self.original.moved(step)).derived_from(self)
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
-        if not hasattr(self.original, "with_masks") or self.original.epsilon is not None:
-            return super().to_sb3(device=device)
+        is_network = hasattr(self.original, "with_masks")
+        if not is_network or self.original.epsilon is not None:
+            return super().to_sb3(device=device)  # which refuses
         return self.original.with_masks().to_sb3(device=device)
 
     def _state(self) -> dict[str, Any]:
@@ -62,14 +67,14 @@ def _restricted(distribution: Distribution, view: View) -> Movable:
 
 
 def masked(policy: Policy) -> Policy:
-    """The policy that acts as `policy` does, given that the action is allowed.
+    """Return the policy that acts as `policy` does, given that the action is allowed.
 
-    It is a new policy, which needs its own test, and `action_masks` whenever it acts. Where
-    `policy` takes none of the allowed actions, it is uniform over them. Each component of a
-    mixture is restricted apart, and keeps its share.
+    The result is a new policy, so it needs its own test. It must be given `action_masks` whenever
+    it acts. Where `policy` takes none of the allowed actions, the result is uniform over them. Each
+    component of a mixture is restricted apart, and keeps its share.
 
     Args:
-        policy: One with Discrete, MultiDiscrete or MultiBinary actions.
+        policy: A policy with Discrete, MultiDiscrete or MultiBinary actions.
 
     Examples:
         >>> import numpy as np, safe_rl as srl
@@ -83,12 +88,16 @@ def masked(policy: Policy) -> Policy:
         raise ValueError("action masks go with discrete actions, and this policy's are a Box")
     if _keeps_to_masks(policy):
         return policy
-    parts = [(p if _keeps_to_masks(p) else Masked(p), share) for p, share in components(policy)]
+    parts = [
+        (part if _keeps_to_masks(part) else Masked(part), share)
+        for part, share in components(policy)
+    ]
     return mix(merged(parts)).derived_from(policy)
 
 
 def _keeps_to_masks(policy: Policy) -> bool:
-    if policy.traits.is_custom:
+    """Return whether a policy is known never to take a forbidden action."""
+    if policy.traits.is_custom:  # it may ask for masks, and yet ignore them
         return False
     if isinstance(policy, Mixture):
         return _keeps_to_masks(policy.base) and _keeps_to_masks(policy.other)

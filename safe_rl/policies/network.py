@@ -1,4 +1,8 @@
-"""A small tanh network with its derivatives. Without hidden layers it is a linear map."""
+"""A small tanh network in NumPy, with its derivatives. Without hidden layers it is a linear map.
+
+Each layer is a matrix of shape (inputs, outputs). The last input of every layer is the constant 1,
+so the layer's last row is its bias.
+"""
 
 import functools
 import itertools
@@ -10,12 +14,29 @@ import numpy as np
 
 from safe_rl.policies.distributions import Movable
 
-Layers = Sequence[np.ndarray]  # each (inputs, outputs); a hidden layer's bias is its last row
+Layers = Sequence[np.ndarray]
 LinearMap = Callable[[np.ndarray], np.ndarray]
 
 
+def check(layers: Layers, inputs: int, outputs: int) -> None:
+    """Refuse stored layers that do not lead from that many inputs to that many outputs."""
+    if not (all(map(_is_matrix, layers)) and _connects(layers, inputs, outputs)):
+        raise ValueError("the policy's weights do not fit its spaces; restore its file from a copy")
+
+
+def _is_matrix(layer: Any) -> bool:
+    if not isinstance(layer, np.ndarray):
+        return False
+    return layer.ndim == 2 and layer.size > 0 and layer.dtype == float
+
+
+def _connects(layers: Layers, inputs: int, outputs: int) -> bool:
+    needed_rows = [inputs, *(layer.shape[1] + 1 for layer in layers[:-1])]
+    return [len(layer) for layer in layers] == needed_rows and layers[-1].shape[1] == outputs
+
+
 def unflatten(vector: np.ndarray, like: Layers) -> list[np.ndarray]:
-    """Cut a flat vector into arrays shaped like the layers."""
+    """Cut a flat vector into arrays that are shaped like some layers."""
     ends = np.cumsum([layer.size for layer in like])
     return [
         vector[end - layer.size : end].reshape(layer.shape)
@@ -23,53 +44,47 @@ def unflatten(vector: np.ndarray, like: Layers) -> list[np.ndarray]:
     ]
 
 
-def check(layers: Layers, inputs: int, outputs: int) -> None:
-    """Refuse stored layers that do not lead from that many inputs to that many outputs."""
-    sound = all(
-        isinstance(x, np.ndarray) and x.ndim == 2 and x.size and x.dtype == float for x in layers
-    )
-    if not (
-        sound
-        and [len(x) for x in layers] == [inputs, *(x.shape[1] + 1 for x in layers[:-1])]
-        and layers[-1].shape[1] == outputs
-    ):
-        raise ValueError("the policy's weights do not fit its spaces; restore its file from a copy")
-
-
 def moved(layers: Layers, step: np.ndarray) -> list[np.ndarray]:
-    """The layers with a flat step added."""
-    return [layer + part for layer, part in zip(layers, unflatten(step, layers), strict=True)]
+    """Return the layers with a flat step added."""
+    return [layer + change for layer, change in zip(layers, unflatten(step, layers), strict=True)]
 
 
-def product(x: Any, layer: np.ndarray) -> np.ndarray:
-    """x @ layer in column-major order, which the distributions work fastest on."""
-    return (layer.T @ x.T).T if isinstance(x, np.ndarray) else x @ layer
+def product(inputs: Any, layer: np.ndarray) -> np.ndarray:
+    """Return `inputs @ layer`; for dense inputs column-major, as the distributions like it best."""
+    if isinstance(inputs, np.ndarray):
+        return (layer.T @ inputs.T).T
+    return inputs @ layer
 
 
-def _hidden(x: Any, layer: np.ndarray) -> np.ndarray:
-    return np.hstack([np.tanh(x @ layer), np.ones((x.shape[0], 1))])
+def _hidden_layer(inputs: Any, layer: np.ndarray) -> np.ndarray:
+    return np.hstack([np.tanh(inputs @ layer), np.ones((inputs.shape[0], 1))])
 
 
 def activations(layers: Layers, inputs: Any) -> list[Any]:
-    """The input of each layer. `inputs` is (n, features): dense, sparse or a linear operator."""
-    return list(itertools.accumulate(layers[:-1], _hidden, initial=inputs))
+    """Return the input of each layer. `inputs` is (n, features): dense, sparse or an operator."""
+    return list(itertools.accumulate(layers[:-1], _hidden_layer, initial=inputs))
 
 
 def forward(layers: Layers, inputs: Any) -> np.ndarray:
-    """The outputs, shape (n, outputs)."""
-    return product(functools.reduce(_hidden, layers[:-1], inputs), layers[-1])
+    """Return the network's outputs, shape (n, outputs)."""
+    last_hidden = functools.reduce(_hidden_layer, layers[:-1], inputs)
+    return product(last_hidden, layers[-1])
 
 
 def pushforward(layers: Layers, inputs: Any) -> LinearMap:
-    """The product with the outputs' Jacobian in the flat parameters."""
-    xs = activations(layers, inputs)
-    slopes = [1 - x[:, :-1] ** 2 for x in xs[1:]]
+    """Return the map from a flat step in the weights to the first-order change in the outputs.
+
+    That is the product with the outputs' Jacobian, by forward-mode differentiation.
+    """
+    layer_inputs = activations(layers, inputs)
+    tanh_slopes = [1 - hidden[:, :-1] ** 2 for hidden in layer_inputs[1:]]
 
     def push(step: np.ndarray) -> np.ndarray:
-        parts = unflatten(step, layers)
-        change = product(xs[0], parts[0])
-        for x, slope, layer, part in zip(xs[1:], slopes, layers[1:], parts[1:], strict=True):
-            change = (change * slope) @ layer[:-1] + x @ part
+        steps = unflatten(step, layers)
+        change = product(layer_inputs[0], steps[0])
+        for index, slope in enumerate(tanh_slopes, start=1):
+            through_inputs = (change * slope) @ layers[index][:-1]
+            change = through_inputs + layer_inputs[index] @ steps[index]
         return change
 
     return push
@@ -77,13 +92,19 @@ def pushforward(layers: Layers, inputs: Any) -> LinearMap:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """A policy and those near it, on a fixed batch: `base`, shifted by the network's outputs."""
+    """A `Neighbourhood` scores a policy, and those near it in its weights, on one fixed batch.
+
+    Attributes:
+        base: The distributions before the network's outputs shift them.
+        inputs: The network's inputs on the batch.
+        layers: The network's weights.
+    """
 
     base: Movable
     inputs: Any
     layers: Layers
 
     def at(self, step: np.ndarray | None = None) -> Movable:
-        """The distributions of the policy moved by `step`."""
+        """Return the distributions of the policy, after moving its weights by `step`."""
         layers = self.layers if step is None else moved(self.layers, step)
         return self.base.shifted(forward(layers, self.inputs))

@@ -9,10 +9,10 @@ from safe_rl.policies.mixture import Mixture, Shifted, components, merged, mix
 
 
 def searchable(policy: Policy, *, masked: bool = False) -> Parametric:
-    """A policy that acts like `policy` and that a search can move.
+    """Return a policy that acts as `policy` does, and that a search can move.
 
     Args:
-        masked: Whether the log has action masks, which it and its neighbours must then keep to.
+        masked: Whether the log has action masks. The result and its neighbours then keep to them.
     """
     if masked and _spaces.choices(policy.action_space):
         policy = masks.masked(policy)
@@ -28,9 +28,11 @@ def searchable(policy: Policy, *, masked: bool = False) -> Parametric:
 def _searchable_mixture(policy: Mixture) -> Parametric:
     parts = merged(list(components(policy)))
     if len(parts) == 1:
-        return searchable(parts[0][0])
+        only_part, _ = parts[0]
+        return searchable(only_part)
     if any(isinstance(part, Parametric) for part, _ in parts):
-        return Shifted(mix(parts), policy.observation_space, policy.traits.is_open_ended)
-    # A correction of the whole can also choose among components that are deterministic. The result
-    # is Parametric, so this happens once however often it is mixed and moved again.
+        return Shifted(mix(parts), policy.observation_space, is_count=policy.traits.is_open_ended)
+    # Shifting a deterministic component does nothing, but a correction of the whole mixture can
+    # still choose among such components. The result is Parametric, so however often it is mixed and
+    # moved again, this branch is taken only once.
     return AdjustedPolicy(mix(parts))

@@ -1,17 +1,18 @@
-"""Reading policies back."""
+"""Reading stored policies back, and checking that they act as they did when they were saved."""
 
-import importlib
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from safe_rl import _spaces
 from safe_rl._types import CustomObjects, PathLike
+from safe_rl.env_checks.recipes import check_recipe
 from safe_rl.policies import probes
 from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.policies.allowance import Allowance
-from safe_rl.policies.base import Policy
+from safe_rl.policies.base import Policy, custom_policy_from_state
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
 from safe_rl.policies.masks import Masked
 from safe_rl.policies.mixture import Mixture, Shifted
@@ -20,6 +21,7 @@ from safe_rl.policies.rows.policy import RowPolicy
 from safe_rl.policies.tabular import TabularPolicy
 from safe_rl.storage import archive
 
+# The built-in classes that need no torch, by the names that files hold.
 _CLASSES: dict[str, type[Policy]] = {
     kind.__name__: kind
     for kind in (
@@ -34,7 +36,11 @@ _CLASSES: dict[str, type[Policy]] = {
         FunctionPolicy,
     )
 }
-_NETWORKS = {"SB3Policy": "policy", "RecurrentPolicy": "recurrent"}  # and their modules
+_NETWORK_CLASSES = ("SB3Policy", "RecurrentPolicy")
+# How far a loaded policy's probe may lie from the stored one: another machine, or another version
+# of torch, sums float32 in another order.
+_RELATIVE_TOLERANCE = 1e-3
+_ABSOLUTE_TOLERANCE = 1e-4
 
 
 def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) -> Policy:
@@ -43,8 +49,8 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
     Args:
         path: The file. `.zip` may be left out.
         custom_objects: Your own classes by name: a Policy subclass (or an instance of it), a
-            features extractor, an SB3 policy class or an env wrapper. Under any name, a policy
-            of `from_function`.
+            features extractor, an SB3 policy class or an env wrapper. A policy of `from_function`
+            goes here too, under any name.
 
     Examples:
         >>> import safe_rl as srl
@@ -54,107 +60,139 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
         True
     """
 
-    def read(state: dict[str, Any]) -> Policy:
-        return from_state(state, custom_objects or {})
+    def read_policy(state: dict[str, Any]) -> Policy:
+        return from_state(state, custom_objects)
 
-    def running(state: dict[str, Any]) -> Policy:
-        return read(state["policies"][state["running"]])
+    def read_running_policy(state: dict[str, Any]) -> Policy:
+        return read_policy(state["policies"][state["running"]])
 
-    return archive.load(path, {"policy": read, "agent": running, "deployment": running})
+    readers = {
+        "policy": read_policy,
+        "agent": read_running_policy,
+        "learner": read_running_policy,
+        "deployment": read_running_policy,
+    }
+    return archive.load(path, readers)
 
 
 def from_state(stored: dict[str, Any], custom_objects: CustomObjects | None) -> Policy:
-    """Rebuild a policy, and check it against the outputs that were stored with it."""
-    return from_shelf({"": stored}, custom_objects)[""]
+    """Return the policy that `Policy.to_state` described, checked against its stored probe."""
+    return _PolicyReader(stored, custom_objects).read(stored).policy
 
 
 def to_shelf(policies: list[Policy]) -> dict[str, Any]:
-    """The states of several policies by fingerprint; of equal ones, the last."""
-    return {key: p.to_state() for key, p in {p.fingerprint: p for p in policies}.items()}
+    """Return the states of several policies by fingerprint. Of equal policies the last is kept."""
+    distinct = {policy.fingerprint: policy for policy in policies}
+    return {fingerprint: policy.to_state() for fingerprint, policy in distinct.items()}
 
 
 def from_shelf(shelf: dict[str, Any], custom_objects: CustomObjects | None) -> dict[str, Policy]:
-    """The inverse of `to_shelf`."""
-    reader = _Reader(custom_objects or {}, Allowance(shelf))
-    return {key: reader.read(stored)[1] for key, stored in shelf.items()}
+    """Return the policies that `to_shelf` described, under the same keys."""
+    reader = _PolicyReader(shelf, custom_objects)
+    return {key: reader.read(stored).policy for key, stored in shelf.items()}
 
 
-class _Reader:
-    """Builds each distinct policy of a file once, however many others hold it."""
+@dataclass(frozen=True)
+class _ReadPolicy:
+    """A policy from a file, with a short label that only the policies stored alike share."""
 
-    def __init__(self, custom_objects: CustomObjects, allowance: Allowance) -> None:
-        self._custom_objects, self._allowance = custom_objects, allowance
-        self._built: dict[str, tuple[int, Policy]] = {}
+    policy: Policy
+    label: list[Any]
 
-    def read(self, stored: dict[str, Any]) -> tuple[list[Any], Policy]:
-        """A short label that only policies stored alike share, and the policy."""
-        own = dict(stored["state"])
-        parts = [] if stored["custom"] else [self.read(part) for part in _take_held(own)]
-        description = [stored["class"], stored["custom"], stored["spaces"], own]
-        key = json.dumps([description, [label for label, _ in parts]], default=_reference)
+
+class _PolicyReader:
+    """A `_PolicyReader` builds each distinct policy of a file once, however many others hold it."""
+
+    def __init__(self, content: Any, custom_objects: CustomObjects | None) -> None:
+        self._custom_objects = custom_objects or {}
+        self._allowance = Allowance(content)
+        self._built: dict[str, tuple[int, Policy]] = {}  # with a serial number, by description
+
+    def read(self, stored: dict[str, Any]) -> _ReadPolicy:
+        """Return the policy that `Policy.to_state` described, after those that it holds."""
+        own_state = dict(stored["state"])
+        stored_parts = [] if stored["custom"] else _pop_held_policies(own_state)
+        parts = [self.read(part) for part in stored_parts]
+
+        description = [stored["class"], stored["custom"], stored["spaces"], own_state]
+        key = json.dumps([description, [part.label for part in parts]], default=_by_reference)
         if key not in self._built:
-            policy = self._build(stored, own, [policy for _, policy in parts])
-            self._built[key] = len(self._built), policy
+            policy = self._build(stored, own_state, [part.policy for part in parts])
+            self._built[key] = (len(self._built), policy)
         number, policy = self._built[key]
-        _check(policy, stored)
+        _check_probe(policy, stored)
+
         policy = policy.fitted(tuple(stored["fitted_on"]))
         if stored["env_recipe"] is not None:
-            recipe = _sb3("zoo").check_recipe(stored["env_recipe"], self._custom_objects)
+            recipe = check_recipe(stored["env_recipe"], self._custom_objects)
             policy = policy.with_provenance(env_recipe=recipe)
-        return [number, stored["fitted_on"], stored["env_recipe"]], policy
+        return _ReadPolicy(policy, label=[number, stored["fitted_on"], stored["env_recipe"]])
 
     def _build(self, stored: dict[str, Any], state: dict[str, Any], parts: list[Policy]) -> Policy:
-        name = stored["class"]
-        if parts:  # these take their spaces from their parts
+        """Return a new policy, given its own state and the policies that it holds."""
+        if parts:  # such a policy takes its spaces from its parts
             state |= {"parts": parts, "original": parts[0]}
-            self._allowance.copy(state)
+            self._allowance.count_copies(state)
         else:
-            self._allowance.copy([state, stored["spaces"]])
-            both = map(_spaces.from_state, stored["spaces"])
-            state["observation_space"], state["action_space"] = both
+            self._allowance.count_copies([state, stored["spaces"]])
+            observation_space, action_space = map(_spaces.from_state, stored["spaces"])
+            state |= {"observation_space": observation_space, "action_space": action_space}
+        name = stored["class"]
         if stored["custom"]:
-            return self._custom(name, state)
-        if name not in _NETWORKS:
-            return _CLASSES[name].rebuild(state, self._custom_objects)
-        with Allowance(state).network():
-            return getattr(_sb3(_NETWORKS[name]), name).rebuild(state, self._custom_objects)
+            return self._build_custom(name, state)
+        if name in _NETWORK_CLASSES:
+            with Allowance(state).counting_parameters():
+                return _network_class(name).rebuild(state, self._custom_objects)
+        return _CLASSES[name].rebuild(state, self._custom_objects)
 
-    def _custom(self, name: str, state: dict[str, Any]) -> Policy:
+    def _build_custom(self, name: str, state: dict[str, Any]) -> Policy:
+        """Return the instance that the user gave, or a new one of the user's class."""
         if name not in self._custom_objects:
             raise ValueError(
                 f"the policy is your own class; pass custom_objects={{{name!r}: {name}}}"
             )
-        if isinstance(given := self._custom_objects[name], Policy):
+        given = self._custom_objects[name]
+        if isinstance(given, Policy):
             return given
-        policy = object.__new__(given)
-        vars(policy).update(state)
+        policy = custom_policy_from_state(given, state)
         self._allowance.check(probes.probe_bytes(policy))
         return policy
 
 
-def _take_held(state: dict[str, Any]) -> list[dict[str, Any]]:
-    return [state.pop("original")] if "original" in state else state.pop("parts", [])
+def _network_class(name: str) -> type[Policy]:
+    """Return one of the `_NETWORK_CLASSES`. They need torch, so they are imported only now."""
+    from safe_rl.policies.sb3.policy import SB3Policy
+    from safe_rl.policies.sb3.recurrent import RecurrentPolicy
+
+    return RecurrentPolicy if name == RecurrentPolicy.__name__ else SB3Policy
 
 
-def _reference(value: Any) -> Any:
+def _pop_held_policies(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """Remove the stored policies that a policy's state holds, and return them."""
+    if "original" in state:
+        return [state.pop("original")]
+    return state.pop("parts", [])
+
+
+def _by_reference(value: Any) -> Any:
+    """Describe an array to JSON by its id. An array that a file shares is read as one object."""
     return value.item() if isinstance(value, np.generic) else {"$array": id(value)}
 
 
-def _sb3(module: str) -> Any:
-    """Imported on first use: that package reads our files too, and part of it needs torch."""
-    return importlib.import_module(f"safe_rl.policies.sb3.{module}")
-
-
-def _check(policy: Policy, stored: dict[str, Any]) -> None:
+def _check_probe(policy: Policy, stored: dict[str, Any]) -> None:
+    """Refuse a policy that does not give the probe that was stored with it."""
     name = stored["class"]
     try:
         found = policy.probe()
-    except AttributeError as error:
+    except AttributeError as error:  # a custom class reads an attribute that could not be stored
         raise ValueError(
             f"{name} holds more than numbers and arrays; pass an instance in custom_objects"
         ) from error
     saved = stored["probe"]
-    if np.shape(saved) != found.shape or not np.allclose(found, saved, rtol=1e-3, atol=1e-4):
+    is_same = np.shape(saved) == found.shape and np.allclose(
+        found, saved, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE
+    )
+    if not is_same:
         raise ValueError(
             f"the loaded {name} does not act as the saved one did; "
             "pass the classes that it was saved with in custom_objects"

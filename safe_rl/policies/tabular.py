@@ -1,4 +1,4 @@
-"""A table of action probabilities."""
+"""The policy that is a table of action probabilities."""
 
 from typing import Any, Self
 
@@ -15,13 +15,18 @@ from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
 from safe_rl.policies.view import View
 
+# `probability_table` lists no larger table than this. Both limits are arbitrary, and keep a table
+# that is stored with a log small.
+_MOST_TABLE_ENTRIES = 1 << 16
+_MOST_TABLE_STATES = 2048
+
 
 class TabularPolicy(Parametric):
-    """A softmax over the actions for each state.
+    """A `TabularPolicy` holds a softmax over the actions for each state.
 
     Args:
         observation_space: Discrete, and numbered from 0.
-        action_space: Likewise.
+        action_space: Discrete, and numbered from 0.
         logits: Shape (states, actions); uniform by default.
         open_ended: For spaces that were read off a log, and may be too small. An observation
             outside its space is read as the nearest state, and a greater action has probability 0.
@@ -43,16 +48,16 @@ class TabularPolicy(Parametric):
         logits: ArrayLike | None = None,
         open_ended: bool = False,
     ) -> None:
-        shape = self._frame(observation_space, action_space, open_ended)
+        shape = self._set_up(observation_space, action_space, open_ended=open_ended)
         logits = np.zeros(shape) if logits is None else np.asarray(logits)
         if logits.shape != shape:
             raise ValueError(f"the logits have shape {logits.shape}; pass a table shaped {shape}")
         self.layers = (_trees.frozen(Categorical(logits=logits).log_probs),)
 
-    def _frame(
-        self, observation_space: Any, action_space: Any, open_ended: bool
+    def _set_up(
+        self, observation_space: Any, action_space: Any, *, open_ended: bool
     ) -> tuple[int, int]:
-        """Set up all but the table, and give its shape."""
+        """Set up all but the table, and return the table's shape."""
         super().__init__(observation_space, action_space)
         if not all(map(_spaces.counts_from_zero, (observation_space, action_space))):
             raise ValueError(
@@ -65,35 +70,33 @@ class TabularPolicy(Parametric):
 
     @classmethod
     def from_probs(cls, table: ArrayLike) -> Self:
-        """The policy with these probabilities. A zero stays zero in every search.
+        """Return the policy with these probabilities. A zero stays zero in every search.
 
         Args:
             table: Shape (states, actions), with rows that sum to 1.
         """
         logits = Categorical(probs=table).log_probs
-        return cls(*map(spaces.Discrete, logits.shape), logits=logits)
+        n_states, n_actions = logits.shape
+        return cls(spaces.Discrete(n_states), spaces.Discrete(n_actions), logits=logits)
 
     @property
     def probs(self) -> np.ndarray:
-        """The table (states, actions)."""
+        """The probabilities, shape (states, actions)."""
         return np.exp(self.layers[0])
 
-    def _states(self, observations: _trees.Batch) -> np.ndarray:
-        values, size = np.asarray(observations), len(self.layers[0])
-        if self._open_ended:
-            return _spaces.nearest(values, size)
-        return _spaces.indices(values, size, "observation")
-
     def distribution(self, observations: _trees.Batch) -> Categorical:
-        rows = self.layers[0].T.take(self._states(observations), axis=1).T
-        return Categorical.normalised(rows, open_ended=self._open_ended)
+        # Taking from the transpose leaves the result column-major, as `Categorical` likes it.
+        log_probs = self.layers[0].T.take(self._row_numbers(observations), axis=1).T
+        return Categorical.normalised(log_probs, open_ended=self._open_ended)
 
     def neighbourhood(self, view: View) -> Neighbourhood:
         from scipy import sparse
 
-        states, table = self._states(view.observations), self.layers[0]
+        states = self._row_numbers(view.observations)
+        table = self.layers[0]
         n = len(states)
         one_hot = sparse.csr_array((np.ones(n), states, np.arange(n + 1)), (n, len(table)))
+        # The table may hold −∞, so it is the base, and a step moves a layer of zeros.
         return Neighbourhood(self.distribution(states), one_hot, [np.zeros(table.shape)])
 
     def moved(self, step: np.ndarray) -> Self:
@@ -103,29 +106,50 @@ class TabularPolicy(Parametric):
         """Return the policy with another table, and this one's spaces and provenance.
 
         Args:
-            logits: Shape (states, actions).
+            logits: Of the same shape as `probs`.
         """
+        if logits.shape != self.layers[0].shape:
+            raise ValueError(
+                f"the logits have shape {logits.shape}; pass a table shaped {self.layers[0].shape}"
+            )
         return self._with_layers([Categorical(logits=logits).log_probs])
 
+    def _row_numbers(self, observations: _trees.Batch) -> np.ndarray:
+        values = np.asarray(observations)
+        n_states = len(self.layers[0])
+        if self._open_ended:
+            return _spaces.nearest(values, n_states)
+        return _spaces.indices(values, n_states, "observation")
+
     def _state(self) -> dict[str, Any]:
-        return {"layers": self.layers} | self._flags()
+        return {"layers": self.layers} | self._open_ended_state()
 
     @classmethod
     def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
-        policy = object.__new__(cls)  # the constructor would allocate whatever the spaces claim
-        both, layers = (state["observation_space"], state["action_space"]), state["layers"][:1]
-        network.check(layers, *policy._frame(*both, state.get("open_ended", False)))
+        # The constructor would allocate whatever the file's spaces claim, before any check.
+        policy = object.__new__(cls)
+        n_states, n_actions = policy._set_up(
+            state["observation_space"],
+            state["action_space"],
+            open_ended=state.get("open_ended", False),
+        )
+        layers = state["layers"][:1]
+        network.check(layers, inputs=n_states, outputs=n_actions)
         return policy._with_layers(layers)
 
 
 def probability_table(policy: Any) -> np.ndarray | None:
-    """The table (states, actions) of a policy that reads nothing but one discrete observation."""
+    """Return any policy's probabilities, shape (states, actions), if a small table describes it.
+
+    That takes Discrete observations and actions, and a policy without memory or masks.
+    """
     if not isinstance(policy, Policy) or policy.memory > 1 or policy.needs_masks:
         return None
-    states, actions = policy.observation_space, policy.action_space
+    states = policy.observation_space
+    actions = policy.action_space
     if not (isinstance(states, spaces.Discrete) and isinstance(actions, spaces.Discrete)):
         return None
-    if states.n * actions.n > 1 << 16 or states.n > 2048:
+    if states.n * actions.n > _MOST_TABLE_ENTRIES or states.n > _MOST_TABLE_STATES:
         return None
-    table = policy.at(View(np.arange(states.n) + states.start)).table()
-    return None if table is None else np.exp(table)
+    log_probs = policy.at(View(np.arange(states.n) + states.start)).table()
+    return None if log_probs is None else np.exp(log_probs)

@@ -8,7 +8,7 @@ import safe_rl as srl
 from helpers import SIMPLE, assert_mean
 from safe_rl.policies import Categorical, Gaussian, network
 from safe_rl.policies.adjusted import AdjustedPolicy
-from safe_rl.policies.distributions import blend
+from safe_rl.policies.blends import blend
 from safe_rl.policies.view import View
 from safe_rl.search.fisher import Slopes
 

@@ -1,4 +1,8 @@
-"""`Policy.export`: tracing a policy's graph, and checking the file against the policy."""
+"""The work of `Policy.export`: tracing a policy's graph, and checking the result against it.
+
+`parts.py` gives a policy's distribution in torch, `draws.py` turns noise into an action, and
+`graph.py` joins the two. Importing this package imports torch.
+"""
 
 import logging
 import warnings
@@ -17,7 +21,7 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Factored
 from safe_rl.policies.gaussian import Gaussian
 from safe_rl.policies.onnx.graph import Graph, is_mixture_of_actions
-from safe_rl.policies.point import Point
+from safe_rl.policies.point import PointMass
 from safe_rl.policies.probes import probe_inputs
 from safe_rl.policies.view import View
 from safe_rl.storage import archive
@@ -27,7 +31,8 @@ if TYPE_CHECKING:
 
 _TOLERANCE = 1e-3  # a runtime sums float32 in its own order
 _LEAST_TORCH = "2.9"  # from which torch.onnx.export traces by torch.export, as this code needs
-_DRAWING = ("Random", "Multinomial", "Bernoulli")  # how the names of ONNX's random operators start
+_RANDOM_OPERATORS = ("Random", "Multinomial", "Bernoulli")  # how their names start in ONNX
+_TRACED_ROWS = 3  # torch.export would take a batch of 0 or 1 rows for a fixed size
 
 
 def export(policy: Policy, path: PathLike) -> None:
@@ -39,6 +44,7 @@ def export(policy: Policy, path: PathLike) -> None:
 
 
 def _check_packages() -> None:
+    """Refuse to go on without the packages of the `onnx` extra."""
     remedy = "run pip install 'daedalus-rl[onnx]'"
     if TorchVersion(torch.__version__) < _LEAST_TORCH:
         raise ValueError(
@@ -53,10 +59,11 @@ def _check_packages() -> None:
 
 
 def _checked_model(policy: Policy) -> bytes:
+    """Return the bytes of a policy's ONNX file, once they have reproduced it on the probe."""
     import onnxruntime
 
     graph = Graph(policy)
-    view = probe_inputs(policy)[0]
+    view, _ = probe_inputs(policy)
     feeds = graph.feeds(view, np.random.default_rng(0))
     try:
         model = _traced(graph, feeds)
@@ -65,7 +72,7 @@ def _checked_model(policy: Policy) -> bytes:
         raise ValueError(
             f"torch cannot export {policy!r} ({cause:.300}); serve its predict"
         ) from error
-    if any(node.op_type.startswith(_DRAWING) for node in model.graph.node):
+    if any(node.op_type.startswith(_RANDOM_OPERATORS) for node in model.graph.node):
         raise ValueError(
             f"the network of {policy!r} draws random numbers of its own, which every ONNX session "
             "would repeat; take them out of the network"
@@ -79,7 +86,7 @@ def _checked_model(policy: Policy) -> bytes:
         _checked_model(policy.base)
         _checked_model(policy.other)
         return content
-    for name, expected in _expected(policy, view).items():
+    for name, expected in _expected_outputs(policy, view).items():
         given = found[name].reshape(expected.shape)
         if not np.allclose(given, expected, rtol=_TOLERANCE, atol=_TOLERANCE):
             raise ValueError(f"in ONNX, {policy!r} gives another {name}; serve its own predict")
@@ -87,10 +94,10 @@ def _checked_model(policy: Policy) -> bytes:
 
 
 def _traced(graph: Graph, feeds: dict[str, np.ndarray]) -> "onnx.ModelProto":
-    """The graph in ONNX, for batches of any size."""
+    """Return the graph in ONNX, for batches of any size."""
     from onnx_ir.passes.common import NameFixPass
 
-    example = tuple(torch.tensor(x[:3]) for x in feeds.values())
+    example = tuple(torch.tensor(feed[:_TRACED_ROWS]) for feed in feeds.values())
     batch = torch.export.Dim("batch")
     with _quietly(), torch.random.fork_rng(devices=[]):
         program = torch.onnx.export(
@@ -108,9 +115,10 @@ def _traced(graph: Graph, feeds: dict[str, np.ndarray]) -> "onnx.ModelProto":
     return model
 
 
-def _expected(policy: Policy, view: View) -> dict[str, Any]:
+def _expected_outputs(policy: Policy, view: View) -> dict[str, Any]:
+    """Return the outputs that the graph must give for a view, by name."""
     match policy.at(view):
-        case Point() as point:
+        case PointMass() as point:
             return {"action": point.actions}
         case Gaussian() as gaussian:
             return {"mean": gaussian.mean, "std": np.exp(gaussian.log_std)}
@@ -122,9 +130,10 @@ def _expected(policy: Policy, view: View) -> dict[str, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter reports on its own internals, and cannot trace torch's checks of values."""
+    """Silence the exporter, and turn off torch's checks of values, which it cannot trace."""
     logger = logging.getLogger("torch.onnx")
-    level, checks = logger.level, Distribution._validate_args
+    level = logger.level
+    checks = Distribution._validate_args  # noqa: SLF001  torch has a setter, but no getter
     Distribution.set_default_validate_args(False)
     logger.setLevel(logging.ERROR)
     try:

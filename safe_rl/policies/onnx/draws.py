@@ -1,4 +1,7 @@
-"""Actions from uniform noise. A runtime's own generator starts alike in every session."""
+"""Drawing actions from uniform noise that the caller supplies.
+
+An exported graph must not draw for itself: a runtime's generator starts alike in every session.
+"""
 
 import math
 
@@ -8,12 +11,12 @@ _BELOW_ONE = 1 - 2.0**-24  # the largest float32 below 1
 
 
 def uniform(noise: torch.Tensor) -> torch.Tensor:
-    """The noise within [0, 1). A float64 draw becomes 1 now and then, when it is cast."""
+    """Return the noise within [0, 1). Now and then, casting a float64 draw makes it 1."""
     return noise.clamp(0.0, _BELOW_ONE)
 
 
 def choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """The inverse of each row's distribution function, at `noise` of shape (n, 1).
+    """Return the option of each row whose share of [0, 1) holds `noise`, of shape (n, 1).
 
     An option of probability 0 never comes up, however the sums are rounded.
     """
@@ -23,6 +26,9 @@ def choice(probs: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
 
 
 def standard_normal(noise: torch.Tensor) -> torch.Tensor:
-    """Box and Muller's (1958) transform, from shape (n, 2·d) to (n, d). It is finite at 0."""
+    """Return normal draws of shape (n, d) from noise of shape (n, 2·d).
+
+    This is Box and Muller's (1958) transform. It takes log(1 − u), so as to be finite at u = 0.
+    """
     first, second = noise.chunk(2, dim=1)
     return (-2 * (1 - first).log()).sqrt() * (2 * math.pi * second).cos()

@@ -18,11 +18,12 @@ Outputs = dict[str, torch.Tensor]
 
 
 class Graph(torch.nn.Module):
-    """The whole policy. It holds no generator, so equal inputs give equal actions.
+    """A `Graph` is a whole policy. It holds no generator, so equal inputs give equal actions.
 
     Attributes:
         input_names: The observations, then the masks and the noise if it takes them.
         output_names: The action, then the parameters of its distribution.
+        extras: The names of the inputs that follow the observations.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -44,7 +45,7 @@ class Graph(torch.nn.Module):
         self.eval()
 
     def feeds(self, view: View, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """The inputs by name: float32 for real numbers, int64 for choices, uint8 for images."""
+        """Return the graph's inputs for a view, by name, with noise from `rng`."""
         arrays = _trees.leaves(_trees.map(_typed, self.observation_space, view.observations))
         if MASKS in self.extras:
             arrays.append(np.asarray(view.masks))
@@ -56,27 +57,31 @@ class Graph(torch.nn.Module):
         observations: Any = inputs[0]
         if isinstance(self.observation_space, spaces.Dict):
             observations = dict(zip(self.observation_space, inputs, strict=False))
-        extras = dict(zip(self.extras, inputs[len(inputs) - len(self.extras) :], strict=True))
+        n_observations = len(inputs) - len(self.extras)
+        extras = dict(zip(self.extras, inputs[n_observations:], strict=True))
         noise = draws.uniform(extras[NOISE]) if NOISE in extras else None
         outputs = self.head(observations, extras.get(MASKS), noise)
         return tuple(outputs[name] for name in self.output_names)
 
 
 def _observation_names(space: spaces.Space, reserved: list[str]) -> list[str]:
-    """The name "obs", or a Dict's keys. One that the graph uses itself gets "obs_" before it."""
+    """Return the name "obs", or a Dict's keys. A key that is taken gets "obs_" before it."""
     if not isinstance(space, spaces.Dict):
         return ["obs"]
     keys = [str(key) for key in space]
     names: list[str] = []
     for key in keys:
+        other_keys = [other for other in keys if other != key]
+        taken = {"", *reserved, *names, *other_keys}
         name = key
-        while not name or name in reserved or name in names or (name != key and name in keys):
+        while name in taken:
             name = f"obs_{name}"
         names.append(name)
     return names
 
 
 def _typed(space: spaces.Space, values: np.ndarray) -> np.ndarray:
+    """Return values as the graph takes them: int64 if discrete, uint8 if images, else float32."""
     if not isinstance(space, spaces.Box):
         return values.astype(np.int64)
     is_image = len(space.shape) == 3 and space.dtype == np.uint8
@@ -84,11 +89,11 @@ def _typed(space: spaces.Space, values: np.ndarray) -> np.ndarray:
 
 
 class _Head(torch.nn.Module):
-    """Gives the outputs from observations, masks and noise.
+    """A `_Head` gives the graph's outputs from observations, masks and noise.
 
     Attributes:
-        names: Of its outputs.
-        noise_width: How many uniform numbers it takes for each observation.
+        names: The names of the outputs.
+        noise_width: How many uniform numbers the head takes for each observation.
     """
 
     names: list[str]
@@ -96,22 +101,24 @@ class _Head(torch.nn.Module):
 
 
 def is_mixture_of_actions(policy: Policy) -> TypeGuard[Mixture]:
-    """Whether it is a mixture that no single table of probabilities describes."""
+    """Return whether a policy is a mixture that no single table of probabilities describes."""
     return type(policy) is Mixture and not isinstance(policy.action_space, spaces.Discrete)
 
 
 def _head(policy: Policy) -> _Head:
     if is_mixture_of_actions(policy):
-        return _EitherOf(policy)
-    return _Reals(policy) if isinstance(policy.action_space, spaces.Box) else _Choices(policy)
+        return _MixtureHead(policy)
+    if isinstance(policy.action_space, spaces.Box):
+        return _BoxHead(policy)
+    return _DiscreteHead(policy)
 
 
-class _Choices(_Head):
-    """Discrete, MultiDiscrete and MultiBinary actions, with one number of noise for each choice."""
+class _DiscreteHead(_Head):
+    """The head for Discrete, MultiDiscrete and MultiBinary actions takes one number a choice."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.part = parts.of(policy)
+        self.part = parts.part_for(policy)
         self.shape = policy.action_space.shape or ()
         self.names = ["action", "probs"]
         self.noise_width = 0 if policy.deterministic is True else int(np.prod(self.shape))
@@ -119,38 +126,42 @@ class _Choices(_Head):
     def forward(self, observations: Any, masks: parts.Masks, noise: Any) -> Outputs:
         tables = self.part(observations, masks)
         if self.noise_width:
-            chosen = [draws.choice(probs, noise[:, at : at + 1]) for at, probs in enumerate(tables)]
+            chosen = [draws.choice(probs, noise[:, i : i + 1]) for i, probs in enumerate(tables)]
         else:
             chosen = [probs.argmax(dim=1) for probs in tables]
         action = torch.stack(chosen, dim=1).reshape(-1, *self.shape)
         return {"action": action, "probs": torch.cat(tables, dim=1)}
 
 
-class _Reals(_Head):
-    """Box actions, with two numbers of noise for each dimension."""
+class _BoxHead(_Head):
+    """The head for Box actions takes two numbers of noise for each dimension."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.part = parts.of(policy)
+        self.part = parts.part_for(policy)
         self.space: Any = policy.action_space
-        self.names = ["action"] if policy.deterministic is True else ["action", "mean", "std"]
-        self.noise_width = 0 if policy.deterministic is True else 2 * _spaces.values(self.space)
+        if policy.deterministic is True:
+            self.names = ["action"]
+            self.noise_width = 0
+        else:
+            self.names = ["action", "mean", "std"]
+            self.noise_width = 2 * _spaces.values(self.space)
 
     def forward(self, observations: Any, masks: parts.Masks, noise: Any) -> Outputs:
         mean, std = self.part(observations, masks)
         if not self.noise_width:
             return {"action": mean.reshape(-1, *self.space.shape)}
         draw = mean + std * draws.standard_normal(noise[:, : self.noise_width])
-        action = parts.into_box(draw, self.space, self.part.squash)
+        action = parts.into_box(draw, self.space, squash=self.part.squash)
         return {
             "action": action.reshape(-1, *self.space.shape),
             "mean": mean,
-            "std": std + 0 * mean,
+            "std": std + 0 * mean,  # broadcast to the batch
         }
 
 
-class _EitherOf(_Head):
-    """A mixture of whole actions. The first number of noise picks a side, which takes the rest."""
+class _MixtureHead(_Head):
+    """The head for a mixture of whole actions picks a side by the first number of noise."""
 
     def __init__(self, policy: Mixture) -> None:
         super().__init__()

@@ -1,20 +1,31 @@
 """A random forest as arrays, so that a policy is stored without pickles and served by NumPy."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-_TREES, _DEPTH, _MOST_ROWS = 32, 8, 30_000
-_PRUNING = 8.0  # a split must explain this many times what noise alone would
+# These are tuned values, not derived ones. Larger forests fit finer patterns, at a cost in time, in
+# the file's size and in noise that the policy would then follow.
+_TREES = 32
+_DEPTH = 8  # stored forests are walked this far, so it must never be lowered
+_SHARE_OF_ROWS = 0.6  # that each tree sees
+_MOST_ROWS = 30_000  # that each tree sees
+_SHARE_OF_COLUMNS = 0.8  # that each split considers
+_SMALLEST_LEAF = 5  # rows
+_PRUNING = 8.0  # a split must explain about this many times what noise alone would
 
 
 @dataclass(frozen=True)
 class Forest:
-    """The nodes of all the trees, one after another.
+    """A `Forest` holds the nodes of all its regression trees, one tree after another.
 
     Attributes:
-        children: Where a node leads at or below its threshold, and above. A leaf leads to itself.
-        values: A row a node.
+        roots: The number of each tree's first node.
+        columns: The input that each node tests.
+        thresholds: The value that each node compares its input with.
+        children: Where each node leads at or below its threshold, and above. A leaf leads to itself.
+        values: Each node's prediction, shape (nodes, outputs).
     """
 
     roots: np.ndarray
@@ -25,40 +36,57 @@ class Forest:
 
     @classmethod
     def fitted(cls, inputs: np.ndarray, targets: np.ndarray, seed: int = 0) -> "Forest":
-        """By scikit-learn, for targets of shape (rows, outputs)."""
+        """Return the forest that scikit-learn fits to targets of shape (rows, outputs)."""
         from sklearn.ensemble import RandomForestRegressor
 
-        n, outputs = max(min(int(0.6 * len(inputs)), _MOST_ROWS), 1), targets.shape[1]
+        rows_per_tree = max(min(int(_SHARE_OF_ROWS * len(inputs)), _MOST_ROWS), 1)
         model = RandomForestRegressor(
             _TREES,
             max_depth=_DEPTH,
-            min_samples_leaf=max(int(n**0.5 / 2), 5),
-            max_features=0.8,
-            max_samples=n,
-            ccp_alpha=_PRUNING
-            * (1 + 3 * outputs**-0.5)
-            / 2.7
-            * float(targets.var(axis=0).mean())
-            / n,
+            min_samples_leaf=max(int(rows_per_tree**0.5 / 2), _SMALLEST_LEAF),
+            max_features=_SHARE_OF_COLUMNS,
+            max_samples=rows_per_tree,
+            ccp_alpha=_pruning_cost(targets, rows_per_tree),
             random_state=seed,
-        ).fit(inputs, targets if outputs > 1 else targets[:, 0])
-        trees = [each.tree_ for each in model.estimators_]
+        )
+        model.fit(inputs, targets if targets.shape[1] > 1 else targets[:, 0])
+        trees = [estimator.tree_ for estimator in model.estimators_]
         roots = np.cumsum([0] + [tree.node_count for tree in trees])[:-1]
-        children = [
-            root + np.where(side < 0, np.arange(tree.node_count)[:, None], side)
-            for root, tree in zip(roots, trees, strict=True)
-            for side in [np.column_stack([tree.children_left, tree.children_right])]
-        ]
-        parts = ([t.feature.clip(0) for t in trees], [t.threshold for t in trees], children)
-        return cls(roots, *map(np.concatenate, (*parts, [t.value[..., 0] for t in trees])))
+        children = [root + _children(tree) for root, tree in zip(roots, trees, strict=True)]
+        return cls(
+            roots=roots,
+            columns=np.concatenate([tree.feature.clip(0) for tree in trees]),  # a leaf's is −2
+            thresholds=np.concatenate([tree.threshold for tree in trees]),
+            children=np.concatenate(children),
+            values=np.concatenate([tree.value[..., 0] for tree in trees]),
+        )
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """The mean of the trees' values, shape (rows, outputs)."""
-        inputs, rows = inputs.astype(np.float32), np.arange(len(inputs))[:, None]
+        """Return the mean of the trees' predictions, shape (rows, outputs)."""
+        inputs = inputs.astype(np.float32)  # as scikit-learn compares them
+        rows = np.arange(len(inputs))[:, None]
         nodes = np.broadcast_to(self.roots, (len(inputs), len(self.roots)))
         for _ in range(_DEPTH):
-            above = inputs[rows, self.columns[nodes]] > self.thresholds[nodes]
-            nodes, before = self.children[nodes, above.view(np.int8)], nodes
-            if np.array_equal(nodes, before):
+            is_above = inputs[rows, self.columns[nodes]] > self.thresholds[nodes]
+            next_nodes = self.children[nodes, is_above.view(np.int8)]
+            if np.array_equal(next_nodes, nodes):  # every row is at a leaf of every tree
                 break
+            nodes = next_nodes
         return np.asarray(sum(self.values[leaves] for leaves in nodes.T)) / len(self.roots)
+
+
+def _pruning_cost(targets: np.ndarray, n_rows: int) -> float:
+    """Return the drop in squared error that a split must reach to be kept.
+
+    On pure noise, one split gains about variance / n_rows. That gain scatters less when it is a mean
+    over many outputs, so the margin falls with their number. The margin's form is tuned.
+    """
+    n_outputs = targets.shape[1]
+    margin = _PRUNING * (1 + 3 * n_outputs**-0.5) / 2.7
+    return margin * float(targets.var(axis=0).mean()) / n_rows
+
+
+def _children(tree: Any) -> np.ndarray:
+    """Return the two children of each node of a scikit-learn tree, which gives a leaf −1."""
+    children = np.column_stack([tree.children_left, tree.children_right])
+    return np.where(children < 0, np.arange(tree.node_count)[:, None], children)

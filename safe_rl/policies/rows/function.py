@@ -1,8 +1,8 @@
-"""Anything that gives action probabilities, as a policy."""
+"""The policy that wraps any function from a table's rows to action probabilities."""
 
 import contextlib
 import copy
-import pickle
+import feature_columnle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +15,14 @@ from safe_rl._cells import Cell, Rows, Table
 from safe_rl._types import CustomObjects
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical
-from safe_rl.policies.rows.conduct import Conduct, Probes
-from safe_rl.policies.rows.content import content_hash, hash_in_format_2
-from safe_rl.policies.rows.encoding import pick
+from safe_rl.policies.rows.sampled_probes import ProbeRecorder, RowProbe
+from safe_rl.policies.rows.hashing import content_hash, hash_in_format_2
+from safe_rl.policies.rows.encoding import feature_column
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_TOLERANCE = 1e-4  # of a row's sum: room for float32
+_SUM_TOLERANCE = 1e-4  # how far a row of probabilities may sum from 1, which leaves room for float32
 
 
 def from_function(
@@ -31,13 +31,13 @@ def from_function(
     labels: Sequence[Cell] | np.ndarray | None = None,
     features: Sequence[str] | None = None,
 ) -> Policy:
-    """The policy that draws its actions with the probabilities that a function gives.
+    """Return the policy that draws its actions with the probabilities that a function gives.
 
-    A model's method is copied with its model, so fitting that again changes nothing here. The gate
-    cannot see what it was fitted on: test it on other episodes.
+    If the function is a model's method, the model is copied, so fitting it again does not change
+    the policy. The gate cannot see what the model was fitted on: test it on other episodes.
 
-    A file holds no code. Loading it takes the function again, which must then act as this one did
-    on made-up rows that span the features it has scored.
+    The policy's file holds no code, so `load_policy` must be given the function again. That function
+    must act as this one did, on made-up rows that span the features which it has scored.
 
     Args:
         function: From a DataFrame of features, with NaN for gaps, to a row of probabilities for
@@ -57,63 +57,91 @@ def from_function(
     if not callable(function):
         raise ValueError(f"got a {type(function).__name__}; pass a function, such as predict_proba")
     model = getattr(function, "__self__", None)
-    labels = getattr(model, "classes_", None) if labels is None else labels
-    features = getattr(model, "feature_names_in_", None) if features is None else features
+    if labels is None:
+        labels = getattr(model, "classes_", None)
+    if features is None:
+        features = getattr(model, "feature_names_in_", None)
     with contextlib.suppress(TypeError, pickle.PickleError):  # a lock or a connection has no copy
         function = copy.deepcopy(function)
-    names = None if features is None else [str(name) for name in np.atleast_1d(features)]
-    return FunctionPolicy(function, None if labels is None else _checked(labels), names)
+    return FunctionPolicy(
+        function,
+        labels=None if labels is None else _checked_labels(labels),
+        features=None if features is None else [str(name) for name in np.atleast_1d(features)],
+    )
 
 
-def _checked(labels: Any) -> tuple[Cell, ...]:
-    found = tuple(x.item() if isinstance(x, np.generic) else x for x in labels)
-    is_plain = all(isinstance(label, Cell) for label in found) and not isinstance(labels, str)
-    if not (found and is_plain and len(set(map(_cells.text, found))) == len(found)):
+def _checked_labels(labels: Any) -> tuple[Cell, ...]:
+    plain = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+    are_cells = all(isinstance(label, Cell) for label in plain) and not isinstance(labels, str)
+    if not (plain and are_cells and len(set(map(_cells.text, plain))) == len(plain)):
         raise ValueError(f"labels is {labels!r:.100}; list each action once, as text or a number")
-    return found
+    return plain
 
 
 class FunctionPolicy(Policy):
-    """Built by `from_function`. Its file holds no code, so loading it takes the function again."""
+    """A `FunctionPolicy` is what `from_function` builds. Its file holds probes in place of code.
+
+    Args:
+        stored_hash: For a loaded policy, the function's hash in its file. The fingerprint keeps
+            that hash, although the function that is given now may have other code.
+        stored_probes: For a loaded policy, the probes in its file.
+
+    Attributes:
+        content_hash: The hash of the function's code and values when this policy was built.
+    """
 
     def __init__(
-        self, function: Any, labels: tuple[Cell, ...] | None, features: list[str] | None
+        self,
+        function: Any,
+        *,
+        labels: tuple[Cell, ...] | None,
+        features: list[str] | None,
+        stored_hash: str | None = None,
+        stored_probes: list[RowProbe] | None = None,
     ) -> None:
-        super().__init__(Rows(), spaces.Discrete(len(labels or [0])))
-        self.features = features
+        # Without labels the number of actions is unknown, and the action space is a stand-in.
+        super().__init__(Rows(), spaces.Discrete(len(labels) if labels else 1))
         self._declare(action_labels=labels)
-        self._function = function
-        self._content = content_hash(function)
-        self._name = self._content  # in the fingerprint; a loaded policy keeps that of its file
-        self._conduct = Conduct()
+        self.features = features
+        self.function = function
+        self.content_hash = content_hash(function)
+        self._fingerprinted_hash = self.content_hash if stored_hash is None else stored_hash
+        self._recorder = ProbeRecorder(stored_probes)
 
     def check_spaces(
         self, observation_space: spaces.Space | None, action_space: spaces.Space | None
     ) -> None:
-        """Any observations make a DataFrame. Its labels must be an env's own actions."""
+        """Refuse an env whose actions are not the labels. Any observations make a DataFrame."""
         if action_space is None or isinstance(observation_space, Rows):
             return
-        numbers = (
-            tuple(range(int(action_space.n))) if isinstance(action_space, spaces.Discrete) else ()
+        if isinstance(action_space, spaces.Discrete):
+            numbers = tuple(range(int(action_space.n)))
+            if not self.action_labels or self.action_labels == numbers:
+                return
+        raise ValueError(
+            f"the function's labels {self.action_labels} are not the env's actions, "
+            f"{action_space}; give a column for each of those, in order"
         )
-        if not numbers or (self.action_labels or numbers) != numbers:
-            raise ValueError(
-                f"the function's labels {self.action_labels} are not the env's actions, "
-                f"{action_space}; give a column for each of those, in order"
-            )
 
     def distribution(self, observations: Any) -> Categorical:
         frame = self._frame(_cells.named(observations))
-        probs = self._probs(frame.copy(deep=False))  # the function may add columns to its frame
-        self._conduct.note(frame, self._answer)
+        probs = self._probs_of_frame(frame.copy(deep=False))  # the function may add columns
+        self._recorder.note(frame, self._probs_of_rows)
         return Categorical(probs=probs, open_ended=self.action_labels is not None)
 
-    def _answer(self, rows: Table) -> np.ndarray:
-        return self._probs(self._frame(rows))
+    def _frame(self, rows: Table) -> "pd.DataFrame":
+        """Return the DataFrame that the function is given."""
+        import pandas as pd
 
-    def _probs(self, frame: "pd.DataFrame") -> np.ndarray:
-        """The function's answer, checked, with its columns in the order of the labels."""
-        answer = self._function(frame)
+        names = self.features or rows
+        return pd.DataFrame({name: _with_nan_gaps(feature_column(rows, name)) for name in names})
+
+    def _probs_of_rows(self, rows: Table) -> np.ndarray:
+        return self._probs_of_frame(self._frame(rows))
+
+    def _probs_of_frame(self, frame: "pd.DataFrame") -> np.ndarray:
+        """Return the function's answer, checked, with its columns in the order of the labels."""
+        answer = self.function(frame)
         labels = self.action_labels
         if labels and set(getattr(answer, "columns", ())) == set(labels):
             answer = answer[list(labels)]
@@ -123,37 +151,32 @@ class FunctionPolicy(Policy):
             raise ValueError(
                 "the function must give probabilities, as predict_proba does"
             ) from error
-        if probs.ndim != 2 or probs.shape != (len(frame), len(labels or probs.T)):
+        has_each_row = probs.ndim == 2 and len(probs) == len(frame)
+        if not has_each_row or (labels and probs.shape[1] != len(labels)):
             raise ValueError(
                 f"the function gives shape {probs.shape} for {len(frame)} rows and the labels "
                 f"{labels}; it must give a column of probabilities for each, as predict_proba does"
             )
         sums = probs.sum(axis=1)
-        if not (sound := (np.abs(sums - 1) <= _TOLERANCE) & (probs >= 0).all(axis=1)).all():
-            row = int(sound.argmin())
+        is_sound = (np.abs(sums - 1) <= _SUM_TOLERANCE) & (probs >= 0).all(axis=1)
+        if not is_sound.all():
+            row = int(is_sound.argmin())
             raise ValueError(
                 f"the function's probabilities must be at least 0 and sum to 1 in each row, but it "
                 f"gives {probs[row].round(6).tolist()!s:.100}, with a sum of {sums[row]:g}"
             )
         return probs / sums[:, None]
 
-    def _frame(self, rows: Table) -> "pd.DataFrame":
-        import pandas as pd
-
-        def restored(cells: np.ndarray) -> Any:
-            if cells.dtype.kind not in "UO":
-                return cells
-            series = pd.Series(cells, dtype=object)
-            return series.mask(series.isna() | series.isin([""]), np.nan).infer_objects()
-
-        return pd.DataFrame({name: restored(pick(rows, name)) for name in self.features or rows})
-
     def _fingerprinted(self) -> dict[str, Any]:
-        return {"function": self._name, "labels": self.action_labels, "features": self.features}
+        return {
+            "function": self._fingerprinted_hash,
+            "labels": self.action_labels,
+            "features": self.features,
+        }
 
     def _state(self) -> dict[str, Any]:
-        probes = [each.to_state() for each in self._conduct.probes(self._answer)]
-        return self._fingerprinted() | {"content": self._content, "probes": probes}
+        probes = [probe.to_state() for probe in self._recorder.probes(self._probs_of_rows)]
+        return self._fingerprinted() | {"content": self.content_hash, "probes": probes}
 
     @classmethod
     def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
@@ -163,28 +186,42 @@ class FunctionPolicy(Policy):
                 "the policy holds a function, which is not stored; pass the same one as "
                 "custom_objects={'model': from_function(...)}"
             )
-        probes = [Probes.from_state(each) for each in state.get("probes", ())]
-        offered.sort(key=lambda given: given._content != state.get("content"))  # its very own first
+        probes = [RowProbe.from_state(probe) for probe in state.get("probes", ())]
+        # Several functions may act alike on the probes, so try the very one that was saved first.
+        offered.sort(key=lambda given: given.content_hash != state.get("content"))
         for given in offered:
-            if given._is_stored_as(state, probes):
-                loaded = cls(given._function, given.action_labels, given.features)
-                loaded._name = state["function"]
-                loaded._conduct = Conduct(probes)
-                return loaded
-        how = "acts as it did" if probes else "has its very code and values"
+            if given.matches_stored(state, probes):
+                return cls(
+                    given.function,
+                    labels=given.action_labels,
+                    features=given.features,
+                    stored_hash=state["function"],
+                    stored_probes=probes,
+                )
+        requirement = "acts as it did" if probes else "has its very code and values"
         raise ValueError(
-            f"the policy holds a function, and none in custom_objects {how}, with the labels "
-            f"{state['labels']!s:.200} and the features {state['features']!s:.200}; pass the one "
-            "that was saved, or test the changed one as a new policy"
+            f"the policy holds a function, and none in custom_objects {requirement}, with the "
+            f"labels {state['labels']!s:.200} and the features {state['features']!s:.200}; pass "
+            "the one that was saved, or test the changed one as a new policy"
         )
 
-    def _is_stored_as(self, state: dict[str, Any], probes: list[Probes]) -> bool:
-        """Whether this function is the stored one: by how it acts, where the file knows that."""
+    def matches_stored(self, state: dict[str, Any], probes: list[RowProbe]) -> bool:
+        """Return whether this is the stored function: by its probes if any, or else by its hash."""
         labels = None if state["labels"] is None else tuple(state["labels"])
         if labels != self.action_labels or state["features"] != self.features:
             return False
         if probes:
-            return all(each.match(self._answer) for each in probes)
+            return all(probe.matches(self._probs_of_rows) for probe in probes)
         if "content" in state:
-            return content_hash(self._function) == state["content"]
-        return hash_in_format_2(self._function) == state["function"]
+            return content_hash(self.function) == state["content"]
+        return hash_in_format_2(self.function) == state["function"]
+
+
+def _with_nan_gaps(cells: np.ndarray) -> Any:
+    """Return a column as pandas would have read it, with NaN for None and for empty text."""
+    import pandas as pd
+
+    if cells.dtype.kind not in "UO":
+        return cells
+    series = pd.Series(cells, dtype=object)
+    return series.mask(series.isna() | series.isin([""]), np.nan).infer_objects()

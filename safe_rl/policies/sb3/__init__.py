@@ -1,4 +1,8 @@
-"""Stable-Baselines3 models as policies. Importing this package does not import torch."""
+"""Stable-Baselines3 models as policies. Importing this package does not import torch.
+
+`convert.py` reads a model into a `Blueprint` (`network.py`) and its observation statistics
+(`inputs.py`), which make an `SB3Policy` (`policy.py`). `export.py` goes the other way.
+"""
 
 import os
 from typing import TYPE_CHECKING, Literal
@@ -23,14 +27,14 @@ def from_sb3(
     frame_stack: int | None = None,
     custom_objects: CustomObjects | None = None,
 ) -> Policy:
-    """A frozen copy of an SB3 model's policy, which takes the env's raw observations.
+    """Return a frozen copy of an SB3 model's policy, which takes the env's raw observations.
 
     Args:
         model: A model, a path to its zip, or an rl-zoo run folder. Files of SB3 hold pickles,
             so load only those that you trust.
         deterministic: Take exactly the actions of `model.predict(deterministic=True)`. With Box
-            actions, only `run_candidate=True` and a staged rollout can then test it. By default a
-            model samples, and one from `to_sb3` acts as it was certified.
+            actions, only `run_candidate=True` and a staged rollout can then test the policy. By
+            default a model samples, and one from `to_sb3` acts as it was certified.
         vec_normalize: A VecNormalize or a path to one. By default it is the live model's, the
             run's or the one saved beside the zip. False says that the model takes raw observations.
         epsilon: For DQN, QR-DQN and ARS, the chance of a uniform action; 0 means greedy.
@@ -50,7 +54,7 @@ def from_sb3(
 
     return convert(
         model,
-        normaliser=vec_normalize,
+        vec_normalize=vec_normalize,
         epsilon=epsilon,
         noise=noise,
         frame_stack=frame_stack,

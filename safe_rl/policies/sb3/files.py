@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
+# The attributes of a model that describe its network.
 _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
-_CLUES = ("_last_obs", "_last_original_obs", "num_timesteps", "buffer_size")  # to a VecNormalize
+# From these, `normalisers.py` tells whether the model was trained under a VecNormalize.
+_CLUES = ("_last_obs", "_last_original_obs", "num_timesteps", "buffer_size")
 
 
 class _Ignored:
-    """Stands in for a space's random generator, whose pickles differ between versions."""
+    """An `_Ignored` stands in for a space's random generator, whose pickles differ between versions."""
 
     def __init__(self, *_: Any) -> None: ...
 
@@ -26,6 +28,8 @@ class _Ignored:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An `_Unpickler` reads the old `gym`'s spaces as Gymnasium's, and skips generators."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(("numpy.random", "gym.utils.seeding")):
             return _Ignored
@@ -34,8 +38,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def unpickle(content: bytes, what: str) -> Any:
-    """The object in a pickle that the user trusts."""
+def _unpickle(content: bytes, what: str) -> Any:
+    """Return the object in a pickle that the user trusts. An error names it as `what`."""
     try:
         return _Unpickler(io.BytesIO(content)).load()
     except ModuleNotFoundError as error:
@@ -47,16 +51,17 @@ def unpickle(content: bytes, what: str) -> Any:
 
 
 def read_pickle(path: Path) -> Any:
-    """`unpickle` of a file."""
-    return unpickle(path.read_bytes(), str(path))
+    """Return the object in a pickle file that the user trusts."""
+    return _unpickle(path.read_bytes(), str(path))
 
 
 def read_model(path: Path, custom_objects: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The attributes that describe a saved model's policy, and that policy's weights."""
+    """Return the attributes that describe a saved model's network, and that network's weights."""
     try:
         with zipfile.ZipFile(path) as archive:
             saved = json.loads(archive.read("data"))
-            weights = torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True)
+            weights_file = io.BytesIO(archive.read("policy.pth"))
+            weights = torch.load(weights_file, map_location="cpu", weights_only=True)
     except Exception as error:
         raise ValueError(
             f"{path} is damaged or is not an SB3 model's zip; check the file"
@@ -65,6 +70,6 @@ def read_model(path: Path, custom_objects: dict[str, Any]) -> tuple[dict[str, An
     for key in _NEEDED + _CLUES:
         value = custom_objects.get(key, saved.get(key))
         if isinstance(value, dict) and ":serialized:" in value:
-            value = unpickle(base64.b64decode(value[":serialized:"]), f"the {key} of {path}")
+            value = _unpickle(base64.b64decode(value[":serialized:"]), f"the {key} of {path}")
         attributes[key] = value
     return attributes, weights

@@ -11,11 +11,14 @@ from safe_rl import _trees
 from safe_rl._trees import Tree
 from safe_rl.policies.view import View
 
-Statistics = dict[str, Any]  # "clip", and "moments": [mean, deviation] by Dict key, or under ""
+# A VecNormalize, frozen: {"clip": limit, "moments": {key: [mean, deviation]}}. The keys are those of
+# a Dict observation, and any other observation has the one key "".
+Statistics = dict[str, Any]
 
 
 def statistics_of(normaliser: Any) -> Statistics | None:
-    """A copy of a VecNormalize's observation statistics; None if it leaves observations alone."""
+    """Return a copy of a VecNormalize's observation statistics, or None if it uses none."""
+    # A VecNormalize looks up missing attributes in its env, and a loaded one has no env.
     state = getattr(normaliser, "__dict__", {})
     if "norm_obs" not in state:
         raise ValueError("vec_normalize must be a VecNormalize, or the path of a saved one")
@@ -36,12 +39,12 @@ def statistics_of(normaliser: Any) -> Statistics | None:
 
 
 def unstacked(space: spaces.Space, depth: int) -> Any:
-    """The space of one frame."""
+    """Return the space of one frame, given that of a stack of `depth` frames."""
     if depth == 1:
         return space
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, unstacked(part, depth)) for key, part in space.items()])
-    axis = 0 if is_image_space(space) else -1
+    axis = 0 if is_image_space(space) else -1  # a model's images have their channels first
     if not isinstance(space, spaces.Box) or space.shape[axis] % depth:
         raise ValueError(f"the model's observations are not a stack of {depth}; check frame_stack")
     low, high = (np.split(limit, depth, axis)[-1] for limit in (space.low, space.high))
@@ -49,14 +52,16 @@ def unstacked(space: spaces.Space, depth: int) -> Any:
 
 
 def prepare(view: View, space: spaces.Space, statistics: Statistics | None, depth: int) -> Tree:
-    """The network's input. `space` is that of one frame."""
+    """Return the network's input: normalised, then stacked. `space` is that of one frame."""
     if depth == 1:
         return _normalise(view.observations, statistics)
     frames = _normalise(_trees.take(view.frames, np.s_[:, -depth:]), statistics)
-    real = np.arange(depth - 1, -1, -1) <= np.asarray(view.steps)[:, None]
+    steps_back = np.arange(depth - 1, -1, -1)
+    is_in_episode = steps_back <= np.asarray(view.steps)[:, None]
 
     def stack(part: spaces.Box, x: np.ndarray) -> np.ndarray:
-        x = np.where(real.reshape(real.shape + (1,) * (x.ndim - 2)), x, 0)  # zeros, as SB3 pads
+        is_kept = is_in_episode.reshape(is_in_episode.shape + (1,) * (x.ndim - 2))
+        x = np.where(is_kept, x, 0)  # SB3 pads the start of an episode with zeros
         if x.shape[2:] != part.shape:  # an image with its channels last
             x = np.moveaxis(x, -1, 2)
         return np.concatenate(list(x.swapaxes(0, 1)), axis=1 if is_image_space(part) else -1)
@@ -67,18 +72,21 @@ def prepare(view: View, space: spaces.Space, statistics: Statistics | None, dept
 def _normalise(observations: Tree, statistics: Statistics | None) -> Tree:
     if statistics is None:
         return observations
-    clip, moments = statistics["clip"], statistics["moments"]
-    if not moments.keys() <= (observations.keys() if isinstance(observations, dict) else {""}):
+    clip = statistics["clip"]
+    moments = statistics["moments"]
+    keys = observations.keys() if isinstance(observations, dict) else {""}
+    if not moments.keys() <= keys:
         raise ValueError(
             "the VecNormalize statistics have other keys than the model's observations; pass its "
             "own. A HER model that flattens its goals, as before SB3 1.1, must be trained again"
         )
 
-    def scale(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    def scale(x: np.ndarray, key: str) -> np.ndarray:
+        mean, deviation = moments[key]
         if x.shape[x.ndim - mean.ndim :] != mean.shape:
             raise ValueError("the VecNormalize statistics do not fit the model; pass its own")
         return np.clip((x - mean) / deviation, -clip, clip).astype(np.float32)
 
     if "" in moments:
-        return scale(observations, *moments[""])
-    return observations | {key: scale(observations[key], *pair) for key, pair in moments.items()}
+        return scale(observations, "")
+    return observations | {key: scale(observations[key], key) for key in moments}

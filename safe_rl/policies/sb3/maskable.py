@@ -13,7 +13,7 @@ _FOR_GAUSSIANS = ("use_sde", "log_std_init", "full_std", "use_expln", "squash_ou
 
 
 def contrib() -> ModuleType:
-    """The package sb3-contrib, which is optional."""
+    """Return the package sb3-contrib, which is optional."""
     try:
         import sb3_contrib
     except ImportError as error:
@@ -25,7 +25,7 @@ def contrib() -> ModuleType:
 
 
 def maskable(blueprint: Blueprint) -> Blueprint:
-    """The network that acts as `blueprint`'s does, given that the action is allowed."""
+    """Return the network that acts as `blueprint`'s does, given that the action is allowed."""
     if is_maskable(blueprint.kind):
         return blueprint
     names = {kind: name for name, kind in PPO.policy_aliases.items()}
@@ -37,18 +37,21 @@ def maskable(blueprint: Blueprint) -> Blueprint:
     weights = dict(blueprint.weights)
     if isinstance(blueprint.action_space, spaces.MultiBinary):
         for name in ("action_net.weight", "action_net.bias"):
-            weights[name] = _two_logits_a_bit(weights[name])
+            weights[name] = _two_logits_per_bit(weights[name])
     return Blueprint(
         kind=contrib().MaskablePPO.policy_aliases[names[blueprint.kind]],
-        kwargs={key: x for key, x in blueprint.kwargs.items() if key not in _FOR_GAUSSIANS},
+        kwargs={key: value for key, value in blueprint.kwargs.items() if key not in _FOR_GAUSSIANS},
         observation_space=blueprint.observation_space,
         action_space=blueprint.action_space,
         weights=weights,
     )
 
 
-def _two_logits_a_bit(rows: np.ndarray) -> np.ndarray:
-    """PPO has a logit for each bit's 1. MaskablePPO has one for its 0 too, which is then 0."""
+def _two_logits_per_bit(rows: np.ndarray) -> np.ndarray:
+    """Return an output layer's rows with a row of zeros before each.
+
+    PPO has one logit for each bit, that of its being 1. MaskablePPO also has a logit for its being 0.
+    """
     doubled = np.zeros((2 * len(rows), *rows.shape[1:]), rows.dtype)
     doubled[1::2] = rows
     return doubled

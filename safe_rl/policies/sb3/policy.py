@@ -1,4 +1,8 @@
-"""A frozen SB3 network as a Policy. We read its parameters, then sample and score ourselves."""
+"""A frozen SB3 network as a `Policy`.
+
+The network only gives the parameters of a distribution. Sampling and scoring are this package's own,
+so that they are in float64, use the generator that is passed in, and agree with each other.
+"""
 
 import dataclasses
 import threading
@@ -8,98 +12,113 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from safe_rl import _checks, _trees
+from safe_rl import _checks, _spaces, _trees
+from safe_rl._types import CustomObjects
 from safe_rl.policies import heap
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored
-from safe_rl.policies.gaussian import Gaussian, centre_and_radius
-from safe_rl.policies.point import Point
-from safe_rl.policies.sb3 import inputs, maskable, outputs, standalone
+from safe_rl.policies.gaussian import Gaussian
+from safe_rl.policies.point import PointMass
+from safe_rl.policies.sb3 import export, inputs, maskable, outputs, standalone
 from safe_rl.policies.sb3.network import Blueprint, is_maskable
-from safe_rl.policies.view import View, blocks
+from safe_rl.policies.view import FEWEST_BLOCK_ROWS, View, blocks
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
 
 _FLOAT_BYTES = 4  # a network turns every input into float32
-_FEW = 16  # rows, which are never cut into blocks
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
 
 
 class SB3Policy(Policy):
-    """Built by `from_sb3`. With an `epsilon` or a `noise` of 0, it is SB3's deterministic one."""
+    """An `SB3Policy` is what `from_sb3` builds: a network, behind what its vector wrappers did.
+
+    Args:
+        blueprint: The network.
+        statistics: Those of the `VecNormalize` that the network reads through, if it has one.
+        frame_stack: How many of the latest observations the network reads.
+        epsilon: As in `from_sb3`. With 0, the policy is SB3's deterministic one.
+        noise: As in `from_sb3`. With 0, the policy is SB3's deterministic one.
+    """
 
     def __init__(
         self,
         blueprint: Blueprint,
-        statistics: inputs.Statistics | None,
-        frame_stack: int,
-        epsilon: float | None,
-        noise: float | None,
+        statistics: inputs.Statistics | None = None,
+        frame_stack: int = 1,
+        epsilon: float | None = None,
+        noise: float | None = None,
     ) -> None:
-        self._declare(memory=_checks.count("frame_stack", frame_stack))
-        space = inputs.unstacked(blueprint.observation_space, self.memory)
-        super().__init__(space, blueprint.action_space)
+        frame_stack = _checks.count("frame_stack", frame_stack)
+        frame_space = inputs.unstacked(blueprint.observation_space, frame_stack)
+        super().__init__(frame_space, blueprint.action_space)
         self._network = blueprint.build()
         self.blueprint = blueprint.sharing_weights_with(self._network)
         self._statistics = statistics
-        self._shortcut = outputs.shortcut(self._network)
         self._lacks_statistics = statistics is None
-        self._declare(needs_masks=is_maskable(blueprint.kind))
-        self.epsilon = (
-            None if epsilon is None else _checks.fraction("epsilon", epsilon, closed=True)
+        self._shortcut = outputs.shortcut(self._network)
+        if epsilon is not None:
+            epsilon = _checks.fraction("epsilon", epsilon, closed=True)
+        if noise is not None:
+            noise = _checks.finite("noise", noise)
+        self.epsilon = epsilon
+        self.noise = noise
+        self._declare(
+            memory=frame_stack,
+            needs_masks=is_maskable(blueprint.kind),
+            deterministic=epsilon == 0 or noise == 0,
         )
-        self.noise = None if noise is None else _checks.finite("noise", noise)
-        self._declare(deterministic=0 in (self.epsilon, self.noise))
         self._check_randomness()
 
     def _check_randomness(self) -> None:
-        network, actions = self._network, self.action_space
+        """Refuse an `epsilon` or a `noise` that does not suit the network, or the lack of both."""
+        actions = self.action_space
         is_box = isinstance(actions, spaces.Box)
+        # An epsilon of 0 means greedy, which suits MultiDiscrete and MultiBinary actions too.
         if self.epsilon is not None and (is_box or (self.epsilon and actions.shape)):
             raise ValueError("epsilon goes with Discrete actions; for a Box, pass noise=")
         if self.noise is not None and not (is_box and self.noise >= 0):
             raise ValueError(
                 "noise goes with Box actions, and must be positive; otherwise pass epsilon="
             )
-        if not outputs.is_stochastic(network) and self.epsilon is None and self.noise is None:
+        if not outputs.is_stochastic(self._network) and self.epsilon is None and self.noise is None:
             remedy = "epsilon" if isinstance(actions, spaces.Discrete) else "noise"
             raise ValueError(
-                f"a {type(network).__name__} is deterministic, so it gives no probabilities; "
+                f"a {type(self._network).__name__} is deterministic, so it gives no probabilities; "
                 f"say how it is run with from_sb3(model, deterministic=True) or {remedy}=..., "
                 f"which are --deterministic and --{remedy} on the command line"
             )
 
     @property
     def statistics(self) -> inputs.Statistics | None:
-        """The frozen statistics by which it normalises observations, if it has any."""
+        """The frozen statistics by which the policy normalises observations, if it has any."""
         return self._statistics
 
+    # Related policies
+
     def with_weights(self, weights: dict[str, np.ndarray]) -> "SB3Policy":
-        """The same kind of policy with other weights."""
-        return self._rebuilt(dataclasses.replace(self.blueprint, weights=weights), self._statistics)
+        """Return the same kind of policy with other weights."""
+        return self._variant(dataclasses.replace(self.blueprint, weights=weights), self._statistics)
 
     def with_statistics(self, statistics: inputs.Statistics | None) -> "SB3Policy":
-        """The same network behind other observation statistics."""
-        return self._rebuilt(self.blueprint, statistics)
+        """Return the same network behind other observation statistics."""
+        return self._variant(self.blueprint, statistics)
 
     def with_masks(self) -> "SB3Policy":
-        """The network of MaskablePPO that acts as this one does, among the allowed actions."""
-        return self._rebuilt(maskable.maskable(self.blueprint), self._statistics)
+        """Return the MaskablePPO network that acts as this one does, among the allowed actions."""
+        return self._variant(maskable.maskable(self.blueprint), self._statistics)
 
-    def _rebuilt(self, blueprint: Blueprint, statistics: inputs.Statistics | None) -> "SB3Policy":
-        """A policy with this one's options and marks."""
-        policy = type(self)(blueprint, statistics, self.memory, self.epsilon, self.noise)
+    def _variant(self, blueprint: Blueprint, statistics: inputs.Statistics | None) -> "SB3Policy":
+        """Return a new policy with this one's options and provenance."""
+        policy = type(self)(
+            blueprint, statistics, frame_stack=self.memory, epsilon=self.epsilon, noise=self.noise
+        )
         return policy.derived_from(self)
 
     def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
-        from safe_rl.policies.sb3.export import certified_model
-
         if self.memory > 1:
             raise ValueError("an SB3 model cannot stack frames itself; serve the policy's predict")
-        if self.noise or (
-            self.epsilon and not any(hasattr(self._network, n) for n in ("q_net", "quantile_net"))
-        ):
+        if self.noise or (self.epsilon and not outputs.gives_action_values(self._network)):
             raise ValueError(
                 "this kind of SB3 model cannot add epsilon or noise as the policy does; serve the "
                 "policy's own predict, or export it to ONNX"
@@ -107,89 +126,117 @@ class SB3Policy(Policy):
         acting = standalone.Acting(
             deterministic=self.deterministic, epsilon=self.epsilon, needs_masks=self.needs_masks
         )
-        return certified_model(self.blueprint, self._statistics, acting, device)
+        return export.certified_model(self.blueprint, self._statistics, acting, device)
 
-    def _prepared(self, view: View) -> Any:
-        batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
-        for x in [batch] if isinstance(batch, np.ndarray) else _trees.leaves(batch):
-            if x.dtype.kind == "f" and not np.isfinite(x).all():
-                raise ValueError("an observation is NaN or infinite; fix the env or the log")
-        return batch
+    # From a view to the network's outputs
 
     def inputs(self, view: View, network: Any) -> Any:
-        """The tensors that such a network takes."""
+        """Return a view as the tensors that `network`, which is of this policy's kind, takes."""
         copied = _trees.map(np.array, self._prepared(view))  # torch may write to them
-        heap.note_garbage(sum(x.size for x in _trees.leaves(copied)) * _FLOAT_BYTES)
-        return network.obs_to_tensor(copied)[0]
+        heap.note_garbage(sum(leaf.size for leaf in _trees.leaves(copied)) * _FLOAT_BYTES)
+        tensors, _ = network.obs_to_tensor(copied)
+        return tensors
 
-    def outputs(self, view: View, network: Any = None, hidden: bool = False) -> list[np.ndarray]:
-        """The parameters that the network gives, and with `hidden` its last hidden layer too."""
-        if self._shortcut and network is None and not hidden and len(view) <= _FEW:
+    def outputs(self, view: View, network: Any = None, *, hidden: bool = False) -> list[np.ndarray]:
+        """Return the parameters of the distribution, as `outputs.parameters` lists them.
+
+        Args:
+            network: Another network of this policy's kind, to read in place of its own.
+            hidden: Whether to append the network's last hidden layer to the list.
+        """
+        is_one_block = len(view) <= FEWEST_BLOCK_ROWS
+        if self._shortcut and network is None and not hidden and is_one_block:
             batch = torch.from_numpy(self._prepared(view).astype(np.float32))
             return [tensor.numpy() for tensor in self._shortcut(batch)]
-        network, pieces = self._network if network is None else network, []
-        for rows in blocks(view.observations, self.memory) if len(view) > _FEW else [None]:
+        if network is None:
+            network = self._network
+        read = self._parameters_and_hidden if hidden else self._parameters
+        if is_one_block:
+            block_views = [view]
+        else:
+            block_views = [view[rows] for rows in blocks(view.observations, self.memory)]
+        pieces = []
+        for block_view in block_views:
             with _LOCK, torch.no_grad():
-                read = self._with_hidden if hidden else self._parameters
-                found = read(view if rows is None else view[rows], network)
-            pieces.append([tensor.cpu().numpy() for tensor in found])
+                tensors = read(block_view, network)
+            pieces.append([tensor.cpu().numpy() for tensor in tensors])
         if len(pieces) == 1:
             return pieces[0]
         return [np.concatenate(parts) for parts in zip(*pieces, strict=True)]
 
+    def _prepared(self, view: View) -> Any:
+        """Return the observations normalised and stacked, as the network was trained on them."""
+        batch = inputs.prepare(view, self.observation_space, self._statistics, self.memory)
+        leaves = [batch] if isinstance(batch, np.ndarray) else _trees.leaves(batch)
+        for leaf in leaves:
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                raise ValueError("an observation is NaN or infinite; fix the env or the log")
+        return batch
+
     def _parameters(self, view: View, network: Any) -> list[torch.Tensor]:
         return outputs.parameters(network, self.inputs(view, network))
 
-    def _with_hidden(self, view: View, network: Any) -> list[torch.Tensor]:
-        seen: list[torch.Tensor] = []
-        with outputs.last_layer(network).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
-            return [*self._parameters(view, network), seen[-1]]
+    def _parameters_and_hidden(self, view: View, network: Any) -> list[torch.Tensor]:
+        layer_inputs: list[torch.Tensor] = []
+
+        def keep_input(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+            layer_inputs.append(arguments[0])
+
+        with outputs.last_layer(network).register_forward_pre_hook(keep_input):
+            parameters = self._parameters(view, network)
+        return [*parameters, layer_inputs[-1]]
+
+    # From the network's outputs to a distribution
 
     def at(self, view: View) -> Distribution:
         return self._distribution(self.outputs(view), view.masks)
 
     def with_hidden(self, view: View) -> tuple[Distribution, np.ndarray]:
-        """The distribution, and the last hidden layer, from one pass."""
+        """Return the distribution and the network's last hidden layer, from one pass."""
         *parameters, hidden = self.outputs(view, hidden=True)
         return self._distribution(parameters, view.masks), hidden
 
     def _distribution(self, parameters: list[np.ndarray], masks: Any) -> Distribution:
         space = self.action_space
         if isinstance(space, spaces.Box):
-            return (self._point if self.deterministic else self._gaussian)(parameters, space)
-        allowed = masks if self.needs_masks else None
-        if allowed is not None:
-            widths = [logits.shape[1] for logits in parameters]
-            if allowed.shape[1] != sum(widths):
-                raise ValueError(f"an action mask must have {sum(widths)} entries; check the masks")
-            parts = np.split(allowed, np.cumsum(widths)[:-1], axis=1)
-            parameters = [np.where(m, x, -np.inf) for m, x in zip(parts, parameters, strict=True)]
+            if self.deterministic:
+                return self._point_mass(parameters, space)
+            return self._gaussian(parameters, space)
+        if self.needs_masks and masks is not None:
+            parameters = _without_forbidden(parameters, masks)
         if self.epsilon is None:
             choices = [Categorical(logits=logits) for logits in parameters]
         else:
-            choices = [_greedy(values, self.epsilon) for values in parameters]
+            choices = [_epsilon_greedy(values, self.epsilon) for values in parameters]
         return choices[0] if isinstance(space, spaces.Discrete) else Factored(choices)
 
-    def _point(self, parameters: list[np.ndarray], space: spaces.Box) -> Point:
-        """By SB3's own arithmetic, so that the actions are the same to the last bit."""
-        network, actions = self._network, parameters[0].reshape(-1, *space.shape)
-        if not network.squash_output:
-            return Point(actions.clip(space.low, space.high).reshape(len(actions), -1))
-        if len(parameters) == 2:  # a deterministic actor's output has been through tanh already
-            actions = torch.from_numpy(actions).tanh().numpy()
-        return Point(network.unscale_action(actions).reshape(len(actions), -1))
+    def _point_mass(self, parameters: list[np.ndarray], space: spaces.Box) -> PointMass:
+        """Return the deterministic action, by SB3's own arithmetic so that every bit agrees."""
+        actions = parameters[0].reshape(-1, *space.shape)
+        if self._network.squash_output:
+            if _is_gaussian(parameters):
+                actions = torch.from_numpy(actions).tanh().numpy()
+            actions = self._network.unscale_action(actions)
+        else:
+            actions = actions.clip(space.low, space.high)
+        return PointMass(actions.reshape(len(actions), -1))
 
     def _gaussian(self, parameters: list[np.ndarray], space: spaces.Box) -> Gaussian:
+        """Return the network's own Gaussian, or `noise` around its deterministic action."""
         squash = bool(self._network.squash_output)
         if self.noise is None:
             mean, deviation = parameters
             return Gaussian(mean, np.log(deviation), space, squash=squash)
-        centre, radius = centre_and_radius(space)
+        centre, radius = _spaces.centre_and_radius(space)
         action = parameters[0].astype(float)
-        if squash:  # a deterministic actor's output has been through tanh already
-            action = centre + radius * (np.tanh(action) if len(parameters) == 2 else action)
+        if squash:
+            if _is_gaussian(parameters):
+                action = np.tanh(action)
+            action = centre + radius * action
         action = np.clip(action, space.low.ravel(), space.high.ravel())
         return Gaussian(action, np.log(self.noise * radius), space)
+
+    # The stored form
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -199,14 +246,37 @@ class SB3Policy(Policy):
         }
 
     @classmethod
-    def rebuild(cls, state: dict[str, Any], custom_objects: dict[str, Any]) -> Policy:
+    def rebuild(cls, state: dict[str, Any], custom_objects: CustomObjects) -> Policy:
         blueprint = Blueprint.from_state(state["network"], custom_objects)
-        return cls(blueprint, state["statistics"], *state["options"])
+        frame_stack, epsilon, noise = state["options"]
+        return cls(
+            blueprint, state["statistics"], frame_stack=frame_stack, epsilon=epsilon, noise=noise
+        )
 
 
-def _greedy(values: np.ndarray, epsilon: float) -> Categorical:
-    """The best action, or with chance ε any that is allowed. A forbidden one has the value −∞."""
-    best = np.arange(len(values)), values.argmax(axis=1)
+def _is_gaussian(parameters: list[np.ndarray]) -> bool:
+    """Return whether the outputs for a Box are a mean and a deviation, and not an action.
+
+    Under `squash_output`, a mean has yet to go through tanh, and an action has been through it.
+    """
+    return len(parameters) == 2
+
+
+def _without_forbidden(parameters: list[np.ndarray], masks: np.ndarray) -> list[np.ndarray]:
+    """Return the logits of each choice, with −∞ for the options that the masks forbid."""
+    widths = [logits.shape[1] for logits in parameters]
+    if masks.shape[1] != sum(widths):
+        raise ValueError(f"an action mask must have {sum(widths)} entries; check the masks")
+    flags = np.split(masks, np.cumsum(widths)[:-1], axis=1)
+    return [
+        np.where(allowed, logits, -np.inf)
+        for allowed, logits in zip(flags, parameters, strict=True)
+    ]
+
+
+def _epsilon_greedy(values: np.ndarray, epsilon: float) -> Categorical:
+    """Return the best action, or with chance ε any allowed one. A forbidden one's value is −∞."""
+    best = (np.arange(len(values)), values.argmax(axis=1))
     if not np.isfinite(values[best]).all():  # argmax finds a NaN too
         raise ValueError("the policy gives NaN, or allows no action; check its weights and masks")
     if not epsilon:

@@ -12,7 +12,11 @@ from safe_rl.policies.view import View, blocks
 
 
 class RecurrentPolicy(SB3Policy):
-    """Built by `from_sb3`. A row of its state is the LSTM's cells, then its layers' outputs."""
+    """A `RecurrentPolicy` is what `from_sb3` builds for a network with an LSTM.
+
+    Its state has the shape (n, 2·layers, width): the cells of each layer, then the output of each.
+    Acting reads only the last of these, which is the top layer's output.
+    """
 
     @property
     def _recurrent(self) -> tuple["RecurrentPolicy", ...]:  # type: ignore[override]
@@ -26,26 +30,31 @@ class RecurrentPolicy(SB3Policy):
 
     @torch.no_grad()
     def stepped(self, view: View, state: np.ndarray | None, network: Any = None) -> np.ndarray:
-        """The state once each row has seen its observation; a row of zeros begins an episode."""
-        network = self._network if network is None else network
-        lstm, features = network.lstm_actor, self._features(view, network)
+        """Return the state once each row has seen its observation. Zeros begin an episode."""
+        if network is None:
+            network = self._network
+        lstm = network.lstm_actor
+        features = self._features(view, network)
         if state is None:
             state = np.zeros((len(view), 2 * lstm.num_layers, lstm.hidden_size), np.float32)
         cells, hidden = features.new_tensor(state).transpose(0, 1).contiguous().chunk(2)
-        hidden, cells = lstm(features[None], (hidden, cells))[1]
+        _, (hidden, cells) = lstm(features[None], (hidden, cells))
         return torch.cat([cells, hidden]).transpose(0, 1).cpu().numpy()
 
     @torch.no_grad()
     def replayed(self, view: View, steps: np.ndarray) -> np.ndarray:
-        """The LSTM's output at rows that hold episodes from their start; shape (n, 1, width)."""
-        starts = np.flatnonzero(steps == 0)[1:].tolist()
-        episodes = list(self._features(view, self._network).tensor_split(starts))
-        packed = self._network.lstm_actor(rnn.pack_sequence(episodes, enforce_sorted=False))[0]
-        data = torch.empty(len(steps), packed.data.shape[1])
+        """Return the top layer's output, shape (n, 1, width), at each row of whole episodes."""
+        episode_starts = np.flatnonzero(steps == 0)[1:].tolist()
+
+        def packed(rows: torch.Tensor) -> rnn.PackedSequence:
+            return rnn.pack_sequence(list(rows.tensor_split(episode_starts)), enforce_sorted=False)
+
+        lstm_outputs, _ = self._network.lstm_actor(packed(self._features(view, self._network)))
         # Packing the rows' numbers alike shows where each output belongs, without padding.
-        numbers = list(torch.arange(len(steps)).tensor_split(starts))
-        data[rnn.pack_sequence(numbers, enforce_sorted=False).data] = packed.data
-        return data[:, None].numpy()
+        row_numbers = packed(torch.arange(len(steps))).data
+        in_order = torch.empty(len(steps), lstm_outputs.data.shape[1])
+        in_order[row_numbers] = lstm_outputs.data
+        return in_order[:, None].numpy()
 
     def _parameters(self, view: View, network: Any) -> list[torch.Tensor]:
         if view.states is None or self.fingerprint not in view.states:

@@ -17,19 +17,20 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from safe_rl.policies.sb3.inputs import Statistics
 
-# Saved models hold these two attributes of their classes, so the names must not change.
+# Saved models hold these attributes of their classes, so the names must not change.
 _ACTING = "certified_acting"
+_NETWORK = "certified_network"
 _STATISTICS = "certified_statistics"
 
 
 @dataclass(frozen=True)
 class Acting:
-    """How a certified network chooses its actions.
+    """An `Acting` says how a certified network chooses its actions.
 
     Attributes:
-        deterministic: Whether it always takes its likeliest action.
+        deterministic: Whether the network always takes its likeliest action.
         epsilon: For a network of action values, the chance of a uniform action.
-        needs_masks: Whether it must be told which actions are allowed.
+        needs_masks: Whether the network must be told which actions are allowed.
     """
 
     deterministic: bool
@@ -38,28 +39,28 @@ class Acting:
 
 
 def acting_as_certified(network: type, acting: Acting) -> type:
-    """A subclass of an SB3 network that acts in one way, whatever `deterministic` it is given."""
+    """Return a subclass of an SB3 network that acts as certified, whatever `deterministic` is."""
     members = {_ACTING: dataclasses.asdict(acting), "_predict": _SavedAsSource(_predict)}
     # Training explores through `forward`, so that of a deterministic network must still sample.
     if issubclass(network, ActorCriticPolicy) or acting.needs_masks:
         members["forward"] = _SavedAsSource(_forward)
-    members["certified_network"] = network
+    members[_NETWORK] = network
     return type(f"Certified{network.__name__}", (network,), members)
 
 
 def acting_of(network: type) -> Acting | None:
-    """How a class from `acting_as_certified` acts; None for any other class."""
+    """Return how a class from `acting_as_certified` acts, or None for any other class."""
     stored = vars(network).get(_ACTING)
     return None if stored is None else Acting(**stored)
 
 
 def original_network(network: type) -> type:
-    """The class that `acting_as_certified` was given, if it made this one."""
-    return vars(network).get("certified_network", network)
+    """Return the class that `acting_as_certified` made `network` of, or else `network` itself."""
+    return vars(network).get(_NETWORK, network)
 
 
 def normalising(statistics: Statistics) -> type:
-    """A features extractor that normalises observations as a frozen VecNormalize does."""
+    """Return a class of features extractor that normalises observations as a frozen VecNormalize does."""
     moments = {
         key: [moment.tolist() for moment in pair] for key, pair in statistics["moments"].items()
     }
@@ -72,16 +73,18 @@ def normalising(statistics: Statistics) -> type:
 
 
 def statistics_of(extractor: object) -> Statistics | None:
-    """The statistics that `normalising` was given, if it made this class."""
+    """Return the statistics of a class that `normalising` made, or None for any other."""
     stored = getattr(extractor, _STATISTICS, None)
     if stored is None:
         return None
-    moments = {key: [np.array(x) for x in pair] for key, pair in stored["moments"].items()}
+    moments = {
+        key: [np.array(moment) for moment in pair] for key, pair in stored["moments"].items()
+    }
     return {"clip": stored["clip"], "moments": moments}
 
 
 class _SavedAsSource:
-    """A method that is pickled as its source text, and unpickled as a plain function."""
+    """A `_SavedAsSource` is a method that is pickled as source, and unpickled as a function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -96,26 +99,28 @@ class _SavedAsSource:
 
 
 def _predict(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """The network's own `_predict`, which every kind of `predict` calls, as it was certified."""
+    """Call the network's own `_predict`, behind every kind of `predict`, as it was certified."""
     import inspect
 
     import torch
 
     acting = self.certified_acting
-    call = inspect.signature(self.certified_network._predict).bind(self, *args, **kwargs)
+    own_predict = self.certified_network._predict  # noqa: SLF001  SB3's hook has no public name
+    call = inspect.signature(own_predict).bind(self, *args, **kwargs)
     call.arguments["deterministic"] = acting["deterministic"]
     if acting["needs_masks"] and call.arguments.get("action_masks") is None:
         raise ValueError(
             "this model was certified under action masks; pass action_masks=, as "
             "sb3_contrib.common.maskable.evaluation.evaluate_policy does"
         )
-    if getattr(getattr(self, "actor", self), "use_sde", False) and not acting["deterministic"]:
+    actor = getattr(self, "actor", self)
+    if getattr(actor, "use_sde", False) and not acting["deterministic"]:
         # gSDE holds its noise across steps, where the certified policy draws it for each row.
         observations = call.args[1]
         if isinstance(observations, dict):
             observations = next(iter(observations.values()))
         self.reset_noise(len(observations))
-    actions = self.certified_network._predict(*call.args, **call.kwargs)
+    actions = own_predict(*call.args, **call.kwargs)
     if acting["epsilon"]:
         explores = torch.rand(actions.shape, device=actions.device) < acting["epsilon"]
         actions = torch.where(explores, torch.randint_like(actions, self.action_space.n), actions)
@@ -123,7 +128,7 @@ def _predict(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """An actor-critic's own `forward`, which is deterministic only if that was certified."""
+    """Call an actor-critic's own `forward`, deterministically only if that was certified."""
     import inspect
 
     call = inspect.signature(self.certified_network.forward).bind(self, *args, **kwargs)
@@ -133,7 +138,7 @@ def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _start_normalising(self: Any, observation_space: Any) -> None:
-    """The constructor of the features extractor."""
+    """Set up the features extractor. This is its `__init__`."""
     from stable_baselines3.common.preprocessing import get_flattened_obs_dim
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
@@ -143,7 +148,7 @@ def _start_normalising(self: Any, observation_space: Any) -> None:
 
 
 def _normalise(self: Any, observations: Any) -> Any:
-    """The flat features. They are normalised in float64, as VecNormalize does it."""
+    """Return the flat features. They are normalised in float64, as VecNormalize does it."""
     import torch
 
     clip = self.certified_statistics["clip"]

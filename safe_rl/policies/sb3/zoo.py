@@ -8,24 +8,26 @@ import yaml
 
 from safe_rl._types import PathLike
 from safe_rl.env_checks import recipes
-from safe_rl.env_checks.recipes import check_recipe as check_recipe
 from safe_rl.storage import archive
 
 
 class _Loader(yaml.SafeLoader):
-    """Knows the zoo's OrderedDict tag, and reads other Python tags as inert names and lists."""
+    """A `_Loader` reads the Python tags in rl-zoo's YAML without running any code."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """YAML forbids a repeated key, but PyYAML would let the last one win."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        """Refuse a repeated key. YAML forbids one, but PyYAML would let the last value win."""
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
-            if (name := str(key.value)) in seen and name != "<<":
-                raise yaml.MarkedYAMLError(None, None, f"found {name} again", key.start_mark)
+            name = str(key.value)
+            if name in seen and name != "<<":  # which merges in another mapping
+                raise yaml.MarkedYAMLError(problem=f"found {name} again", problem_mark=key.start_mark)
             seen.add(name)
         return node
 
 
 def _python_tag(loader: _Loader, suffix: str, node: yaml.Node) -> Any:
+    """Return a dict for an OrderedDict, and an inert name or list for any other Python object."""
     if suffix.startswith("name:"):
         return suffix.removeprefix("name:")
     if not isinstance(node, yaml.SequenceNode):
@@ -39,11 +41,14 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _python_tag)
 
 @dataclass(frozen=True)
 class Run:
-    """What a run folder says about one of its models.
+    """A `Run` holds what an rl-zoo run folder says about one of its models.
 
     Attributes:
+        model: The zip that was asked for.
         final: The model as training left it, which may be another than `model`.
         statistics: Where the run keeps its VecNormalize, if it used one.
+        frame_stack: How many frames the run stacked.
+        recipe: How the run built its env.
     """
 
     model: Path
@@ -54,13 +59,14 @@ class Run:
 
 
 def locate(path: PathLike) -> tuple[Path, Run | None]:
-    """The model's file that a path stands for, and its run if it has one."""
-    run = read_run(found := archive.existing(path))
-    return run.model if run else found, run
+    """Return the model's file that a path stands for, and its run if it has one."""
+    found = archive.existing(path)
+    run = read_run(found)
+    return (run.model if run else found), run
 
 
 def read_run(path: Path) -> Run | None:
-    """The run of a folder, or of a model inside one; None for a zip that stands alone.
+    """Return the run of a folder or of a model inside one, or None for a zip that stands alone.
 
     The settings are in a subfolder named after the env or, as on Hugging Face, beside the model.
     """
@@ -75,12 +81,15 @@ def read_run(path: Path) -> Run | None:
             raise ValueError(f"{path} is not an rl-zoo run; pass logs/<algo>/<env>_<id>, or a zip")
         return None
     settings = found[0]
-    config, args = (read_yaml(settings / name) for name in ("config.yml", "args.yml"))
+    config = read_yaml(settings / "config.yml")
+    args = read_yaml(settings / "args.yml")
     env_id = args.get("env", settings.name)
-    final, statistics = folder / f"{settings.name}.zip", settings / "vecnormalize.pkl"
-    if settings == folder:
+    if settings == folder:  # as on Hugging Face
         final = folder / f"{args.get('algo')}-{env_id.replace('/', '-')}.zip"
         statistics = folder / "vec_normalize.pkl"
+    else:
+        final = folder / f"{settings.name}.zip"
+        statistics = settings / "vecnormalize.pkl"
     if path.is_dir() and not final.exists():
         others = sorted(file.name for file in folder.glob("*.zip"))
         remedy = f"name one of its others, such as {others[0]}" if others else "finish the run"
@@ -88,20 +97,21 @@ def read_run(path: Path) -> Run | None:
     recipe = recipes.of(env_id, config)
     recipe["kwargs"] |= args.get("env_kwargs") or {}
     return Run(
-        final if path.is_dir() else path,
-        final,
-        statistics if config.get("normalize") else None,
-        int(config.get("frame_stack") or 1),
-        recipe,
+        model=final if path.is_dir() else path,
+        final=final,
+        statistics=statistics if config.get("normalize") else None,
+        frame_stack=int(config.get("frame_stack") or 1),
+        recipe=recipe,
     )
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML mapping, read without running any code."""
+    """Return the mapping in a YAML file, read without running any code."""
     try:
         content = yaml.load(path.read_bytes(), _Loader)
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", error)
         where = f"line {mark.line + 1} of {path}" if mark else path
         remedy = "indent with spaces, not tabs" if r"'\t'" in str(cause) else "correct it"
         raise ValueError(f"{where} is not valid YAML ({cause}); {remedy}") from error

@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+_HEX_DIGITS = 32  # 128 bits of SHA-256
+_PICKLE_PROTOCOL = 4  # fixed, so that a newer Python's default does not change a hash
 _SCALARS = (type(None), type(...), bool, int, float, complex, str)
 _THIS_PROCESS = uuid.uuid4().hex
 # What Python adds to a class by itself, some of it only once the class has been copied.
@@ -30,7 +32,7 @@ _BOOKKEEPING = (
 
 
 def content_hash(function: Any) -> str:
-    """32 hex digits, which are the same in any process for the same code and values.
+    """Return 32 hex digits, which are the same in any process for the same code and values.
 
     A part that cannot be looked into, such as a connection, equals only itself.
     """
@@ -41,50 +43,56 @@ def content_hash(function: Any) -> str:
 
 
 def hash_in_format_2(function: Any) -> str | None:
-    """The hash by which files of format 2 name a function; None if it could not be pickled."""
+    """Return the hash by which files of format 2 name a function, or None if it has no pickle."""
     import cloudpickle
     import joblib
 
-    for attempt in (joblib.hash, lambda thing: joblib.hash(cloudpickle.dumps(thing))):
-        with contextlib.suppress(TypeError, AttributeError, pickle.PickleError):
-            return attempt(function)
+    refusals = (TypeError, AttributeError, pickle.PickleError)
+    with contextlib.suppress(*refusals):
+        return joblib.hash(function)
+    with contextlib.suppress(*refusals):
+        return joblib.hash(cloudpickle.dumps(function))
     return None
 
 
 class _Hasher:
-    """Hashes each object once, however many others hold it."""
+    """A `_Hasher` hashes each object once, however many others hold it."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[str, Any]] = {}  # an object is kept, so that its id stays its
+        # By id, each hash with its object. Keeping the object stops Python from reusing its id.
+        self._known: dict[int, tuple[str, Any]] = {}
 
     def of(self, thing: Any) -> str:
         if type(thing) in _SCALARS:
             return repr(thing)
         if id(thing) not in self._known:
+            # An object that holds itself meets this stand-in. Stored hashes depend on its text.
             self._known[id(thing)] = ("what holds it", thing)
             self._known[id(thing)] = (self._hashed(thing), thing)
         return self._known[id(thing)][0]
 
     def _hashed(self, thing: Any) -> str:
         if isinstance(thing, bytes | bytearray):
-            return hashlib.sha256(thing).hexdigest()[:32]
-        is_set = isinstance(thing, set | frozenset)
-        hashes = [self.of(part) for part in (thing if is_set else _parts(thing))]
-        return self._hashed(ascii(sorted(hashes) if is_set else hashes).encode())
+            return hashlib.sha256(thing).hexdigest()[:_HEX_DIGITS]
+        if isinstance(thing, set | frozenset):
+            hashes = sorted(self.of(member) for member in thing)
+        else:
+            hashes = [self.of(part) for part in _parts(thing)]
+        return self._hashed(ascii(hashes).encode())
 
 
 def _parts(thing: Any) -> list[Any]:
-    """The values that together decide what an object is."""
+    """Return the values that together decide what an object is."""
     if type(thing) in (list, tuple):
         return list(thing)
     if type(thing) is dict:
         return list(thing.items())
     if type(thing) in (np.ndarray, np.memmap):
-        return _of_array(thing)
+        return _array_parts(thing)
     if isinstance(thing, types.MethodType):
         return [thing.__func__, thing.__self__]
     if isinstance(thing, types.FunctionType):
-        return _of_function(thing)
+        return _function_parts(thing)
     if isinstance(thing, types.CodeType):
         return [thing.co_code, thing.co_consts, thing.co_names]
     if isinstance(thing, types.ModuleType):
@@ -94,18 +102,19 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, property):
         return [thing.fget]
     if isinstance(thing, type):
-        return _of_class(thing)
-    return _of_instance(thing)
+        return _class_parts(thing)
+    return _instance_parts(thing)
 
 
-def _of_array(array: np.ndarray) -> list[Any]:
-    if array.dtype.names:
+def _array_parts(array: np.ndarray) -> list[Any]:
+    if array.dtype.names:  # field by field, which leaves out the padding between them
         return [array[name] for name in array.dtype.names]
     values = array.tolist() if array.dtype.hasobject else array.tobytes()
     return [str(array.dtype), array.shape, values]
 
 
-def _of_function(function: types.FunctionType) -> list[Any]:
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    """Return a function's code and closure, and the globals that the user's own code reads."""
     cells = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the variable has not been set
@@ -115,31 +124,32 @@ def _of_function(function: types.FunctionType) -> list[Any]:
         return parts
     names = sorted(set(_names(function.__code__)))
     read = [function.__globals__[name] for name in names if name in function.__globals__]
-    for value in [*read, *cells]:
+    for value in [*read, *cells]:  # such as `settings.LIMIT`, of a module of the user's
         if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
             read += [vars(value)[name] for name in names if name in vars(value)]
     return [*parts, read]
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that some code names, in its inner functions too."""
+    """Yield the globals and attributes that some code names, in its inner functions too."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
 
 
-def _of_class(kind: type) -> list[Any]:
+def _class_parts(kind: type) -> list[Any]:
+    """Return the name of a library's class, or the members of a user's."""
     if _is_installed(kind.__module__):
         return [kind.__module__, kind.__qualname__]
     members = {name: value for name, value in vars(kind).items() if name not in _BOOKKEEPING}
     return [kind.__name__, kind.__bases__, members]
 
 
-def _of_instance(thing: Any) -> list[Any]:
-    """What pickle would rebuild the object from."""
+def _instance_parts(thing: Any) -> list[Any]:
+    """Return what pickle would rebuild the object from."""
     try:
-        recipe = thing.__reduce_ex__(4)
+        recipe = thing.__reduce_ex__(_PICKLE_PROTOCOL)
     except Exception:  # a class may refuse to be pickled in any way that it likes
         return [_identity(thing)]
     if isinstance(recipe, str):
@@ -148,13 +158,15 @@ def _of_instance(thing: Any) -> list[Any]:
 
 
 def _identity(thing: Any) -> str:
+    """Return a text that no other object has, in this process or in any other."""
     return f"{_THIS_PROCESS} {id(thing)}"
 
 
 def _is_installed(module: str | None) -> bool:
-    """Whether a module is Python's own or a library's, and not part of the user's program."""
+    """Return whether a module is Python's own or a library's, and not part of the user's program."""
     package = str(module).partition(".")[0]
     if package in (*sys.stdlib_module_names, "safe_rl"):
         return True
-    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    file = getattr(sys.modules.get(package), "__file__", None)
+    folders = Path(file or "").parts
     return package != "__main__" and ("site-packages" in folders or "dist-packages" in folders)
