@@ -9,7 +9,7 @@ FINITE_LOG_ZERO = -1e300
 
 
 def blend(first: Distribution, second: Distribution, weight: float) -> Distribution:
-    """Return μ = (1 − weight)·first + weight·second, of the thesis's §5.4.2, in its simplest form."""
+    """Return the mixture μ = (1 − weight)·first + weight·second of the thesis's §5.4.2."""
     if weight == 0:
         return first
     if weight == 1:

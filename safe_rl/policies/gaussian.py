@@ -1,6 +1,6 @@
 """Gaussian actions in a Box, scored as the env received them.
 
-A *draw* is the Gaussian's own sample. It is clipped to the Box or squashed into it by tanh, and then
+A *draw* is the Gaussian's own sample. It is clipped to the Box or squashed into it by tanh, and
 rounded, which gives the *action*. An action's *cell* is the interval of numbers that round to it.
 """
 
@@ -32,8 +32,8 @@ class Gaussian(Movable):
     inside by its density. Every Gaussian on one Box shares that measure, so clipped and squashed
     ones can be compared and mixed.
 
-    Near the edges, tanh sends a wide interval of draws to a single float32. The density there is the
-    exact mass of those draws over the gap between float32s, so the draw itself need not be logged.
+    Near the edges, tanh sends a wide interval of draws to a single float32. The density there is
+    the exact mass of those draws over the gap between float32s, so the draw need not be logged.
 
     Args:
         mean: The mean of the draw, before clipping or tanh; shape (n, dimensions).
@@ -130,7 +130,7 @@ class Gaussian(Movable):
         return np.hstack([pull * inverse_std * self._mean_unit, pull * z - has_density])
 
     def _rounded(self, actions: np.ndarray) -> np.ndarray:
-        """Return actions rounded as `sample` rounds them, in float64. Refuse any outside the Box."""
+        """Return actions rounded as `sample` rounds them, in float64, or refuse them."""
         n, dimensions = self.mean.shape
         values = as_rows(actions, n, width=dimensions)
         if values.dtype.kind == "f" and values.dtype != self._dtype:
@@ -171,7 +171,9 @@ class Gaussian(Movable):
         # The mass is Φ(b) − Φ(a), between the standardised draws at the cell's ends.
         a = np.where(values == low, -np.inf, (self._draw_of(left, low, high) - mean) * inverse_std)
         b = np.where(values == high, np.inf, (self._draw_of(right, low, high) - mean) * inverse_std)
-        a, b = np.where(a > -b, (-b, -a), (a, b))  # mirrored into the lower tail, where Φ is precise
+        a, b = np.where(
+            a > -b, (-b, -a), (a, b)
+        )  # mirrored into the lower tail, where Φ is precise
         log_mass = log_ndtr(b)
         is_inside = a > -np.inf
         share = -np.expm1(log_ndtr(a[is_inside]) - log_mass[is_inside])  # 1 − Φ(a)/Φ(b)

@@ -107,7 +107,7 @@ class LinearPolicy(Parametric):
     def _uninformed(self, n: int) -> Movable:
         """Return the distribution at zero weights, for n rows.
 
-        That is uniform choices, or a Gaussian in the Box's middle with half its radius as deviation.
+        Choices are uniform. A Gaussian is in the Box's middle, with half its radius as deviation.
         """
         space = self.action_space
         if isinstance(space, spaces.Box):

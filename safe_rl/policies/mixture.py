@@ -1,7 +1,7 @@
 """The mixed policy of the thesis's §5.4.2, and how to keep it small as it is mixed again.
 
-An agent mixes each candidate into its running policy, so mixtures nest. A mixture's *components* are
-the policies at the leaves of that tree, and a component's *share* is its chance of being followed.
+An agent mixes each candidate into its running policy, so mixtures nest. The *components* are the
+policies at the leaves of that tree, and a component's *share* is its chance of being followed.
 """
 
 import itertools

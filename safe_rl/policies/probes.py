@@ -1,7 +1,7 @@
 """The probe: a policy's log-probabilities on fixed inputs, which show whether it has changed.
 
-Files store a policy's probe, and a custom policy's fingerprint hashes it. So the inputs must stay as
-they are, and they are made by arithmetic alone, which no new version of a library can alter.
+Files store a policy's probe, and a custom policy's fingerprint hashes it. So the inputs must not
+change, and they are made by arithmetic alone, which no new version of a library can alter.
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ def probe_inputs(policy: Actor) -> tuple[View, np.ndarray]:
 
 
 def probe(policy: Actor, *, in_one_batch: bool) -> np.ndarray:
-    """Return the log-probabilities that a policy gives the fixed actions in the fixed situations."""
+    """Return a policy's log-probabilities of the fixed actions in the fixed situations."""
     view, actions = probe_inputs(policy)
     pieces = [slice(None)] if in_one_batch else _pieces(probe_bytes(policy) // COUNT)
     return np.concatenate([_answers(policy.at(view[rows]), actions[rows]) for rows in pieces])

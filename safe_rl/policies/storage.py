@@ -1,6 +1,7 @@
 """Reading stored policies back, and checking that they act as they did when they were saved."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
     def read_running_policy(state: dict[str, Any]) -> Policy:
         return read_policy(state["policies"][state["running"]])
 
-    readers = {
+    readers: dict[str, Callable[[Any], Policy]] = {
         "policy": read_policy,
         "agent": read_running_policy,
         "learner": read_running_policy,

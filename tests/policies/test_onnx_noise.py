@@ -9,7 +9,7 @@ from gymnasium import spaces
 from scipy import stats
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from test_served import CHOICE, TORQUES, VECTOR, shaken
+from test_served_models import CHOICE, TORQUES, VECTOR, shaken
 
 import safe_rl as srl
 from helpers import AnySpaces

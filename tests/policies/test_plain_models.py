@@ -13,7 +13,7 @@ import torch
 from scipy import stats
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-from test_served import CHOICE, KINDS, build, recurrent
+from test_served_models import CHOICE, KINDS, build, recurrent
 
 import safe_rl as srl
 

@@ -24,7 +24,7 @@ class Forest:
         roots: The number of each tree's first node.
         columns: The input that each node tests.
         thresholds: The value that each node compares its input with.
-        children: Where each node leads at or below its threshold, and above. A leaf leads to itself.
+        children: Where each node leads up to its threshold, and above. A leaf leads to itself.
         values: Each node's prediction, shape (nodes, outputs).
     """
 
@@ -78,8 +78,8 @@ class Forest:
 def _pruning_cost(targets: np.ndarray, n_rows: int) -> float:
     """Return the drop in squared error that a split must reach to be kept.
 
-    On pure noise, one split gains about variance / n_rows. That gain scatters less when it is a mean
-    over many outputs, so the margin falls with their number. The margin's form is tuned.
+    On pure noise, one split gains about variance / n_rows. That gain scatters less when it is a
+    mean over many outputs, so the margin falls with their number. The margin's form is tuned.
     """
     n_outputs = targets.shape[1]
     margin = _PRUNING * (1 + 3 * n_outputs**-0.5) / 2.7

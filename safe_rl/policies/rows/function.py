@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import feature_columnle
+import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +15,16 @@ from safe_rl._cells import Cell, Rows, Table
 from safe_rl._types import CustomObjects
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical
-from safe_rl.policies.rows.sampled_probes import ProbeRecorder, RowProbe
-from safe_rl.policies.rows.hashing import content_hash, hash_in_format_2
 from safe_rl.policies.rows.encoding import feature_column
+from safe_rl.policies.rows.hashing import content_hash, hash_in_format_2
+from safe_rl.policies.rows.sampled_probes import ProbeRecorder, RowProbe
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SUM_TOLERANCE = 1e-4  # how far a row of probabilities may sum from 1, which leaves room for float32
+_SUM_TOLERANCE = (
+    1e-4  # how far a row of probabilities may sum from 1, which leaves room for float32
+)
 
 
 def from_function(
@@ -36,8 +38,8 @@ def from_function(
     If the function is a model's method, the model is copied, so fitting it again does not change
     the policy. The gate cannot see what the model was fitted on: test it on other episodes.
 
-    The policy's file holds no code, so `load_policy` must be given the function again. That function
-    must act as this one did, on made-up rows that span the features which it has scored.
+    The policy's file holds no code, so `load_policy` must be given the function again. It must
+    then act as this one did, on made-up rows that span the features which it has scored.
 
     Args:
         function: From a DataFrame of features, with NaN for gaps, to a row of probabilities for

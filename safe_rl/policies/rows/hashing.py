@@ -163,7 +163,7 @@ def _identity(thing: Any) -> str:
 
 
 def _is_installed(module: str | None) -> bool:
-    """Return whether a module is Python's own or a library's, and not part of the user's program."""
+    """Return whether a module is Python's own or a library's, and not the user's."""
     package = str(module).partition(".")[0]
     if package in (*sys.stdlib_module_names, "safe_rl"):
         return True

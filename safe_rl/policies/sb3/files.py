@@ -20,7 +20,7 @@ _CLUES = ("_last_obs", "_last_original_obs", "num_timesteps", "buffer_size")
 
 
 class _Ignored:
-    """An `_Ignored` stands in for a space's random generator, whose pickles differ between versions."""
+    """An `_Ignored` stands in for a space's generator, whose pickles differ between versions."""
 
     def __init__(self, *_: Any) -> None: ...
 

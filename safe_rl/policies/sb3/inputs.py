@@ -11,8 +11,8 @@ from safe_rl import _trees
 from safe_rl._trees import Tree
 from safe_rl.policies.view import View
 
-# A VecNormalize, frozen: {"clip": limit, "moments": {key: [mean, deviation]}}. The keys are those of
-# a Dict observation, and any other observation has the one key "".
+# A VecNormalize, frozen: {"clip": limit, "moments": {key: [mean, deviation]}}. The keys are those
+# of a Dict observation, and any other observation has the one key "".
 Statistics = dict[str, Any]
 
 

@@ -50,7 +50,7 @@ def maskable(blueprint: Blueprint) -> Blueprint:
 def _two_logits_per_bit(rows: np.ndarray) -> np.ndarray:
     """Return an output layer's rows with a row of zeros before each.
 
-    PPO has one logit for each bit, that of its being 1. MaskablePPO also has a logit for its being 0.
+    PPO has one logit for each bit, that of its being 1. MaskablePPO also has one for its being 0.
     """
     doubled = np.zeros((2 * len(rows), *rows.shape[1:]), rows.dtype)
     doubled[1::2] = rows

@@ -43,7 +43,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, attributes: dict[str, Any], state_dict: dict[str, torch.Tensor]) -> "Blueprint":
-        """Return the blueprint for a model's attributes, live or saved, and its network's weights."""
+        """Return the blueprint for a live or saved model's attributes and its network's weights."""
         kind = standalone.original_network(attributes["policy_class"])
         given = attributes.get("policy_kwargs") or {}
         kwargs = {key: value for key, value in given.items() if key not in _TRAINING_ONLY}
@@ -113,7 +113,10 @@ class Blueprint:
         return {
             "kind": _encode(self.kind, ""),
             "kwargs": _encode(self.kwargs, ""),
-            "spaces": [_spaces.to_state(self.observation_space), _spaces.to_state(self.action_space)],
+            "spaces": [
+                _spaces.to_state(self.observation_space),
+                _spaces.to_state(self.action_space),
+            ],
             "weights": dict(sorted(self.weights.items())),
         }
 

@@ -1,7 +1,7 @@
 """A frozen SB3 network as a `Policy`.
 
-The network only gives the parameters of a distribution. Sampling and scoring are this package's own,
-so that they are in float64, use the generator that is passed in, and agree with each other.
+The network only gives the parameters of a distribution. Sampling and scoring are our own, so that
+they are in float64, use the generator that is passed in, and agree with each other.
 """
 
 import dataclasses

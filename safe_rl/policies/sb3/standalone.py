@@ -60,7 +60,7 @@ def original_network(network: type) -> type:
 
 
 def normalising(statistics: Statistics) -> type:
-    """Return a class of features extractor that normalises observations as a frozen VecNormalize does."""
+    """Return a class of features extractor that does what a frozen VecNormalize does."""
     moments = {
         key: [moment.tolist() for moment in pair] for key, pair in statistics["moments"].items()
     }
@@ -105,7 +105,8 @@ def _predict(self: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     acting = self.certified_acting
-    own_predict = self.certified_network._predict  # noqa: SLF001  SB3's hook has no public name
+    # SB3's hook has no public name.
+    own_predict = self.certified_network._predict  # noqa: SLF001, RUF100
     call = inspect.signature(own_predict).bind(self, *args, **kwargs)
     call.arguments["deterministic"] = acting["deterministic"]
     if acting["needs_masks"] and call.arguments.get("action_masks") is None:

@@ -21,7 +21,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             name = str(key.value)
             if name in seen and name != "<<":  # which merges in another mapping
-                raise yaml.MarkedYAMLError(problem=f"found {name} again", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"found {name} again", problem_mark=key.start_mark
+                )
             seen.add(name)
         return node
 
