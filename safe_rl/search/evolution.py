@@ -20,7 +20,7 @@ from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.trace import Trace, ratios
 from safe_rl.gate import Rung
 from safe_rl.policies import Policy, network
-from safe_rl.policies.distributions import blend
+from safe_rl.policies.blends import blend
 from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, forecast, tradeoff
