@@ -277,7 +277,9 @@ class Policy(Actor):
 
     # Other formats
 
-    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+    def to_sb3(
+        self, *, device: str = "auto", algorithm: "type[BaseAlgorithm] | None" = None
+    ) -> "BaseAlgorithm":
         """Return a plain SB3 model that acts as this policy does, on raw observations.
 
         The model ignores the `deterministic` argument of `predict`: it samples if and only if this
@@ -285,6 +287,8 @@ class Policy(Actor):
 
         Args:
             device: As in SB3.
+            algorithm: The class of the model, where several share the network, such as A2C or
+                TRPO in place of PPO, or DDPG in place of TD3.
         """
         raise ValueError(
             f"a {type(self).__name__} is not an SB3 network; train with SafePPO or search='sb3' "

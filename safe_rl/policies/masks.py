@@ -43,11 +43,13 @@ class Masked(Parametric):
     def moved(self, step: np.ndarray) -> Self:
         return type(self)(self.original.moved(step)).derived_from(self)
 
-    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+    def to_sb3(
+        self, *, device: str = "auto", algorithm: "type[BaseAlgorithm] | None" = None
+    ) -> "BaseAlgorithm":
         is_network = hasattr(self.original, "with_masks")
         if not is_network or self.original.epsilon is not None:
             return super().to_sb3(device=device)  # which refuses
-        return self.original.with_masks().to_sb3(device=device)
+        return self.original.with_masks().to_sb3(device=device, algorithm=algorithm)
 
     def _state(self) -> dict[str, Any]:
         return {"original": self.original.to_state()}

@@ -10,8 +10,9 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from sb3_contrib import TRPO, RecurrentPPO
 from scipy import stats
-from stable_baselines3 import PPO
+from stable_baselines3 import A2C, DDPG, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from test_served_models import CHOICE, KINDS, build, recurrent
 
@@ -124,3 +125,19 @@ def test_it_loads_with_sb3_alone_and_holds_no_bytecode():
     for key in ("policy_class", "policy_kwargs"):
         pickled = base64.b64decode(data[key][":serialized:"])
         assert "CodeType" not in [argument for _, argument, _ in pickletools.genops(pickled)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env"), [(A2C, "CartPole-v1"), (TRPO, "CartPole-v1"), (DDPG, "Pendulum-v1")]
+)
+def test_a_network_comes_back_in_the_class_that_is_named(algorithm, env):
+    policy = srl.from_sb3(algorithm("MlpPolicy", env), deterministic=True)
+    policy.to_sb3(algorithm=algorithm).save("plain.zip")
+    assert type(policy.to_sb3(algorithm=algorithm)) is algorithm
+    assert srl.from_sb3(algorithm.load("plain.zip")).fingerprint == policy.fingerprint
+
+
+def test_an_algorithm_that_would_call_the_network_otherwise_is_refused():
+    policy = srl.from_sb3(RecurrentPPO("MlpLstmPolicy", "CartPole-v1"))
+    with pytest.raises(ValueError, match=r"not a network of A2C.*to get a RecurrentPPO"):
+        policy.to_sb3(algorithm=A2C)

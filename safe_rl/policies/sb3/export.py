@@ -12,10 +12,15 @@ from safe_rl.policies.sb3.network import Blueprint, is_ars
 
 
 def certified_model(
-    blueprint: Blueprint, statistics: Statistics | None, acting: standalone.Acting, device: str
+    blueprint: Blueprint,
+    statistics: Statistics | None,
+    acting: standalone.Acting,
+    *,
+    device: str,
+    algorithm: Any,
 ) -> BaseAlgorithm:
     """Return a model with this network, which takes raw observations and acts as `acting` says."""
-    algorithm = models.algorithm_for(blueprint.kind)
+    algorithm = models.algorithm_for(blueprint.kind, wanted=algorithm)
     policy_kwargs = dict(blueprint.kwargs)
     if statistics is not None:
         if not _has_replaceable_extractor(blueprint):

@@ -70,20 +70,34 @@ def ppo_for(network_class: type | str) -> Any:
     return stable_baselines3.PPO
 
 
-def algorithm_for(network_class: type) -> Any:
-    """Return the algorithm whose own network is the nearest ancestor of `network_class`."""
+def algorithm_for(network_class: type, wanted: Any = None) -> Any:
+    """Return the algorithm whose own network is the nearest ancestor of `network_class`.
+
+    Args:
+        wanted: The algorithm to return, of several that share that network. Any other is refused,
+            since it might call the network otherwise, such as without its masks or its state.
+    """
     # If the network is one of sb3-contrib's, that package has been imported already.
     libraries = [stable_baselines3, sys.modules.get("sb3_contrib")]
-    algorithms = [
+    known = [
         getattr(library, name)
         for name in _ALGORITHMS
         for library in libraries
         if hasattr(library, name)
     ]
     for ancestor in network_class.__mro__:
-        for algorithm in algorithms:
-            if ancestor in algorithm.policy_aliases.values():
-                return algorithm
+        if ancestor in getattr(wanted, "policy_aliases", {}).values():
+            return wanted
+        for algorithm in known:
+            if ancestor not in algorithm.policy_aliases.values():
+                continue
+            if wanted is not None:
+                raise ValueError(
+                    f"a {network_class.__name__} is not a network of "
+                    f"{getattr(wanted, '__name__', wanted)}; leave algorithm out, to get a "
+                    f"{algorithm.__name__}"
+                )
+            return algorithm
     raise ValueError(
         f"no SB3 algorithm has a {network_class.__name__}; serve the policy's own predict"
     )

@@ -115,7 +115,9 @@ class SB3Policy(Policy):
         )
         return policy.derived_from(self)
 
-    def to_sb3(self, *, device: str = "auto") -> "BaseAlgorithm":
+    def to_sb3(
+        self, *, device: str = "auto", algorithm: "type[BaseAlgorithm] | None" = None
+    ) -> "BaseAlgorithm":
         if self.memory > 1:
             raise ValueError("an SB3 model cannot stack frames itself; serve the policy's predict")
         if self.noise or (self.epsilon and not outputs.gives_action_values(self._network)):
@@ -126,7 +128,9 @@ class SB3Policy(Policy):
         acting = standalone.Acting(
             deterministic=self.deterministic, epsilon=self.epsilon, needs_masks=self.needs_masks
         )
-        return export.certified_model(self.blueprint, self._statistics, acting, device)
+        return export.certified_model(
+            self.blueprint, self._statistics, acting, device=device, algorithm=algorithm
+        )
 
     # From a view to the network's outputs
 
