@@ -41,6 +41,7 @@ _DATE_SHAPE = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _FULL_YEAR = re.compile(r"\b(19|20)\d\d")
+_YEAR_FIRST = re.compile(r"\d{4}[-/.]")
 _YEAR_LAST_FIELDS = r"^\s*(\d{1,2})[-/.](\d{1,2})[-/.](\d{2,4})"
 # A zone's name after a time of day. Names are ambiguous (CST is three zones), so pandas 3 refuses
 # them. pandas 2 drops them, which puts 01:10 PST before 01:50 PDT.
@@ -239,7 +240,7 @@ def _read_unknown_format(text: pd.Series, dates: list[str]) -> list[pd.Series]:
 
 def _possible_day_first(text: pd.Series) -> list[bool]:
     """Return the values of `day_first` under which no month is above 12, or both if neither is."""
-    first, second = text.str.extract(r"^(\d+)[-/.](\d+)").astype(float).max()
+    first, second, _year = text.str.extract(_YEAR_LAST_FIELDS).astype(float).max()
     possible = []
     if first <= _MONTHS:
         possible.append(False)
@@ -261,8 +262,12 @@ def _parse_mixed(text: pd.Series, usual_format: str, *, day_first: bool) -> pd.S
         times = _parse(text, usual_format, day_first=day_first)
         rest = text[times.isna()]
         rest = rest[[len(x) <= _LONGEST_TIME and not re.search(_ZONE_NAME, x) for x in rest]]
-        if len(rest):
-            times = times.fillna(_parse(rest, "mixed", day_first=day_first))
+        # Told that the day comes first, pandas would read 2026-04-05 as the fourth of May.
+        is_year_first = np.array([bool(_YEAR_FIRST.match(cell)) for cell in rest], dtype=bool)
+        if is_year_first.any():
+            times = times.fillna(_parse(rest[is_year_first], "mixed"))
+        if not is_year_first.all():
+            times = times.fillna(_parse(rest[~is_year_first], "mixed", day_first=day_first))
     return times
 
 

@@ -84,7 +84,15 @@ def test_day_or_month_first_is_asked_only_where_it_matters():
     assert list(read(frame.assign(at=["03/02/2026", "02/01/2026"])).returns) == [1]
 
 
-def test_of_several_date_time_columns():
+def test_a_date_with_the_year_first_does_not_settle_the_order_of_day_and_month():
+    """2026 is above 12, but it is no day."""
+    frame = LOG.iloc[[40, 0, 41, 1]]
+    frame = frame.assign(at=["01/02/2026", "02/01/2026", "03/03/2026", "2026-04-04"])
+    with pytest.raises(ValueError, match="day or its month first"):
+        read(frame)
+
+
+def test_several_date_time_columns_must_agree_unless_one_is_named():
     frame = NEWEST_FIRST.assign(born=STARTS[NEWEST_FIRST.episode], day=LOG["at"].dt.floor("30D"))
     assert set(read(frame).returns) == {1}
     frame["edited"] = LOG["at"].to_numpy()

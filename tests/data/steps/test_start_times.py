@@ -26,6 +26,12 @@ def test_date_times_become_seconds(form):
     assert starts(LOG.assign(seen=MOMENTS.strftime(form))).tolist() == SECONDS.tolist()
 
 
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%m/%d/%Y"])
+def test_a_few_dates_with_the_year_first_keep_their_month(form):
+    seen = MOMENTS.strftime(form).where(MOMENTS != "2026-02-03", "2026-02-03")
+    assert starts(LOG.assign(seen=seen)).tolist() == SECONDS.tolist()
+
+
 def test_an_episode_starts_with_its_first_step():
     first = LOG.assign(at=MOMENTS)
     frame = pd.concat([first.assign(at=MOMENTS + pd.Timedelta(days=90)), first])
