@@ -94,22 +94,24 @@ def features(study: Study) -> bool:
 
 
 def reading(study: Study) -> bool:
-    """A million rows, beside the two libraries' own reading of them into a DataFrame."""
-    n, rows = study.size(20_000, 1_000_000), []
-    env = "SafeRL/DigitalMarketing-v0"
-    steps = srl.collect(env, srl.baseline_policy(env), n // 10, seed=0)
-    simple = srl.collect(
-        "SafeRL/HazardRoad-v0", srl.baseline_policy("SafeRL/HazardRoad-v0"), n // 10, seed=0
-    )
+    """Time `read_episodes` on a million rows, beside DuckDB and pandas reading the same file."""
+    n_rows = study.size(20_000, 1_000_000)
+    n_episodes = n_rows // 10
+
+    def collected(env: str) -> tuple[pd.DataFrame, dict]:
+        data = srl.collect(env, srl.baseline_policy(env), n_episodes, seed=0)
+        return data.to_frame(), {"spec": data.spec}
+
     names = {"episode": "customer", "action": "offer", "reward": "sale"}
     cases = {
-        "numbers, 10 steps an episode": (steps.to_frame(), {"spec": steps.spec}),
-        "small whole numbers, 10 steps": (simple.to_frame(), {"spec": simple.spec}),
+        "numbers, 10 steps an episode": collected("SafeRL/DigitalMarketing-v0"),
+        "small whole numbers, 10 steps": collected("SafeRL/HazardRoad-v0"),
         "the guide's table, with text ids and features": (
-            offers.log(n, 0),
+            offers.log(n_rows, 0),
             {"spec": SPEC, "columns": names, "features": offers.FEATURES},
         ),
     }
+    rows = []
     duck = duckdb.connect(config={"threads": 1})
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         path = Path(folder, "log.csv")

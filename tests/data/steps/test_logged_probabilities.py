@@ -35,7 +35,7 @@ def test_two_columns_that_agree_give_the_finer(plain, logarithm):
         np.testing.assert_allclose(data.log_probs, np.log(exact), rtol=1e-12)
 
 
-def test_two_columns_that_differ_in_one_row():
+def test_two_columns_that_differ_in_one_row_are_refused():
     frame = THIRDS.assign(action_log_prob=np.log(THIRDS.action_prob))
     frame.loc[7, "action_log_prob"] -= 0.001
     with pytest.raises(ValueError, match=r"row 7.*not the logarithm of 'action_prob'"):
@@ -75,12 +75,12 @@ def test_only_figures_that_look_rounded_are_warned_of(probs, warns):
     assert any("looks rounded" in str(warning.message) for warning in caught) == warns
 
 
-def test_too_many_decimals():
+def test_too_many_decimals_are_refused():
     with pytest.raises(ValueError, match="prob_decimals is 999"):
         read(THIRDS, prob_decimals=999)
 
 
-def test_an_action_that_its_mask_forbids():
+def test_an_action_that_its_mask_forbids_is_refused():
     frame = THIRDS.assign(action_mask_0="true", action_mask_1=np.where(ACTION, "yes", "False"))
     np.testing.assert_array_equal(read(frame).masks[:, 1], ACTION)
     for cell, message in (("0", "forbidden by its own mask"), (None, "neither true nor false")):

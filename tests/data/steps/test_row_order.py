@@ -119,7 +119,7 @@ def test_a_missing_time_does_not_hide_the_order():
             read(frame[::-1], **options)
 
 
-def test_times_that_contradict_the_steps(cli, tmp_path):
+def test_times_that_contradict_the_steps_are_refused(cli, tmp_path):
     LOG.assign(step=LOG.reward).to_csv(tmp_path / "log.csv", index=False)
     command = ["evaluate", tmp_path / "log.csv", "--column", "new", "--rho-minus", 0.1]
     command += ["--horizon", 2, "--reward-range", 0, 1]

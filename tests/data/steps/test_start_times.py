@@ -32,13 +32,24 @@ def test_a_few_dates_with_the_year_first_keep_their_month(form):
     assert starts(LOG.assign(seen=seen)).tolist() == SECONDS.tolist()
 
 
+@pytest.mark.parametrize("cell", ["20260301", "1.2.3", "10.2.14", "1-2-3"])
+def test_ids_and_versions_that_a_date_parser_accepts_are_no_times(cell):
+    assert starts(LOG.assign(build=cell)) is None
+
+
+@pytest.mark.parametrize("cell", ["15 janvier 2026", "0000-00-00"])
+def test_dates_that_no_parser_reads_are_refused_and_not_ignored(cell):
+    with pytest.raises(ValueError, match="unknown form"):
+        starts(LOG.assign(date=cell))
+
+
 def test_an_episode_starts_with_its_first_step():
     first = LOG.assign(at=MOMENTS)
     frame = pd.concat([first.assign(at=MOMENTS + pd.Timedelta(days=90)), first])
     assert starts(frame, spec=srl.ReturnSpec(2, (0, 1))).tolist() == SECONDS.tolist()
 
 
-def test_which_column_is_the_time():
+def test_the_time_column_is_chosen_by_its_name_and_its_cells():
     born = MOMENTS - pd.Timedelta(days=9000)
     bought = MOMENTS.where(LOG.reward == 1)
     frame = LOG.assign(birthDate=born, bought=bought, time=RNG.exponential(size=40))
@@ -53,7 +64,7 @@ def test_which_column_is_the_time():
     ("name", "cells"),
     [("time", 1000 * SECONDS), ("timestamp", SECONDS - SECONDS.min()), ("day", np.arange(40) // 7)],
 )
-def test_numbers_that_are_plainly_moments(name, cells):
+def test_numbers_that_are_plainly_moments_are_start_times(name, cells):
     assert starts(LOG.assign(**{name: cells})).tolist() == cells.tolist()
 
 

@@ -119,7 +119,7 @@ def test_partitions_give_their_columns_and_may_be_empty(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
-def test_lists_records_and_bytes(name, tmp_path):
+def test_lists_become_arrays_and_records_and_bytes_are_left_out(name, tmp_path):
     pictures = RNG.integers(9, size=(300, 2, 3))
     frame = LOG.assign(obs=pictures.tolist(), tags=[[1] * (i % 3) for i in range(300)])
     frame["context"] = [{"country": "DE"}] * 300

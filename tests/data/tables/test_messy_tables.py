@@ -78,7 +78,7 @@ def test_spaces_around_an_action_and_labels_that_really_differ():
         read(changed(LOG, "action", {7: None}))
 
 
-def test_spellings_that_differ_between_shards():
+def test_spellings_that_differ_between_shards_are_refused():
     LOG[:20].to_csv("a.csv", index=False)
     LOG[20:].replace("e-mail", "E-MAIL").to_csv("b.csv", index=False)
     with pytest.raises(ValueError, match=r"b\.csv: 'E-MAIL' looks like"):
@@ -135,17 +135,23 @@ def test_text_with_separators_and_lines_is_one_cell(sep, column):
     assert (data.fingerprint, set(data.columns[column])) == (CLEAN, {text})
 
 
+def test_a_carriage_return_alone_can_end_the_rows_that_a_quote_swallows():
+    path = Path(write_unquoted(changed(LOG, "note", {3: '"big', 9: 'tv 40"'}), ","))
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r"))
+    assert read(path).fingerprint == CLEAN
+
+
 def test_commas_in_unquoted_text_do_not_choose_the_separator():
     assert read(write_unquoted(LOG.assign(note="a," * 30), ";")).fingerprint == CLEAN
 
 
 @pytest.mark.parametrize("sep", ["::", "||", " | ", "*.*"])
-def test_a_separator_of_several_characters(sep):
+def test_a_separator_of_several_characters_respects_quotes(sep):
     data = read(write_unquoted(changed(LOG, "note", {3: f'"a{sep}b"'}), sep), sep=sep)
     assert (data.fingerprint, data.columns["note"][3]) == (CLEAN, f"a{sep}b")
 
 
-def test_a_title_that_mentions_the_reward_or_opens_a_quote():
+def test_a_title_that_mentions_the_reward_or_opens_a_quote_is_skipped():
     Path("log.csv").write_text('Reward, by day\n"May\n' + LOG.to_csv(index=False, sep=";"))
     assert read("log.csv").fingerprint == CLEAN
 

@@ -45,7 +45,7 @@ def test_decimal_commas_are_not_guessed():
     assert result("log.csv", decimal=",") == CLEAN
 
 
-def test_workbooks():
+def test_a_workbook_is_read_from_its_one_filled_or_named_sheet():
     with pd.ExcelWriter("log.xlsx") as book:
         TITLED.to_excel(book, sheet_name="May", index=False, startrow=2, startcol=1)
         book.sheets["May"]["A1"] = "Clicks by visit"
@@ -77,7 +77,7 @@ def test_costs_in_place_of_rewards():
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
-def test_a_row_an_episode(suffix):
+def test_a_row_for_each_episode_is_unpacked_into_steps(suffix):
     table = TABLE.drop(columns=["step", "done"]).groupby("user", as_index=False).agg(list)
     table = table.assign(done=True, bargain=table.bargain.map(lambda x: [*x, 0]))
     if suffix == "jsonl":
