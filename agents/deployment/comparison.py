@@ -1,4 +1,8 @@
-"""Running the on-policy test on paired episodes, in a simulator."""
+"""A comparison: the gate's on-policy test, given paired episodes from a simulator.
+
+The episodes arrive in blocks. A block is a list with a summary for each policy, the candidate's
+first. Computing the bounds is called a look.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,14 +13,8 @@ import numpy as np
 from safe_rl.data.collect.pairs import Pairs
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.base import Quantity
-from safe_rl.gate.sequential import (
-    GroupValues,
-    OnPolicyTest,
-    Outcomes,
-    Runs,
-    outcomes_of,
-    values_in,
-)
+from safe_rl.gate.arm_outcomes import GroupValues, Outcomes, Runs, outcomes_of, values_in
+from safe_rl.gate.sequential import OnPolicyTest
 from safe_rl.gate.tracks import CANDIDATE, INCUMBENT
 
 # A look costs time in proportion to the episodes so far, so the next waits until they have grown
@@ -26,7 +24,7 @@ _GROWTH = 1.03
 
 @dataclass(frozen=True)
 class _Summary:
-    """What the test needs of a block of one policy's episodes."""
+    """What the test needs of one policy's episodes in a block. A worker sends back only this."""
 
     returns: np.ndarray
     outcomes: np.ndarray
@@ -42,7 +40,11 @@ def _summarise(quantities: Sequence[Quantity], data: Episodes) -> _Summary:
 
 
 def compare(test: OnPolicyTest, pairs: Pairs) -> tuple[OnPolicyTest, Runs]:
-    """Run the pairs, whose first policy is the candidate, until the test is settled."""
+    """Run the pairs, whose first policy is the candidate, until the test is settled.
+
+    Returns:
+        The test as it then stands, and the returns and bounds along the way, for a report.
+    """
     counted: list[list[_Summary]] = []
     waiting: list[list[_Summary]] = []
     looks = []
@@ -75,6 +77,7 @@ def _returns(blocks: list[list[_Summary]]) -> np.ndarray:
 
 
 def _outcomes(blocks: list[list[_Summary]]) -> Outcomes:
+    """Return each arm's outcomes. Against a number, the candidate is the only arm."""
     arms = (CANDIDATE, INCUMBENT)[: len(blocks[0])]
     return {
         arm: np.concatenate([block[place].outcomes for block in blocks])

@@ -1,6 +1,5 @@
 """A deployment's env, under the wrappers of whichever policy plays in it."""
 
-import copy
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,148 +11,138 @@ from safe_rl.data.collect.pairs import Remember, pass_on
 from safe_rl.data.collect.rollout import draw, measured
 from safe_rl.data.collect.source import Source
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.returns import ReturnSpec
-from safe_rl.env_checks import limits, recipes
+from safe_rl.data.returns import ReturnSpec, SpecLike, declared
 from safe_rl.estimators.trace import Trace
-from safe_rl.objectives.constraints import Constraint, MeanFloor, wanted
+from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.constraints import Constraint, wanted
 from safe_rl.policies import Policy
 
-_FOR_PIVOTS = (30, 200)  # episodes
+# A CVaR's pivot is chosen on a pilot of a fifth as many episodes as the test may run, within these
+# limits. All three are choices. The bound is valid at any pivot, and a better one only tightens it.
+_TEST_EPISODES_PER_PILOT_EPISODE = 5
+_SMALLEST_PILOT = 30
+_LARGEST_PILOT = 200
+
+
+def is_unmeasured(spec: ReturnSpec) -> bool:
+    """Return whether a spec comes from spec="auto", and no episodes have set its range yet."""
+    return spec.seen == (0, 0)
 
 
 class Simulator:
-    """The env may be None, and then only says so when it is asked for episodes.
+    """Plays a deployment's policies in its env.
 
     Args:
+        env: Anything that `collect` takes. With None, the running policy's rl-zoo run names the
+            env. If it has no such run, asking for episodes is an error.
+        running: The policy that runs.
+        constraints: The gate's constraints, whose signals are collected.
+        n_envs: As in `collect`.
+        n_jobs: As in `collect`.
         probe: Whether to check that the env keeps no state from one episode to the next.
 
     Attributes:
-        lock: Held while playing: one env serves one collection at a time.
+        lock: Held while playing, since one env serves one collection at a time.
     """
 
     def __init__(
         self,
         env: Any,
-        running: Policy | None,
-        n_envs: int | None,
+        *,
+        running: Policy,
         constraints: Sequence[Constraint],
-        probe: bool = True,
+        n_envs: int | None,
+        n_jobs: int | None,
+        probe: bool,
     ) -> None:
+        if env is None and running.env_recipe:
+            env = running.env_recipe["id"]
+        self.env = env
+        self.n_jobs = n_jobs
+        self.lock = threading.RLock()
         self._constraints = constraints
+        self._n_envs = n_envs
         self._probe = probe
-        recipe = running and running.env_recipe
-        self.env = recipe["id"] if env is None and recipe else env
-        self._n_envs, self.lock = n_envs, threading.RLock()
         self._sources: dict[str, Source] = {}
 
     def source(self, policy: Policy) -> Source:
-        """The env as that policy needs it."""
+        """Return the env as a policy needs it. Policies with the same needs share one."""
         if self.env is None:
             raise ValueError("this deployment has no env; give it one, or pass data=")
-        key = repr([policy.env_recipe, policy.memory > 1, policy._lacks_statistics])
-        if key not in self._sources:
+        needs = repr([policy.env_recipe, policy.memory > 1, policy.traits.lacks_statistics])
+        if needs not in self._sources:
             source = Source(self.env, policy, self._n_envs, probe=self._probe)
             source.wanted = wanted(self._constraints, source.observation_space)
-            self._sources[key] = source
-        source = self._sources[key]
+            self._sources[needs] = source
+        source = self._sources[needs]
         policy.check_spaces(source.observation_space, source.action_space)
         return source
+
+    def resolve_spec(
+        self, policy: Policy, spec: SpecLike | None, worst_return: float | None = None
+    ) -> ReturnSpec | None:
+        """Return what a `spec=` argument stands for. With no env, only a declared one is known."""
+        if self.env is None:
+            return declared(spec)
+        return self.source(policy).spec(spec, worst_return)
 
     def play(
         self,
         policy: Policy,
+        spec: ReturnSpec,
+        *,
         episodes: int,
         seed: int,
-        spec: ReturnSpec,
-        n_jobs: int | None,
-        *,
-        if_given_up: Remember | None = None,
+        remember_on_failure: Remember | None = None,
     ) -> Episodes:
-        """Collect episodes, under a range that has been measured.
+        """Collect episodes, under a spec whose range is declared or has been measured.
 
         Args:
-            if_given_up: If the env raises, this hears of the returns that had been seen by then.
+            remember_on_failure: If the env raises, this is told of the returns seen by then.
         """
 
         def salvage(finished: Episodes) -> None:
-            if if_given_up is not None:
-                pass_on(if_given_up, finished.returns, spec)
+            if remember_on_failure is not None:
+                pass_on(remember_on_failure, finished.returns, spec)
 
         with self.lock:
             source = self.source(policy)
-            return draw(source, policy, episodes, seed, spec, n_jobs, on_failure=salvage)
+            return draw(source, policy, episodes, seed, spec, self.n_jobs, on_failure=salvage)
 
-    def measured(
-        self, policy: Policy, episodes: int, seed: int, spec: ReturnSpec, n_jobs: int | None
+    def play_one(self, policy: Policy, spec: ReturnSpec, *, seed: int) -> Episodes:
+        """Collect a single episode, in this process."""
+        with self.lock:
+            return draw(self.source(policy), policy, 1, seed, spec, n_jobs=None)
+
+    def measure_range(
+        self, policy: Policy, spec: ReturnSpec, *, episodes: int, seed: int
     ) -> ReturnSpec:
-        """The spec for so many episodes, with an automatic range set by others of that policy."""
-        if spec.seen != (0, 0):
+        """Return the spec for a test of so many episodes. A pilot sets any unmeasured range."""
+        if not is_unmeasured(spec):
             return spec
         with self.lock:
-            return measured(self.source(policy), policy, episodes, seed, spec, n_jobs)
+            return measured(self.source(policy), policy, episodes, seed, spec, self.n_jobs)
 
-    def pivots(
-        self,
-        policy: Policy,
-        episodes: int,
-        seed: int,
-        spec: ReturnSpec,
-        n_jobs: int | None,
-        *,
-        remember: Remember | None = None,
+    def choose_pivots(
+        self, policy: Policy, spec: ReturnSpec, *, episodes: int, seed: int, remember: Remember
     ) -> list[float | None]:
-        """Return, for each constraint, any pivot that a few episodes of their own choose.
+        """Return for each constraint the pivot of a CVaR, chosen on a pilot, or else None.
 
         Args:
-            remember: Hears of those episodes' returns, if the range is a measured one.
+            episodes: How many episodes the test may run. The pilot's are not among them.
+            remember: Is told of the pilot's returns, if the range is a measured one.
         """
         quantities = [MeanFloor(constraint).quantity(spec) for constraint in self._constraints]
         if self.env is not None and any(each.outcome.needs_tuning for each in quantities):
-            size = int(np.clip(episodes // 5, *_FOR_PIVOTS))
-            own_seed = _random.derive(seed, "pivots")
-            pilot = self.play(policy, size, own_seed, spec, n_jobs, if_given_up=remember)
-            if remember is not None:
-                pass_on(remember, pilot.returns, spec)
-            quantities = [each.tuned(Trace(pilot, 0 * pilot.log_probs)) for each in quantities]
+            size = episodes // _TEST_EPISODES_PER_PILOT_EPISODE
+            pilot = self.play(
+                policy,
+                spec,
+                episodes=int(np.clip(size, _SMALLEST_PILOT, _LARGEST_PILOT)),
+                seed=_random.derive(seed, "pivots"),
+                remember_on_failure=remember,
+            )
+            pass_on(remember, pilot.returns, spec)
+            on_policy = Trace(pilot, 0 * pilot.log_probs)  # every importance weight is 1
+            quantities = [each.tuned(on_policy) for each in quantities]
         return [getattr(each.outcome, "pivot", None) for each in quantities]
-
-    def admit(self, candidate: Policy, incumbent: Policy) -> Policy:
-        """The candidate, if it can take the incumbent's place in the very same env."""
-        candidate.check_spaces(incumbent.observation_space, incumbent.action_space)
-        if candidate.env_recipe and incumbent.env_recipe not in (None, candidate.env_recipe):
-            raise ValueError(
-                "the two runs differ in their env, its arguments or its wrappers; "
-                "compare policies that were trained on the same one, or use run_candidate=True"
-            )
-        if self.env is not None and (lacking := self.source(incumbent).lacks(candidate.env_recipe)):
-            raise ValueError(
-                f"the candidate runs under {', '.join(lacking)}, and the deployment's env does "
-                "not, so a test here would not be of what runs; give the env those wrappers"
-            )
-        if incumbent.env_recipe and not candidate.env_recipe:  # it is tested in that env
-            candidate = copy.copy(candidate)
-            vars(candidate)["env_recipe"] = incumbent.env_recipe
-        return candidate
-
-    def admit_apart(self, candidate: Policy, incumbent: Policy) -> tuple[Policy, tuple[str, ...]]:
-        """The candidate, if it earns the same rewards under its own wrappers; and what to state."""
-        new, old = candidate.env_recipe, incumbent.env_recipe
-        if new is None or new == old:
-            return self.admit(candidate, incumbent), ()
-        # From a run's own id, the candidate gets that run's arguments, and a lone model none.
-        made = old or ({"id": self.env, "kwargs": {}} if self.env == new["id"] else new)
-        if (made["id"], made["kwargs"]) != (new["id"], new["kwargs"]):
-            raise ValueError(
-                "the two differ in their env or its arguments; compare policies for the same one"
-            )
-        added, dropped = self.source(incumbent).extra(new), self.source(candidate).extra(old)
-        for entry in added + dropped:
-            if not limits.keeps_returns(recipes.wrapper_class(entry[0])):
-                raise ValueError(
-                    f"only one of the two runs under {recipes.describe(entry)}, which may change "
-                    "rewards or endings, so returns cannot be compared; give both that wrapper"
-                )
-        changes = [f"add {recipes.describe(e)}" for e in added]
-        changes += [f"drop {recipes.describe(e)}" for e in dropped]
-        note = f"The candidate ran under its own wrappers. To serve it, {' and '.join(changes)}."
-        return candidate, (note,) if changes else ()

@@ -1,47 +1,51 @@
-"""Staged rollout: slack above `rho_minus`, or a margin, pays for trying the candidate."""
+"""A staged rollout as users see it: starting one, and assigning and reporting its episodes."""
 
-import uuid
+import dataclasses
 import warnings
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl import _checks, _random
-from safe_rl.agents.deployment import outcomes
-from safe_rl.agents.deployment.outcomes import Signals
+from safe_rl.agents.deployment import compatibility, reports
+from safe_rl.agents.deployment.live_range import NOMINAL_EPISODES, live_spec
+from safe_rl.agents.deployment.reports import Signals
 from safe_rl.agents.deployment.simulator import Simulator
-from safe_rl.agents.deployment.trial_store import TrialStore
+from safe_rl.agents.deployment.state import TrialSettings, TrialStart
+from safe_rl.agents.deployment.store import Store
+from safe_rl.agents.deployment.trial.staged_rollout import (
+    PROMOTED,
+    EpisodeReport,
+    StagedRollout,
+    append_trial,
+    ticket_after_the_verdict,
+)
+from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.gate import Decision, SafetyGate
-from safe_rl.gate.record import Entry, Record
-from safe_rl.gate.running_mean import LOST, SKIPPED
-from safe_rl.gate.sequential import GroupValues, OnPolicyTest, normalised, outcomes_of, values_in
-from safe_rl.gate.tracks import ARMS, CANDIDATE, INCUMBENT
+from safe_rl.estimators.base import Quantity
+from safe_rl.gate import Decision
+from safe_rl.gate.arm_outcomes import normalised, outcomes_of, values_in
+from safe_rl.gate.running_mean import SKIPPED
+from safe_rl.gate.tracks import CANDIDATE, INCUMBENT
 from safe_rl.policies import Policy
+from safe_rl.policies.base import PolicyLike
+from safe_rl.policies.coercion import as_policy
 
-RUNNING = "running"
-PROMOTED = "promoted"
-WITHDRAWN = "withdrawn"
-_AFTER = "-after"  # ends the id of an episode that began after the verdict, and is not kept
-_HELD_UP = 1000  # episodes behind an unfinished one that draw a warning
-# The bounds cost far more than a report does, so they are recomputed only when an arm's episodes
-# have grown by this share or this number. A stale bound is still valid.
-_GROWTH = 0.03
-_MOST_UNCOUNTED = 128
-_NOTE = "The candidate ran these episodes itself, in a staged rollout."
+# A warning is due once this many episodes wait behind an unreported one, and again after as many
+# more. The number is a choice: a smaller one would warn of episodes that merely overlap.
+_WAITING_TO_WARN = 1000
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One episode's policy, from `Trial.assign`.
+    """The policy that one episode of a staged rollout must run. `Trial.assign` returns one.
 
     Attributes:
-        id: Under which to record its return, from any process.
+        id: The id under which any process may report the episode's return.
         arm: "incumbent" or "candidate".
-        policy: What to run, to the episode's end.
+        policy: The policy to run, to the episode's end.
 
     Examples:
         >>> import safe_rl as srl
@@ -57,46 +61,10 @@ class Assignment:
     policy: Policy
 
 
-@dataclass(frozen=True)
-class _Report:
-    """How an episode ended.
-
-    Attributes:
-        value: Its return in the env's units, or None if the episode was lost.
-        outcomes: Its normalised outcome for each constraint.
-        group_values: What it has of the values that subgroups list.
-    """
-
-    value: float | None
-    outcomes: list[float]
-    group_values: GroupValues = frozenset()
-
-
-class Host(Protocol):
-    """What a trial needs of its deployment."""
-
-    record: Record
-    simulator: Simulator
-
-    @property
-    def gate(self) -> SafetyGate: ...
-
-    @property
-    def policy(self) -> Policy: ...
-
-    def is_running(self, trial: Entry) -> bool: ...
-
-    def has_trial(self, trial: Entry) -> bool: ...
-
-    def was_promoted(self, trial: Entry) -> bool: ...
-
-    def verdict_of(self, trial: Entry) -> Decision | None: ...
-
-    def settle(self, action: str, candidate: Policy, decision: Decision) -> None: ...
-
-
 class Trial:
-    """A candidate on a share of the traffic. `SafeDeployment.stage` starts one.
+    """A staged rollout: a candidate that runs a share of live episodes beside the incumbent.
+
+    `SafeDeployment.stage` starts one. Each of the two policies is called an arm.
 
     With probability 1−δ, the traffic's expected return is at least `rho_minus` whenever the share
     is above 0, and a promoted candidate's is too. Against "incumbent", both are at least the
@@ -109,8 +77,9 @@ class Trial:
     Every assignment and return is committed to the deployment's record before the call returns.
 
     Args:
-        owner: The deployment.
-        entry: The entry of its record that began the trial.
+        store: The deployment's state.
+        start: The entry of the record that began the trial.
+        simulator: The deployment's env, for `run`.
 
     Examples:
         >>> import safe_rl as srl
@@ -122,157 +91,90 @@ class Trial:
         ('promoted', True)
     """
 
-    def __init__(self, owner: Host, entry: Entry) -> None:
-        self._owner = owner
-        self._record = owner.record
-        self._entry = entry
-        self._settings = entry["settings"]
-        self._spec = ReturnSpec(**self._settings["spec"])
-        self._empty = OnPolicyTest.start(
-            owner.gate,
-            self._spec,
-            delta=self._settings["delta"],
-            max_episodes=self._settings["max_episodes"],
-            paired=False,
-            pivots=self._settings.get("pivots"),
-        )
-        # A trial that goes on from a portable file brings the values that it has seen.
-        seen = frozenset((name, value) for name, value in self._settings.get("group_values", ()))
-        self._empty = self._empty.having_seen(seen)
-        self._store = TrialStore(self._record.database, entry["index"], self._empty)
-        self._arms = self._store.arms
-        self._lost = _Report(value=None, outcomes=[LOST] * len(self._empty.tracks))
+    def __init__(self, store: Store, start: TrialStart, simulator: Simulator) -> None:
+        self._store = store
+        self._record = store.record
+        self._start = start
+        self._simulator = simulator
+        self._rollout = StagedRollout(store, start)
+        store.expect_requests_for(start.incumbent)
+        store.expect_requests_for(start.candidate)
 
     @property
     def incumbent(self) -> Policy:
         """The policy that ran when the trial began."""
-        return self._record.policy(self._entry[INCUMBENT])
+        return self._record.policies.get(self._start.incumbent)
 
     @property
     def candidate(self) -> Policy:
         """The policy on trial."""
-        return self._record.policy(self._entry[CANDIDATE])
+        return self._record.policies.get(self._start.candidate)
 
     def summary(self) -> dict[str, object]:
-        """Its share, its bounds and its counts, as `safe-rl status` shows them."""
-        with self._record.reading():
-            return {
-                "candidate": self._record.fingerprint(self._entry[CANDIDATE]),
-                "share": self.share,
-                "lower_bounds": self.lower_bounds,
-                "upper_bounds": self.upper_bounds,
-                "started": {arm: self._arms[arm].started if self._is_kept else 0 for arm in ARMS},
-                "unreported": len(self.unfinished),
-            }
+        """Return the trial's share, bounds and counts, as `safe-rl status` shows them."""
+        return self._rollout.summary()
 
     def to_state(self) -> dict[str, object]:
-        """What a portable file holds of a running trial."""
-        with self._record.reading():
-            return self._settings | self._store.to_state()
+        """Return what a saved zip holds of a running trial."""
+        return self._rollout.to_state()
 
     @property
     def decision(self) -> Decision | None:
-        """The verdict, once there is one."""
-        return self._owner.verdict_of(self._entry)
+        """The gate's verdict, once there is one."""
+        return self._store.verdict_of(self._start)
 
     @property
     def status(self) -> str:
         """One of "running", "promoted" and "withdrawn"."""
-        if self._is_running:
-            return RUNNING
-        return PROMOTED if self._owner.was_promoted(self._entry) else WITHDRAWN
-
-    @property
-    def _is_running(self) -> bool:
-        return self._owner.is_running(self._entry)
-
-    @property
-    def _is_kept(self) -> bool:
-        """Whether the record holds this trial. A copy that was restored may be older than it."""
-        return self._owner.has_trial(self._entry)
+        return self._rollout.status
 
     @property
     def lower_bounds(self) -> dict[str, float]:
-        """Each arm's lower bound, in the env's units."""
-        with self._record.reading():
-            test = self._test()
-        return {arm: test.limits_of_arm(arm)[0] for arm in ARMS}
+        """The lower bound on each arm's expected return, in the env's units."""
+        return {arm: lower for arm, (lower, _) in self._rollout.limits().items()}
 
     @property
     def upper_bounds(self) -> dict[str, float]:
-        """Each arm's upper bound, in the env's units."""
-        with self._record.reading():
-            test = self._test()
-        return {arm: test.limits_of_arm(arm)[1] for arm in ARMS}
+        """The upper bound on each arm's expected return, in the env's units."""
+        return {arm: upper for arm, (_, upper) in self._rollout.limits().items()}
 
     @property
     def returns(self) -> dict[str, list[float | None]]:
         """Each arm's returns in the order in which they were assigned; None if not yet reported."""
-
-        def in_units(outcome: float | None) -> float | None:
-            if outcome is None:
-                return None
-            return self._spec.low if outcome == LOST else self._empty.tracks[0].in_units(outcome)
-
-        with self._record.reading():
-            stored = {arm: self._arms.returns(arm) if self._is_kept else [] for arm in ARMS}
-        return {arm: [in_units(outcome) for outcome in stored[arm]] for arm in ARMS}
+        return self._rollout.returns()
 
     @property
     def unfinished(self) -> list[str]:
         """The ids of the episodes that have not been reported, each arm's oldest first."""
-        return list(self._arms.open()) if self._is_kept else []
+        return self._rollout.unfinished()
 
     @property
     def share(self) -> float:
         """The chance that the next episode goes to the candidate."""
-        with self._record.reading():
-            if not self._is_running:
-                return float(self.status == PROMOTED)
-            return self._share(self._test())
-
-    def _share(self, test: OnPolicyTest) -> float:
-        if self._arms[CANDIDATE].started >= test.max_episodes:
-            return 0.0
-        return min(self._settings["max_share"], test.share)
-
-    def _test(self) -> OnPolicyTest:
-        """Return the stored test. While it runs, losses that others have seen widen it too."""
-        if not self._is_kept:
-            return self._empty
-        test = self._store.load()
-        if not (self._spec.automatic and self._is_running):
-            return test
-        # A trial must stay readable after a report has broken the worst return.
-        as_measured = replace(self._spec, worst_return=None)
-        low, high = self._owner.gate.widened(as_measured).seen or (0.0, 0.0)
-        return test.covering(low, high, self._store.history)
+        return self._rollout.share()
 
     def assign(self) -> Assignment:
-        """Toss the coin for an episode that is about to start. Run its policy to the end."""
-        return self._assign()[0]
+        """Choose at random the policy for an episode that is about to start. Run it to the end."""
+        assignment, _ = self._assign()
+        return assignment
 
     def _assign(self) -> tuple[Assignment, int]:
-        """Return the assignment, and how many came before it."""
-        ticket = uuid.uuid4().hex
+        """Return the next assignment, and how many came before it."""
         with self._record.transaction():
-            if not self._is_running:
-                policy = self._owner.policy
-                promoted = self.status == PROMOTED and policy is self.candidate
-                return Assignment(ticket + _AFTER, CANDIDATE if promoted else INCUMBENT, policy), 0
-            test = self._test()
-            if not self._store.holds_range_of(test):
-                self._store.save(test)
-            progress = [self._arms[arm] for arm in ARMS]
-            number = sum(each.started for each in progress)
-            coin = _random.derive(self._settings["seed"], "coin", number) / 2**62
-            arm = CANDIDATE if coin < self._share(test) else INCUMBENT
-            self._store.start(arm, ticket)
-        waiting = sum(each.started - each.finished for each in progress)
-        if waiting >= _HELD_UP and number % _HELD_UP == 0:
-            _warn_of_unfinished(f"{waiting:,} episodes are")
-        policy = self.candidate if arm == CANDIDATE else self.incumbent
-        return Assignment(ticket, arm, policy), number
+            if not self._rollout.is_running:
+                return self._assignment_after_the_verdict(), 0
+            episode = self._rollout.start_episode()
+        if episode.waiting >= _WAITING_TO_WARN and episode.number % _WAITING_TO_WARN == 0:
+            _warn_of_unfinished(f"{episode.waiting:,} episodes are")
+        policy = self.candidate if episode.arm == CANDIDATE else self.incumbent
+        return Assignment(id=episode.ticket, arm=episode.arm, policy=policy), episode.number
+
+    def _assignment_after_the_verdict(self) -> Assignment:
+        """Assign the running policy, for a server that has not yet seen the trial end."""
+        policy = self._store.policy
+        is_the_candidate = self.status == PROMOTED and policy is self.candidate
+        arm = CANDIDATE if is_the_candidate else INCUMBENT
+        return Assignment(id=ticket_after_the_verdict(), arm=arm, policy=policy)
 
     def takes(self, ticket: str) -> bool:
         """Return whether `record` would accept an id.
@@ -280,9 +182,7 @@ class Trial:
         Args:
             ticket: The id of an assignment of this or another trial.
         """
-        if str(ticket).endswith(_AFTER):
-            return not self._is_running
-        return self._is_kept and self._arms.is_open(str(ticket))
+        return self._rollout.takes(str(ticket))
 
     def record(
         self, assignment: Assignment | str, outcome: ArrayLike, *, signals: Signals | None = None
@@ -297,43 +197,16 @@ class Trial:
             outcome: The episode's return, or the list of its rewards.
             signals: For constraints, each signal's sum or values, and what defines any subgroup.
         """
-        value = outcomes.episode_return(outcome, self._spec)
-        quantities = self._empty.quantities
-        totals = [value, *outcomes.totals(quantities[1:], outcome, signals, self._spec)]
-        found = [
-            SKIPPED
-            if total is None
-            else float(normalised(quantity, quantity.outcome.of_total(np.array([total])))[0])
-            for quantity, total in zip(quantities, totals, strict=True)
-        ]
-        values = outcomes.group_values(quantities, signals)
-        return self._finish(assignment, _Report(value=value, outcomes=found, group_values=values))
-
-    def _finish(self, assignment: Assignment | str, report: _Report) -> str:
-        if not isinstance(assignment, Assignment | str):
-            raise ValueError("pass an assignment, then its return or at least one reward")
-        ticket = assignment.id if isinstance(assignment, Assignment) else assignment
-        objection = "" if report.value is None else outcomes.objection(report.value, self._spec)
-        with self._record.transaction():
-            arm = self._store.finish(ticket, report.outcomes) if self._is_kept else None
-            running = self._is_running
-            if arm is None and (running or not ticket.endswith(_AFTER)):
-                raise ValueError(
-                    "that episode is unknown or has been reported; record each assignment "
-                    "exactly once"
-                )
-            if report.value is not None:
-                outcomes.remember_if_outside(self._owner.gate, report.value, self._spec)
-            if arm is not None and report.group_values:
-                self._store.add_group_values(report.group_values)
-            if running and objection:
-                test = self._counted(self._test(), ARMS)
-                self._end(test, void=f"The trial was given up: {objection}.")
-            elif running and arm is not None:
-                self._update([arm], report.value)
-        if objection:
-            consequence = "; the candidate was withdrawn" if running else ""
-            raise ValueError(f"{objection}. The episode has been recorded{consequence}")
+        spec = self._rollout.spec
+        quantities = self._rollout.quantities
+        value = reports.episode_return(outcome, spec)
+        totals = [value, *reports.totals(quantities[1:], outcome, signals, spec)]
+        report = EpisodeReport(
+            value=value,
+            outcomes=list(map(_normalised_outcome, quantities, totals)),
+            group_values=reports.group_values(quantities, signals),
+        )
+        self._rollout.finish_episode(_ticket_of(assignment), report)
         return self.status
 
     def abandon(self, assignment: Assignment | str | None = None) -> str:
@@ -347,96 +220,136 @@ class Trial:
         Returns:
             The status.
         """
-        if assignment is not None:
-            return self._finish(assignment, self._lost)
-        with self._record.transaction():
-            closed = {self._store.finish(ticket, self._lost.outcomes) for ticket in self.unfinished}
-            if self._is_running:
-                self._update([arm for arm in ARMS if arm in closed])
+        if assignment is None:
+            self._rollout.abandon_all()
+        else:
+            self._rollout.finish_episode(_ticket_of(assignment), self._rollout.lost_episode)
         return self.status
 
     def cancel(self) -> None:
         """Withdraw the candidate now."""
-        with self._record.transaction():
-            if self._is_running:
-                self._end(self._test(), cancelled=True)
+        self._rollout.cancel()
 
     def run(self, episodes: int) -> str:
         """Play episodes in the deployment's env, one by one, and return the status.
 
-        An episode that the env fails in is abandoned, and its error is raised.
+        If the env raises an error, that episode is abandoned, and the error is passed on.
 
         Args:
-            episodes: The most to play.
+            episodes: The most episodes to play.
         """
         episodes = _checks.count("episodes", episodes)
-        simulator = self._owner.simulator
-        simulator.source(self.candidate)  # raises if there is no env, before any episode is lost
-        if self._is_running and self.unfinished:
+        self._simulator.source(self.candidate)  # raises if there is no env, before any is lost
+        if self._rollout.is_running and self.unfinished:
             _warn_of_unfinished("These episodes will be")
-        # A return below the worst must reach `_finish`, and not be lost in an error of the env's.
-        spec = replace(self._spec, worst_return=None)
+        # A return below the worst must be reported as it is, and not be lost in collection's error.
+        spec = dataclasses.replace(self._rollout.spec, worst_return=None)
         for _ in range(episodes):
-            if not self._is_running:
+            if not self._rollout.is_running:
                 break
             assignment, number = self._assign()
-            seed = _random.derive(self._settings["seed"], "run", number)
-            report = self._lost
+            seed = _random.derive(self._start.settings.seed, "run", number)
+            report = self._rollout.lost_episode
             try:
-                played = simulator.play(assignment.policy, 1, seed, spec, n_jobs=None)
-                report = _Report(
-                    value=outcomes.episode_return(played.returns[0], self._spec),
-                    outcomes=outcomes_of(self._empty.quantities, played)[0].tolist(),
-                    group_values=values_in(self._empty.quantities, played),
-                )
+                played = self._simulator.play_one(assignment.policy, spec, seed=seed)
+                report = self._report_of(played)
             finally:
-                self._finish(assignment, report)
+                self._rollout.finish_episode(assignment.id, report)
         return self.status
 
-    def _update(self, arms: Collection[str], value: float | None = None) -> None:
-        """Bring the test up to date after episodes of these arms have ended, and act on it.
-
-        Args:
-            value: The return that was just reported. It widens a measured range at once, even if
-                its episode must wait for an earlier one before it is counted.
-        """
-        due = [arm for arm in arms if self._is_due(arm)]
-        if not (due or self._spec.automatic):
-            return
-        test = self._test()
-        if value is not None:
-            test = test.covering(value, value, self._store.history)
-        if not self._store.holds_range_of(test):
-            due = list(ARMS)
-        if not due:
-            return
-        test = self._counted(test, due)
-        if test.is_settled:
-            self._end(test)
-        else:
-            self._store.save(test)
-
-    def _is_due(self, arm: str) -> bool:
-        """Return whether enough episodes of an arm have finished to recompute its bounds."""
-        progress = self._arms[arm]
-        all_started = arm == CANDIDATE and progress.started >= self._empty.max_episodes
-        spare = 0 if all_started else min(_GROWTH * progress.counted, _MOST_UNCOUNTED)
-        return progress.finished > progress.counted + spare
-
-    def _counted(self, test: OnPolicyTest, arms: Collection[str]) -> OnPolicyTest:
-        """Return the test after the finished episodes of these arms that it has not had yet."""
-        new = {}
-        for arm in arms:
-            progress = self._arms[arm]
-            new[arm] = self._store.outcomes(arm, progress.counted, progress.finished)
-        return test.update(new)
-
-    def _end(self, test: OnPolicyTest, *, void: str = "", cancelled: bool = False) -> None:
-        self._store.save(test)
-        decision = test.conclude(
-            self._owner.gate, self.candidate, notes=[_NOTE], void=void, cancelled=cancelled
+    def _report_of(self, episode: Episodes) -> EpisodeReport:
+        quantities = self._rollout.quantities
+        return EpisodeReport(
+            value=reports.episode_return(episode.returns[0], self._rollout.spec),
+            outcomes=outcomes_of(quantities, episode)[0].tolist(),
+            group_values=values_in(quantities, episode),
         )
-        self._owner.settle("stage", self.candidate, decision)
+
+
+class Trials:
+    """Starts a deployment's staged rollouts, and keeps one `Trial` object for each."""
+
+    def __init__(self, store: Store, simulator: Simulator) -> None:
+        self._store = store
+        self._simulator = simulator
+        self._by_index: dict[int, tuple[TrialStart, Trial]] = {}
+
+    @property
+    def running(self) -> Trial | None:
+        """The trial in progress, if any."""
+        start = self._store.current.trial
+        return None if start is None else self._trial_of(start)
+
+    def newest_first(self) -> Iterator[Trial]:
+        """Yield every trial that the record holds."""
+        for start in reversed(self._store.past.trials.values()):
+            yield self._trial_of(start)
+
+    def _trial_of(self, start: TrialStart) -> Trial:
+        known_start, trial = self._by_index.get(start.index, (None, None))
+        if trial is None or known_start != start:  # in a restored file, another may have its index
+            trial = Trial(self._store, start, self._simulator)
+            self._by_index[start.index] = (start, trial)
+        return trial
+
+    def start(
+        self, candidate: PolicyLike, spec: ReturnSpec | None, *, max_episodes: int, max_share: float
+    ) -> Trial:
+        """Spend δ on a new trial and return it. The arguments are `SafeDeployment.stage`'s."""
+        store = self._store
+        gate = store.gate
+        if any(limit.comparator.is_policy and limit.margin <= 0 for limit in gate.constraints):
+            raise ValueError(
+                "against 'incumbent' only a margin can pay for the candidate's share; build the "
+                "deployment with each margin= above 0, or with numbers for its limits"
+            )
+        max_episodes = _checks.count("max_episodes", max_episodes)
+        max_share = _checks.fraction("max_share", max_share, closed=True)
+        policy = as_policy(candidate).frozen()
+        # The pilots are slow, so they run before the transaction.
+        spec = live_spec(store, self._simulator, spec, episodes=max_episodes)
+        pivots = self._simulator.choose_pivots(
+            store.policy,
+            spec,
+            episodes=NOMINAL_EPISODES,
+            seed=_random.derive(store.settings.seed, "stage", gate.tests),
+            remember=gate.remember,
+        )
+        with store.record.transaction():
+            store.require_no_trial()
+            policy = compatibility.for_the_same_env(
+                self._simulator, candidate=policy, incumbent=store.policy
+            )
+            settings = TrialSettings(
+                max_episodes=max_episodes,
+                max_share=max_share,
+                pivots=pivots,
+                seed=_random.derive(store.settings.seed, "trial", gate.tests),
+                spec=dataclasses.asdict(gate.widened(spec)),
+                delta=gate.spend(candidate=policy),
+            )
+            start = append_trial(
+                store.record,
+                incumbent=store.current.stack[-1],
+                candidate=store.record.keep(policy),
+                state=dataclasses.asdict(settings),
+            )
+        return self._trial_of(start)
+
+
+def _ticket_of(assignment: Assignment | str) -> str:
+    if isinstance(assignment, Assignment):
+        return assignment.id
+    if isinstance(assignment, str):
+        return assignment
+    raise ValueError("pass an assignment, then its return or at least one reward")
+
+
+def _normalised_outcome(quantity: Quantity, total: float | None) -> float:
+    """Return a constraint's outcome for an episode's total, which is None outside its subgroup."""
+    if total is None:
+        return SKIPPED
+    return float(normalised(quantity, quantity.outcome.of_total(np.array([total])))[0])
 
 
 def _warn_of_unfinished(subject: str) -> None:

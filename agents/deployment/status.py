@@ -1,9 +1,12 @@
 """A deployment's status as JSON and in words, for whoever is on call."""
 
+import dataclasses
 from typing import Any
 
+from safe_rl.agents.deployment.history import Event, StoredEvent
 from safe_rl.agents.deployment.store import Store
-from safe_rl.agents.deployment.watching import ALARM
+from safe_rl.agents.deployment.trial.staged_rollout import StagedRollout
+from safe_rl.agents.deployment.watching import ALARM, Watch
 from safe_rl.gate import Decision
 
 
@@ -11,50 +14,65 @@ def of(store: Store) -> dict[str, Any]:
     """Return what `SafeDeployment.status` gives, all of it from one moment."""
     with store.record.reading():
         past = store.past
-        trial = store.trial
+        trial = store.current.trial
+        watch = Watch(store)
         return {
             "running": store.fingerprint,
-            "since": past.since or store.settings.began,
+            "since": past.running_since or store.settings.began,
             "evidence": store.evidence,
-            "previous": store.previous,
+            "previous": store.previous_fingerprint,
             "terms": store.gate.terms,
             "tests": store.gate.tests,
             "delta_spent": store.gate.delta_spent,
-            "trial": trial and trial.summary(),
-            "watch": store.watch.summary() if store.watch.terms else None,
-            "last_event": past.last_event,
+            "trial": None if trial is None else StagedRollout(store, trial).summary(),
+            "watch": None if watch.terms is None else watch.summary(),
+            "last_event": _as_json(past.events[-1]) if past.events else None,
         }
 
 
+def _as_json(event: StoredEvent) -> dict[str, Any]:
+    """Return a stored event with just the fields that `Event` has."""
+    return {field.name: event.get(field.name, "") for field in dataclasses.fields(Event)}
+
+
 def in_words(status: dict[str, Any]) -> str:
-    """Return what `SafeDeployment.status` gives, a line a topic."""
-    evidence = status["evidence"]
-    grounds = Decision.from_dict(evidence, None) if evidence else "none; it was the first incumbent"
+    """Return what `SafeDeployment.status` gives as text, with a line for each topic."""
     lines = {
         "Running": f"{status['running']}, since {status['since'] or 'before this record began'}",
-        "Evidence": grounds,
+        "Evidence": _describe_evidence(status["evidence"]),
         "Rollback to": status["previous"] or "nothing",
         "δ spent": f"{status['delta_spent']:.4g} in {status['tests']} test(s)",
-        "Trial": _trial(status["trial"]) if status["trial"] else "none",
-        "Watch": _watch(status["watch"]) if status["watch"] else "none",
+        "Trial": _describe_trial(status["trial"]) if status["trial"] else "none",
+        "Watch": _describe_watch(status["watch"]) if status["watch"] else "none",
     }
-    if last := status["last_event"]:
-        what = last["note"] or (last["decision"] and Decision.from_dict(last["decision"], None))
-        lines["Last event"] = (
-            f"{last['action']} at {last['time']}. {what if what is not None else ''}"
-        )
+    if status["last_event"]:
+        lines["Last event"] = _describe_event(status["last_event"])
     return "\n".join(f"{name + ':':<13}{text}".rstrip() for name, text in lines.items())
 
 
-def _trial(trial: dict[str, Any]) -> str:
-    new, old = (trial["started"][arm] for arm in ("candidate", "incumbent"))
+def _describe_evidence(decision: dict[str, Any] | None) -> str:
+    if not decision:
+        return "none; it was the first incumbent"
+    return str(Decision.from_dict(decision, None))
+
+
+def _describe_event(event: dict[str, Any]) -> str:
+    details = event["note"]
+    if not details and event["decision"]:
+        details = str(Decision.from_dict(event["decision"], None))
+    return f"{event['action']} at {event['time']}. {details}"
+
+
+def _describe_trial(trial: dict[str, Any]) -> str:
+    started = trial["started"]
     return (
-        f"{trial['candidate']} has {trial['share']:.1%} of the traffic, after {new:,} episodes "
-        f"beside the incumbent's {old:,}; {trial['unreported']:,} unreported"
+        f"{trial['candidate']} has {trial['share']:.1%} of the traffic, after "
+        f"{started['candidate']:,} episodes beside the incumbent's {started['incumbent']:,}; "
+        f"{trial['unreported']:,} unreported"
     )
 
 
-def _watch(watch: dict[str, Any]) -> str:
+def _describe_watch(watch: dict[str, Any]) -> str:
     if watch["status"] == ALARM:
         state = "ALARM, rolled back" if watch["rolled_back"] else "ALARM, and the policy still runs"
     else:

@@ -1,63 +1,83 @@
-"""The durable record: a list of entries that any number of processes append to and follow.
+"""The record: a durable list of entries that any number of processes append to and follow.
 
-Nothing changes in a process's memory but by following committed entries. So whatever has taken
+A process changes its state in memory only by following committed entries. So whatever has taken
 effect is on disk, and a failed write has no effect. If the file is restored from a copy, its
 entries are followed again from the first.
 """
 
-import os
 import shutil
 import threading
-import time
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from filelock import FileLock
 
 from safe_rl._types import CustomObjects, PathLike
-from safe_rl.gate.shelf import Shelf
+from safe_rl.gate.stored_policies import StoredPolicies
 from safe_rl.policies import Policy
-from safe_rl.storage import archive, database
-from safe_rl.storage.database import Database, forks
-from safe_rl.storage.database.views import NONCE, Entry, View, entry_key
+from safe_rl.storage import archive
+from safe_rl.storage.database import (
+    DEFAULT_TIMEOUT,
+    Database,
+    Documents,
+    Entries,
+    Entry,
+    Projection,
+    forks,
+    is_record,
+)
+from safe_rl.storage.database.documents import KIND_KEY, RUNNING_KEY
+from safe_rl.storage.database.entries import NONCE
+from safe_rl.storage.database.sqlite.database import ChangeStamp
 
 T = TypeVar("T")
-Fill = Callable[["Record", Any], None]  # writes what a portable file holds into a new record
-# How long two writes can share one time stamp, in nanoseconds. Kernels count in ticks of up to
-# 16 ms, and some file systems in steps of up to 2 s.
-_FINE_TICK = 50_000_000
-_COARSE_TICK = 3_000_000_000
+Fill: TypeAlias = Callable[["Record", Any], None]
+"""A function that writes a state, such as the content of a saved zip, into a new record."""
 
 
 class Taken(ValueError):
-    """A new record's path holds a file already."""
+    """A file exists already at the path of a new record."""
+
+
+class _ThreadState(threading.local):
+    """How many entries had been committed when the calling thread's transaction began."""
+
+    committed = 0
 
 
 class Record:
-    """Opens, locks, checks and appends to one record. With no path it lives in memory.
+    """The record of a gate or of a deployment, in a file or in memory.
+
+    Get one from `create` or `open`. To change it, `append` an entry inside `transaction`. To learn
+    of entries, whichever process appended them, use `follow` or `add_projection`.
 
     Attributes:
-        shelf: Its policies.
-        before_writing: Called as each transaction begins. It may raise, to prevent the write.
+        path: The file, or None for a record in memory.
+        kind: "gate" or "deployment".
+        documents: The record's documents, for state that is updated in place.
+        policies: The policies that entries name by their keys.
+        before_writing: A function that is called as each transaction begins. It may raise, to
+            prevent the write.
     """
 
     def __init__(
-        self, database: Database, fill: Fill, custom_objects: CustomObjects | None = None
+        self, documents: Documents, fill: Fill, custom_objects: CustomObjects | None = None
     ) -> None:
-        self.database = database
-        self.path = database.path
-        self.kind = database.get("kind")
-        self.shelf = Shelf(database, custom_objects)
+        self.database = documents.database
+        self.documents = documents
+        self.path = self.database.path
+        self.kind = documents.get(KIND_KEY)
+        self.policies = StoredPolicies(documents, custom_objects)
         self.before_writing: Callable[[], None] = lambda: None
+        self._entries = Entries(documents)
         self._fill = fill
-        self._views: list[View[Any]] = []
-        self._views_lock = threading.Lock()  # held only while forks are postponed
-        self._thread = threading.local()  # `committed` counts the entries as its transaction began
-        self._read_at: tuple[int, ...] | None = None  # the file's stamp when it was last followed
+        self._projections: list[Projection[Any]] = []
+        self._projections_lock = threading.Lock()  # held only while forks are postponed
+        self._thread = _ThreadState()
+        self._stamp_when_read: ChangeStamp | None = None
 
     @classmethod
     def create(
@@ -68,10 +88,18 @@ class Record:
         state: Any,
         custom_objects: CustomObjects | None = None,
     ) -> "Record":
-        """Return a new record. It appears whole or not at all, and never in another's place."""
+        """Return a new record. Its file appears whole or not at all, and never replaces another.
+
+        Args:
+            path: The new file, or None for a record in memory.
+            kind: "gate" or "deployment".
+            fill: Writes `state` into the empty record.
+            state: What the record starts from.
+            custom_objects: As in `load_policy`, for a record in memory.
+        """
         if path is None:
             return cls._filled(None, kind, fill, state, custom_objects)
-        with _exclusive(Path(path)):
+        with _creation_lock(Path(path)):
             if Path(path).exists():
                 raise Taken(f"{path} exists; name a new file")
             return cls._install(Path(path), kind, fill, state)
@@ -84,17 +112,26 @@ class Record:
         fill: Fill,
         *,
         custom_objects: CustomObjects | None = None,
-        patience: float = 60,
+        patience: float = DEFAULT_TIMEOUT,
     ) -> "Record":
-        """Return an existing record. A zip becomes one, and is kept as `<name>.original`."""
-        if read_zip(path, kind) is not None:
-            cls._migrate(path, kind, fill)
-        record = cls(Database.open(path, patience=patience), fill, custom_objects)
-        record._require_kind(kind)
+        """Return an existing record. A saved zip is converted to one first.
+
+        Args:
+            path: The file.
+            kind: The kind that the record must have.
+            fill: Writes the content of a saved zip into an empty record.
+            custom_objects: As in `load_policy`.
+            patience: The seconds to wait for another process's transaction.
+        """
+        cls.convert_zip(path, kind, fill)
+        record = cls(Documents(Database.open(path, timeout=patience)), fill, custom_objects)
+        record.require_kind(kind)
         return record
 
     @classmethod
-    def _migrate(cls, path: Path, kind: str, fill: Fill) -> None:
+    def convert_zip(cls, path: Path, kind: str, fill: Fill) -> None:
+        """If `path` is a saved zip, replace it by a record, and keep it as `<name>.original`."""
+
         def replace_the_zip(state: Any) -> None:
             kept = path.with_name(f"{path.name}.original")
             while kept.exists() and kept.read_bytes() != path.read_bytes():
@@ -103,39 +140,57 @@ class Record:
                 shutil.copy(path, scratch)
             cls._install(path, kind, fill, state)
 
-        with _exclusive(path):
-            if not database.is_record(path):  # else another process was quicker
+        if read_zip(path, kind) is None:
+            return
+        with _creation_lock(path):
+            if not is_record(path):  # else another process was quicker
                 archive.load(path, {kind: replace_the_zip})
 
     @classmethod
     def _install(cls, path: Path, kind: str, fill: Fill, state: Any) -> "Record":
+        """Write a record beside `path`, move it into place, and return it."""
         with archive.atomic(path.resolve()) as scratch:
             draft = cls._filled(scratch, kind, fill, state)
             draft.database.close()
             if path.exists():
                 shutil.copymode(path, scratch)
-        record = cls(Database(path), fill)
-        record.shelf = draft.shelf  # with the very policies that were handed in
-        record.shelf.database = record.database
+        record = cls(Documents(Database(path)), fill)
+        # The caller gets back the very policy objects that it handed in, and not rebuilt copies.
+        record.policies = draft.policies
+        record.policies.documents = record.documents
         return record
 
     @classmethod
     def _filled(
-        cls, path: Path | None, kind: str, fill: Fill, state: Any, custom_objects: Any = None
+        cls,
+        path: Path | None,
+        kind: str,
+        fill: Fill,
+        state: Any,
+        custom_objects: CustomObjects | None = None,
     ) -> "Record":
-        record = cls(Database.create(path, kind), fill, custom_objects)
-        with record.database.transaction():
-            record.database.put("entries", 0)
+        """Return a new record that holds `state`, in memory or at a scratch path."""
+        documents = Documents(Database.create(path))
+        with documents.database.transaction():
+            documents.create_tables()
+            documents.put(KIND_KEY, kind)
+            Entries(documents).create()
+            record = cls(documents, fill, custom_objects)
             fill(record, state)
         return record
 
-    def _require_kind(self, kind: str) -> None:
-        if (found := self.database.get("kind")) != kind:
+    def require_kind(self, kind: str) -> None:
+        """Raise unless the file now holds a record of the given kind."""
+        found = self.documents.get(KIND_KEY)
+        if found != kind:
             raise ValueError(f"{self.path} is the record of a {found}; pass that of a {kind}")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Catch up with other processes, keep them from writing, and commit the block whole."""
+        """Catch up with other processes, keep them from writing, and commit the block whole.
+
+        Entries that the block appends reach the projections only after the commit.
+        """
         if self.database.in_transaction:
             with self.database.transaction():
                 yield
@@ -143,11 +198,11 @@ class Record:
         with self._begin(writing=True):
             self.before_writing()
             yield
-            self._mark_if_of_format_2()
-            has_appended = self.database.get("entries") != self._thread.committed
+            self._ensure_last_entry_has_a_nonce()
+            has_appended = self._entries.count() != self._thread.committed
         if has_appended:
-            self._read_at = None
-            self._follow_or_warn()
+            self._stamp_when_read = None
+            self._catch_up_or_warn()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -159,38 +214,47 @@ class Record:
             yield
 
     def _begin(self, *, writing: bool) -> AbstractContextManager[Any]:
-        """Return an open transaction, with every view brought up to date."""
-        stamp = None if writing else _stamp(self.path)
+        """Return an open transaction, with every projection brought up to date."""
+        stamp = None if writing else self.database.change_stamp()
         with ExitStack() as stack:
             try:
                 stack.enter_context(self.database.transaction(writing=writing))
             except ValueError:
+                # The file is not damaged if it was restored from a saved zip of the same kind.
                 if self.path is None or archive.kind(self.path) != self.kind:
                     raise
-                self._migrate(self.path, self.kind, self._fill)  # restored from a saved zip
+                self.convert_zip(self.path, self.kind, self._fill)
                 stack.enter_context(self.database.transaction(writing=writing))
-            self._thread.committed = self.database.get("entries")
-            self._advance_views(stamp)
+            self._thread.committed = self._entries.count()
+            self._advance_projections(stamp)
             return stack.pop_all()
 
-    def _advance_views(self, stamp: tuple[int, ...] | None) -> None:
-        with forks.postponed, self._views_lock:
-            is_file = self.path is not None
-            if is_file and not all(view.matches(self.database) for view in self._views):
-                self._require_kind(self.kind)
+    def _advance_projections(self, stamp: ChangeStamp | None) -> None:
+        with forks.postponed, self._projections_lock:
+            if self._was_restored():
+                self.require_kind(self.kind)
                 self.database.check()
-                for view in self._views:
-                    view.forget()
-            for view in self._views:
-                view.advance(self.database, self._thread.committed)
-            self._read_at = stamp
+                for projection in self._projections:
+                    projection.rewind()
+            for projection in self._projections:
+                projection.advance(self._entries, self._thread.committed)
+            self._stamp_when_read = stamp
 
-    def _mark_if_of_format_2(self) -> None:
-        """End the entries with one that has a nonce, so that a restored file is told cheaply."""
-        count = self._thread.committed
+    def _was_restored(self) -> bool:
+        """Return whether the file no longer holds the entries that this process has followed."""
+        if self.path is None:
+            return False
+        return not all(projection.matches(self._entries) for projection in self._projections)
+
+    def _ensure_last_entry_has_a_nonce(self) -> None:
+        """At the first write to a record of format 2, append an entry that has a nonce.
+
+        A restored file can then be told from that one entry, without comparing all the others.
+        """
+        committed = self._thread.committed
         if self.path is None or not self.database.has_changes:
             return
-        if self.database.get("entries") == count and NONCE not in self.entry(count - 1):
+        if self._entries.count() == committed and NONCE not in self.entry(committed - 1):
             self.append({"type": "mark"})
 
     def refresh(self) -> None:
@@ -200,94 +264,67 @@ class Record:
         """
         if self.path is None:
             return
-        stamp = _stamp(self.path)
-        if stamp is None or stamp != self._read_at:
-            self._follow_or_warn()
+        stamp = self.database.change_stamp()
+        if stamp is None or stamp != self._stamp_when_read:
+            self._catch_up_or_warn()
 
-    def _follow_or_warn(self) -> None:
+    def _catch_up_or_warn(self) -> None:
         try:
             with self.reading():
                 pass
         except (OSError, ValueError) as error:
             warnings.warn(f"going on from the last state read: {error}", stacklevel=3)
 
-    def add_view(self, view: View[T]) -> View[T]:
-        """Bring a view up to date and return it. From now on it follows the record."""
-        with self.reading(), forks.postponed, self._views_lock:
-            view.advance(self.database, self._thread.committed)
-            self._views.append(view)
-            self._read_at = None
-        return view
+    def add_projection(self, projection: Projection[T]) -> Projection[T]:
+        """Bring a projection up to date and return it. From now on it follows the record."""
+        with self.reading(), forks.postponed, self._projections_lock:
+            projection.advance(self._entries, self._thread.committed)
+            self._projections.append(projection)
+            self._stamp_when_read = None
+        return projection
 
     def follow(self, follower: Callable[[Entry], None]) -> None:
         """Call `follower` for every committed entry, in order, from the first.
 
         After the file is restored from a copy, the calls begin again at the first entry.
         """
-        self.add_view(View(None, lambda _, entry: follower(entry)))
+        self.add_projection(Projection(None, lambda _, entry: follower(entry)))
 
     def entry(self, index: int) -> Entry:
-        """Return an entry, with its index."""
-        return self.database.get(entry_key(index)) | {"index": index}
+        """Return an entry, with its index under the key "index"."""
+        return self._entries.get(index)
 
     def append(self, entry: Entry) -> int:
         """Add an entry to the transaction, and return its index. It takes effect at the commit."""
-        index = self.database.get("entries")
-        self.database.put(entry_key(index), entry | {NONCE: uuid.uuid4().hex})
-        self.database.put("entries", index + 1)
-        return index
+        return self._entries.append(entry)
 
     def keep(self, policy: Policy) -> str:
         """Store a policy, inside a transaction, and return the key for entries to name it by."""
-        return self.shelf.keep(policy)
-
-    def policy(self, key: str) -> Policy:
-        """Return a stored policy."""
-        return self.shelf.get(key)
-
-    def fingerprint(self, key: str) -> str:
-        """Return a stored policy's fingerprint, which needs none of the user's classes."""
-        return self.shelf.fingerprint(key)
+        return self.policies.keep(policy)
 
     @property
     def running_key(self) -> str:
-        """The key that `mark_running` was last given, in this transaction too."""
-        return self.database.get("running")
+        """The key that `mark_running` was last given, even earlier in this transaction."""
+        return self.documents.get(RUNNING_KEY)
 
     def mark_running(self, key: str) -> None:
         """Name the policy that `load_policy` finds in this record."""
-        self.database.put("running", key)
+        self.documents.put(RUNNING_KEY, key)
 
 
 def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
-    """Return a portable file's content, or None if the file is a record or has just become one."""
+    """Return a saved zip's content, or None if the file is a record."""
+    if is_record(path):
+        return None
     try:
-        return None if database.is_record(path) else archive.load(path, {kind: dict})
+        return archive.load(path, {kind: dict})
     except ValueError:
-        if database.is_record(path):
+        if is_record(path):  # another process has just converted it
             return None
         raise
 
 
-def _stamp(path: Path | None) -> tuple[int, ...] | None:
-    """Return what any later write will change, which is far cheaper to ask for than a query is.
-
-    It is None if the last change was so recent that the next could fall in the same clock tick.
-    """
-    if path is None:
-        return None
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    changed = max(found.st_mtime_ns, found.st_ctime_ns)  # `cp -p` sets the first one back
-    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
-    if time.time_ns() - changed < tick:
-        return None
-    return (found.st_ino, found.st_mtime_ns, found.st_ctime_ns, found.st_size)
-
-
-def _exclusive(path: Path) -> FileLock:
+def _creation_lock(path: Path) -> FileLock:
     """Return the lock that is held while a record is made, when there is no database to lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(f"{path.resolve()}.lock")

@@ -1,1 +1,1 @@
-"""The two containers of stored data: portable zip files, and the database of a record."""
+"""The two kinds of stored file: portable zips (`archive`), and a record's database (`database`)."""

@@ -1,4 +1,4 @@
-"""The container of every portable file: a zip of one JSON document and NumPy arrays."""
+"""Writing files safely, and our portable format: a zip of one JSON document and NumPy arrays."""
 
 import json
 import os
@@ -9,27 +9,54 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from safe_rl._types import PathLike
-from safe_rl.storage import database
-from safe_rl.storage.database import FORMAT_VERSION
+from safe_rl.storage.database import FORMAT_VERSION, Database, Documents, is_record
+from safe_rl.storage.database.documents import KIND_KEY, RUNNING_KEY
 
 T = TypeVar("T")
 _DOCUMENT = "safe_rl.json"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError)
-# We store members uncompressed. These leave room for a file that someone has zipped anew.
-_ALWAYS_ALLOWED, _MOST_GROWTH = 1 << 24, 20
+# What reading a zip raises if the file is damaged, or is another program's.
+_ERRORS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    TypeError,
+)
+# A small file must not claim much memory. We store members uncompressed, so a zip of ours unpacks
+# to its own size. These two limits are choices that leave room for a file that was zipped anew.
+_BYTES_ALWAYS_ALLOWED = 16 * 2**20
+_MOST_GROWTH = 20
+# `atomic` adds 38 characters to a file's name. `tempfile` adds 8, and `check_writable` adds two
+# dots and this padding, so that a name which is too long for the disk fails the check too.
+_PADDING = "0" * 28
 
 
 class MissingFileError(FileNotFoundError, ValueError):
-    """A path that does not exist."""
+    """A path does not exist."""
+
+
+class _OversizedError(ValueError):
+    """A zip unpacks to far more than its size. The remedy differs from that for damage."""
+
+
+class _Stored(NamedTuple):
+    """What a file of ours holds."""
+
+    version: Any
+    kind: str
+    content: Any
 
 
 def existing(path: PathLike) -> Path:
-    """`path`, or `path` with `.zip` added as SB3 does, whichever exists."""
+    """Return `path` if it exists, or else `path` with `.zip` added, as SB3 does."""
     for option in (Path(path), Path(f"{path}.zip")):
         if option.exists():
             return option
@@ -37,16 +64,16 @@ def existing(path: PathLike) -> Path:
 
 
 def check_replaceable(path: PathLike) -> None:
-    """Refuse a path that no file of ours may be written to."""
+    """Raise if `path` is a folder or a record, which no output may replace."""
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder; name a file")
-    if database.is_record(Path(path)):
+    if is_record(Path(path)):
         raise ValueError(f"{path} is a record, which would be lost; write to another file")
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` once it has been written whole."""
+    """Yield a scratch path to write to. It replaces `path` only if the block ends well."""
     path = Path(path)
     check_replaceable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,11 +88,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 def check_writable(path: PathLike) -> None:
-    """Refuse now a path that `atomic` could not write to later."""
+    """Raise now if `atomic` could not write to `path` later, after some long piece of work."""
     check_replaceable(path)
     folder = next(parent for parent in Path(path).absolute().parents if os.path.lexists(parent))
     try:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{Path(path).name}.{'0' * 28}"):
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=f".{Path(path).name}.{_PADDING}"):
             pass
     except OSError as error:
         raise ValueError(f"cannot write {path} ({error.strerror}); name another file") from error
@@ -78,21 +105,28 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def encode(content: Any) -> tuple[str, list[np.ndarray]]:
-    """JSON with a reference in place of each array. An array met twice is listed once."""
-    arrays: dict[int, tuple[int, np.ndarray]] = {}
+    """Return the content as JSON, and its arrays. The JSON refers to each by its place in the list.
+
+    An array that occurs twice is listed once.
+    """
+    arrays: list[np.ndarray] = []
+    places: dict[int, int] = {}  # by the array's id
 
     def refer(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
             raise ValueError(f"cannot store a {type(value).__name__}; use numbers, text or arrays")
-        return {"$array": arrays.setdefault(id(value), (len(arrays), value))[0]}
+        if id(value) not in places:
+            places[id(value)] = len(arrays)
+            arrays.append(value)
+        return {"$array": places[id(value)]}
 
-    return json.dumps(content, default=refer), [array for _, array in arrays.values()]
+    return json.dumps(content, default=refer), arrays
 
 
 def save(path: PathLike, kind: str, content: Any) -> None:
-    """Store nested dicts, lists, scalars and arrays."""
+    """Write nested dicts, lists, scalars and arrays to a zip. `kind` says what they are."""
     document, arrays = encode({"format": FORMAT_VERSION, "kind": kind, "content": content})
     with atomic(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_DOCUMENT), document)
@@ -101,83 +135,88 @@ def save(path: PathLike, kind: str, content: Any) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+def kind(path: PathLike) -> str | None:
+    """Return the kind of a file of ours, or None for any other, such as SB3's zip or a table."""
+    if is_record(Path(path)):
+        return Documents(Database(Path(path))).get(KIND_KEY)
+    try:
+        with _open_zip(path) as archive:
+            return json.loads(archive.read(_DOCUMENT))["kind"]
+    except _OversizedError:
+        raise
+    except _ERRORS_OF_DAMAGE:
+        return None
+
+
+def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:
+    """Read a file of ours, and return what the reader for its kind makes of the content.
+
+    Args:
+        path: A zip; or a record, which stands for its running policy.
+        readers: A function for each kind of file that the caller accepts.
+    """
+    path = existing(path)
+    damaged = f"{path} is damaged or was not written by safe_rl; restore it from a copy"
+    if is_record(path):
+        stored = _read_record(path, accepted_kinds=readers)
+    else:
+        try:
+            stored = _read_zip(path)
+        except _OversizedError:
+            raise
+        except (*_ERRORS_OF_DAMAGE, MemoryError) as error:  # an array's header can claim any shape
+            raise ValueError(damaged) from error
+    if stored.version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"{path} has format version {stored.version}; upgrade daedalus-rl to read it"
+        )
+    if stored.kind not in readers:
+        raise ValueError(f"{path} is a saved {stored.kind}; pass a saved {' or '.join(readers)}")
+    try:
+        return readers[stored.kind](stored.content)
+    except (KeyError, TypeError, IndexError) as error:
+        raise ValueError(damaged) from error
+
+
 @contextmanager
-def _open(path: PathLike) -> Iterator[zipfile.ZipFile]:
-    """A zip of ours, unless it unpacks to far more than its size."""
+def _open_zip(path: PathLike) -> Iterator[zipfile.ZipFile]:
+    """Open a zip. Raise if it is not one of ours, or if it unpacks to far more than its size."""
     with zipfile.ZipFile(path) as archive:
         archive.getinfo(_DOCUMENT)
         unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked > max(_ALWAYS_ALLOWED, _MOST_GROWTH * os.path.getsize(path)):
-            raise _Oversized(
+        if unpacked > max(_BYTES_ALWAYS_ALLOWED, _MOST_GROWTH * os.path.getsize(path)):
+            raise _OversizedError(
                 f"{path} unpacks to {unpacked / 1e6:,.0f} MB, past the limit of {_MOST_GROWTH} "
                 "times its size, so it is damaged or compressed; use it as safe_rl wrote it"
             )
         yield archive
 
 
-class _Oversized(ValueError):
-    """Kept apart from damage, which has another remedy."""
-
-
-def kind(path: PathLike) -> str | None:
-    """What a file of ours holds; None for any other file, such as SB3's zip or a table."""
-    if database.is_record(Path(path)):
-        return database.Database(Path(path)).get("kind")
-    try:
-        with _open(path) as archive:
-            return json.loads(archive.read(_DOCUMENT))["kind"]
-    except _Oversized:
-        raise
-    except (*_DAMAGE, TypeError):
-        return None
-
-
-def _read_zip(path: Path) -> tuple[Any, str, Any]:
+def _read_zip(path: Path) -> _Stored:
+    """Return what a zip holds, after verifying its checksums."""
     arrays: dict[str, np.ndarray] = {}
 
     def resolve(node: dict[str, Any]) -> Any:
         if "$array" not in node:
             return node
-        if (name := f"{node['$array']}.npy") not in arrays:
+        name = f"{node['$array']}.npy"
+        if name not in arrays:
             with archive.open(name) as member:
                 arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
         return arrays[name]
 
-    with _open(path) as archive:
+    with _open_zip(path) as archive:
         if archive.testzip() is not None:
             raise zipfile.BadZipFile("a checksum is wrong")
         document = json.loads(archive.read(_DOCUMENT), object_hook=resolve)
-    return document["format"], document["kind"], document["content"]
+    return _Stored(version=document["format"], kind=document["kind"], content=document["content"])
 
 
-def _read_record(path: Path, wanted: Collection[str]) -> tuple[Any, str, Any]:
-    """To anything but its own class, a record stands for the last policy that it let run."""
-    record = database.Database.open(path)
-    if "policy" in wanted and record.has("running"):
-        return FORMAT_VERSION, "policy", record.get(record.get("running"))
-    if "policy" in wanted:
+def _read_record(path: Path, accepted_kinds: Collection[str]) -> _Stored:
+    """Return a record's running policy if a policy is accepted, and otherwise only its kind."""
+    documents = Documents(Database.open(path))
+    if "policy" not in accepted_kinds:
+        return _Stored(FORMAT_VERSION, kind=f"record of a {documents.get(KIND_KEY)}", content=None)
+    if not documents.has(RUNNING_KEY):
         raise ValueError(f"no policy has passed the gate that keeps {path}; name a saved policy")
-    return FORMAT_VERSION, f"record of a {record.get('kind')}", None
-
-
-def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:
-    """Read a file and hand its content to the reader for its kind."""
-    path = existing(path)
-    damaged = f"{path} is damaged or was not written by safe_rl; restore it from a copy"
-    if database.is_record(path):
-        version, kind, content = _read_record(path, readers)
-    else:
-        try:
-            version, kind, content = _read_zip(path)
-        except _Oversized:
-            raise
-        except (*_DAMAGE, TypeError, MemoryError) as error:  # a header can claim any shape
-            raise ValueError(damaged) from error
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(f"{path} has format version {version}; upgrade daedalus-rl to read it")
-    if kind not in readers:
-        raise ValueError(f"{path} is a saved {kind}; pass a saved {' or '.join(readers)}")
-    try:
-        return readers[kind](content)
-    except (KeyError, TypeError, IndexError) as error:
-        raise ValueError(damaged) from error
+    return _Stored(FORMAT_VERSION, kind="policy", content=documents.get(documents.get(RUNNING_KEY)))

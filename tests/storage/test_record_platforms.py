@@ -20,7 +20,7 @@ import safe_rl as srl
 from experiments.rollbacks import coin, deployment, promote
 from helpers import V2
 from safe_rl.storage import database
-from safe_rl.storage.database import header
+from safe_rl.storage.database.sqlite import header
 
 FIRST, SECOND = coin(0.1), coin(0.2)
 

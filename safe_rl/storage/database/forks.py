@@ -11,7 +11,8 @@ import os
 import threading
 from collections.abc import Callable
 
-_PATIENCE = 60  # seconds that a fork waits: as long as a deployment waits for its turn to write
+# The most seconds that a fork waits. It is as long as a deployment waits for its turn to write.
+_TIMEOUT = 60
 
 
 class _Postponement:
@@ -19,7 +20,7 @@ class _Postponement:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._depths: dict[int, int] = {}  # by thread
+        self._depths: dict[int, int] = {}  # how deeply each thread inside is nested
         self._waiting_forks = 0
 
     def __enter__(self) -> None:
@@ -40,10 +41,10 @@ class _Postponement:
 
     def before_fork(self) -> None:
         """Wait until no other thread is inside, and keep them out."""
-        own = {threading.get_ident()}
+        this_thread = {threading.get_ident()}
         self._changed.acquire()
         self._waiting_forks += 1
-        self._changed.wait_for(lambda: self._depths.keys() <= own, timeout=_PATIENCE)
+        self._changed.wait_for(lambda: self._depths.keys() <= this_thread, timeout=_TIMEOUT)
 
     def after_fork_in_parent(self) -> None:
         """Let the other threads in again."""
@@ -53,14 +54,15 @@ class _Postponement:
 
     def after_fork_in_child(self) -> None:
         """Forget the threads that the child does not have, and let go of what they held."""
-        own = threading.get_ident()
+        thread = threading.get_ident()
         self._changed = threading.Condition()
-        self._depths = {thread: depth for thread, depth in self._depths.items() if thread == own}
+        self._depths = {thread: self._depths[thread]} if thread in self._depths else {}
         self._waiting_forks = 0
         for clean_up in list(child_cleanups):
             clean_up()
 
 
+# Write `with forks.postponed:` around anything that a fork must not interrupt.
 postponed = _Postponement()
 
 # A child calls each of these as it starts. Add and remove them while forks are postponed.
@@ -73,7 +75,7 @@ class ProcessLock:
     def __init__(self) -> None:
         self._locks: dict[int, threading.Lock] = {}
 
-    def own(self) -> threading.Lock:
+    def of_this_process(self) -> threading.Lock:
         """Return this process's lock."""
         process = os.getpid()
         return self._locks.get(process) or self._locks.setdefault(process, threading.Lock())

@@ -7,7 +7,7 @@ import pytest
 
 import safe_rl as srl
 from experiments.faults_live import BOLD, COIN, STEADY
-from safe_rl.agents.deployment.backlog import BLOCK, Backlog
+from safe_rl.agents.deployment.watch.state import BLOCK_SIZE, WatchDocuments
 from safe_rl.gate import detector
 
 
@@ -131,15 +131,15 @@ def test_a_return_below_a_declared_range_counts_as_the_worst_until_it_is_correct
 
 def test_one_lost_ticket_costs_later_episodes_nothing(monkeypatch):
     reads = []
-    read = Backlog.block
-    monkeypatch.setattr(Backlog, "block", lambda *call: reads.append(1) or read(*call))
+    read = WatchDocuments.block
+    monkeypatch.setattr(WatchDocuments, "block", lambda *call: reads.append(1) or read(*call))
 
     def blocks_read(lose_one):
         watch = deployment().watch(patience=10_000)
         if lose_one:
             watch.start()
         reads.clear()
-        for _ in range(5 * BLOCK):
+        for _ in range(5 * BLOCK_SIZE):
             watch.record(watch.start(), 1)
         return len(reads)
 
@@ -150,9 +150,9 @@ def test_lost_tickets_are_removed_in_the_end():
     live = deployment()
     watch = live.watch(patience=1)
     lost = watch.start()
-    for _ in range(4 * BLOCK):
+    for _ in range(4 * BLOCK_SIZE):
         watch.record(watch.start(), 1)
-    kept = live.store.record.database.keys("watch/")
+    kept = live.store.record.documents.keys("watch/")
     assert not [key for key in kept if "open" in key]
     assert len([key for key in kept if "block" in key]) <= 2
     with pytest.warns(UserWarning, match="too late"):
@@ -164,7 +164,7 @@ def test_a_ticket_from_during_an_alarm_is_good_once_and_counts_for_no_later_watc
     watch = live.watch()
     while watch.record(watch.start(), 0) == "ok":
         pass
-    first, *others = [watch.start() for _ in range(2 * BLOCK)]
+    first, *others = [watch.start() for _ in range(2 * BLOCK_SIZE)]
     assert watch.record(first, 0) == "alarm"
     with pytest.raises(ValueError, match="exactly once"):
         watch.record(first, 0)
@@ -178,14 +178,14 @@ def test_a_watch_of_format_2_goes_on_with_its_statistic_and_its_tickets():
     log_r = detector.log_statistics(detector.AT_REST, settled, 0.8)[-1]
     live = deployment()
     watch = live.watch()
-    database = live.store.record.database
+    documents = live.store.record.documents
     with live.store.record.transaction():  # the documents as format 2 had them
-        database.delete("watch/timeline")
-        database.delete("watch/block/0")
+        documents.delete("watch/timeline")
+        documents.delete("watch/block/0")
         period = {"started": 500, "unreported": 2, "others": []}
-        database.put("watch/1", period | {"waiting": [None, 0.0], "log_r": log_r.tolist()})
-        database.put("watch/open/waiting", [1, 498])
-        database.put("watch/open/ancient", [1, 3])
+        documents.put("watch/1", period | {"waiting": [None, 0.0], "log_r": log_r.tolist()})
+        documents.put("watch/open/waiting", [1, 498])
+        documents.put("watch/open/ancient", [1, 3])
     assert watch.record("ancient", 0) == "ok"
     assert watch.record("waiting", 0) == "alarm"
     assert watch.summary()["unreported"] == 0

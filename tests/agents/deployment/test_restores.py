@@ -15,7 +15,7 @@ import safe_rl as srl
 from experiments.rollbacks import coin, deployment, promote
 from helpers import baseline_log
 from safe_rl.envs.gridworld import towards_goal
-from safe_rl.storage.database.transactions import Transaction
+from safe_rl.storage.database.sqlite.transactions import Transaction
 
 FIRST, SECOND, THIRD, OTHER = map(coin, (0.1, 0.2, 0.3, 0.4))
 SETTLED = 0.06  # seconds after which a server trusts the file's time stamp

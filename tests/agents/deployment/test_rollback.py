@@ -11,7 +11,7 @@ import pytest
 import safe_rl as srl
 from experiments import rollbacks
 from experiments.rollbacks import coin, deployment, promote
-from safe_rl.storage.database.turns import Turn
+from safe_rl.storage.database.sqlite.write_lock import WriteLock
 
 FIRST, GOOD, BAD, NEXT = map(coin, (0.1, 0.2, 0.3, 0.4))
 
@@ -29,15 +29,15 @@ def live(tmp_path, monkeypatch):
 @pytest.fixture
 def just_before_the_next_write(monkeypatch):
     """Let a rival commit after a call has read the record, and before it gets its turn to write."""
-    take = Turn.take
+    acquire = WriteLock.acquire
 
     def arrange(rival):
-        def lose_the_race(turn):
-            monkeypatch.setattr(Turn, "take", take)
+        def lose_the_race(lock):
+            monkeypatch.setattr(WriteLock, "acquire", acquire)
             rival()
-            take(turn)
+            acquire(lock)
 
-        monkeypatch.setattr(Turn, "take", lose_the_race)
+        monkeypatch.setattr(WriteLock, "acquire", lose_the_race)
 
     return arrange
 

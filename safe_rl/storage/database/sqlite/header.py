@@ -6,15 +6,15 @@ from pathlib import Path
 
 from safe_rl.storage.database import forks
 
-FORMAT_VERSION = 3
-APPLICATION_ID = int.from_bytes(b"SfRL")
+FORMAT_VERSION = 3  # of records and portable files alike; docs/files.md describes it
+APPLICATION_ID = int.from_bytes(b"SfRL")  # marks an SQLite file as one of ours
 # From section 1.3 of SQLite's "Database File Format".
 _MAGIC = b"SQLite format 3\0"
 _APPLICATION_ID_BYTES = slice(68, 72)
 
 
 def uri(path: Path) -> str:
-    """Return SQLite's name for an absolute path.
+    """Return the URI by which SQLite opens an absolute path.
 
     SQLite refuses a host in a URI, so the server of a Windows share goes into the path.
     """
@@ -32,7 +32,7 @@ def connect(name: str) -> sqlite3.Connection:
 def primary_code(error: sqlite3.Error) -> int | None:
     """Return SQLite's primary result code, or None for an error that Python's module raised."""
     code = getattr(error, "sqlite_errorcode", None)
-    return None if code is None else code & 0xFF
+    return None if code is None else code & 0xFF  # the higher bits only refine it
 
 
 def is_record(path: Path) -> bool:
@@ -54,6 +54,7 @@ def is_record(path: Path) -> bool:
 
 
 def _has_our_header(path: Path) -> bool:
+    """Return whether the file's first bytes are those of a record."""
     try:
         with path.open("rb") as file:
             header = file.read(_APPLICATION_ID_BYTES.stop)

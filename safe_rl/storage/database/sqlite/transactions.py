@@ -11,17 +11,27 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from safe_rl.storage.database import forks, header
-from safe_rl.storage.database.header import FORMAT_VERSION
-from safe_rl.storage.database.turns import Turn
+from safe_rl.storage.database import forks
+from safe_rl.storage.database.sqlite import header
+from safe_rl.storage.database.sqlite.header import FORMAT_VERSION
+from safe_rl.storage.database.sqlite.write_lock import WriteLock
 
 T = TypeVar("T")
-# A commit holds its lock for about a millisecond, so the first pauses are shorter than that.
-# The longest is what a long wait costs in delay, once the lock is free.
+# The seconds between attempts to get a lock, which double from the first to the longest. A commit
+# holds its lock for about a millisecond, so the first pauses are shorter than that. The longest is
+# the most delay that waiting adds once the lock is free.
 _FIRST_PAUSE = 0.0002
 _LONGEST_PAUSE = 0.004
+
+
+class _FileState(NamedTuple):
+    """What changes if a file is written to, or if another file takes its name."""
+
+    inode: int
+    size: int
+    modified: int
 
 
 class Transaction:
@@ -29,7 +39,7 @@ class Transaction:
 
     Args:
         connection: The connection.
-        writing: Whether it holds the right to write.
+        writing: Whether the transaction has the right to write.
         undo: Undoes whatever has not been committed, and lets go of the connection's locks.
 
     Attributes:
@@ -56,7 +66,7 @@ class Transaction:
         return self._connection.total_changes != self._changes_before
 
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
-        """Return the rows of one statement."""
+        """Run one statement, and return its rows."""
         if self.inherited:
             raise sqlite3.OperationalError("the transaction belongs to the parent process")
         if self.writing and not statement.startswith("SELECT"):
@@ -68,7 +78,7 @@ class Transaction:
             return self._connection.execute(statement, values).fetchall()
 
     def end(self) -> None:
-        """Undo whatever has not been committed."""
+        """Undo whatever has not been committed, and let waiting forks go ahead."""
         self._postpone_forks()
         try:
             if not self.inherited:
@@ -79,12 +89,16 @@ class Transaction:
             forks.postponed.__exit__()
 
     def _postpone_forks(self) -> None:
+        """Make forks wait from now until the transaction ends."""
         if not self._postpones_forks:
             forks.postponed.__enter__()
             self._postpones_forks = True
 
     def _leave_to_parent(self) -> None:
-        """Drop a child's copy. One that has written stays open: its journal is the parent's."""
+        """Give up a forked child's copy of the transaction.
+
+        If it has written, its connection stays open, or it would delete the parent's journal.
+        """
         self.inherited = True
         if not self._may_have_a_journal:
             forks.child_cleanups.discard(self._leave_to_parent)
@@ -102,7 +116,7 @@ class InMemory:
     @contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Transaction]:
         """Yield a transaction, and commit it if the block ends well."""
-        with self._lock.own():
+        with self._lock.of_this_process():
             with forks.postponed:
                 if writing:
                     self._connection.execute("BEGIN")
@@ -121,12 +135,14 @@ class _ReadOnlyConnection:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._open: dict[tuple[int, ...], sqlite3.Connection] = {}  # one, by process and inode
+        # At most one connection, by the process that opened it and the inode of its file.
+        self._open: dict[tuple[int, int | None], sqlite3.Connection] = {}
         weakref.finalize(self, _close_all, self._open)
 
     def get(self) -> sqlite3.Connection:
         """Return the connection, to the file that now has the name and with an empty cache."""
-        key = (os.getpid(), *_file_state(self._path)[:1])
+        state = _file_state(self._path)
+        key = (os.getpid(), None if state is None else state.inode)
         if key not in self._open:
             self.close()
             self._open[key] = header.connect(f"{header.uri(self._path)}?mode=ro")
@@ -142,7 +158,8 @@ class _ReadOnlyConnection:
 
 def _close_all(connections: dict[Any, sqlite3.Connection]) -> None:
     while connections:
-        connections.popitem()[1].close()
+        _, connection = connections.popitem()
+        connection.close()
 
 
 class InFile:
@@ -154,14 +171,14 @@ class InFile:
 
     Args:
         path: The file's absolute path.
-        patience: The seconds to wait for another process.
-        shared: Whether other processes may know the file's name. A draft needs no turns.
+        timeout: The seconds to wait for another process.
+        shared: Whether other processes may know the file's name. If not, no `WriteLock` is taken.
     """
 
-    def __init__(self, path: Path, *, patience: float, shared: bool) -> None:
+    def __init__(self, path: Path, *, timeout: float, shared: bool) -> None:
         self._path = path
         self._uri = header.uri(path)
-        self._patience = patience
+        self._timeout = timeout
         self._shared = shared
         self._reader = _ReadOnlyConnection(path)
         self._reader_lock = forks.ProcessLock()
@@ -172,14 +189,14 @@ class InFile:
         return self._writing() if writing else self._reading()
 
     def close(self) -> None:
-        """Let go of the file until the next transaction. Windows cannot rename an open file."""
-        with self._reader_lock.own():
+        """Close the file until the next transaction. Windows cannot rename an open file."""
+        with self._reader_lock.of_this_process():
             self._reader.close()
 
     @contextmanager
     def _reading(self) -> Iterator[Transaction]:
-        deadline = time.monotonic() + self._patience
-        with self._reader_lock.own():
+        deadline = time.monotonic() + self._timeout
+        with self._reader_lock.of_this_process():
             transaction = _when_free(self._begin_reading, deadline)
             try:
                 yield transaction
@@ -190,6 +207,7 @@ class InFile:
             transaction.end()
 
     def _begin_reading(self) -> Transaction:
+        """Make one attempt to begin a transaction that only reads."""
         with forks.postponed:
             try:
                 connection = self._reader.get()
@@ -205,28 +223,28 @@ class InFile:
 
     def _recover(self) -> None:
         """Let SQLite undo the commit of a process that died, which a read-only connection can't."""
-        turn = Turn(self._path)
-        turn.take()
+        lock = WriteLock(self._path)
+        lock.acquire()
         try:
             with closing(header.connect(f"{self._uri}?mode=rw")) as connection:
                 connection.execute("PRAGMA user_version")
         finally:
-            turn.release()
+            lock.release()
 
     @contextmanager
     def _writing(self) -> Iterator[Transaction]:
-        with self._writer_lock.own(), ExitStack() as held:
-            deadline = time.monotonic() + self._patience
+        with self._writer_lock.of_this_process(), ExitStack() as held:
+            deadline = time.monotonic() + self._timeout
             if self._shared:
-                turn = Turn(self._path)
-                _when_free(turn.take, deadline)
-                held.callback(turn.release)
+                lock = WriteLock(self._path)
+                _when_free(lock.acquire, deadline)
+                held.callback(lock.release)
             transaction, version, began_on = _when_free(self._begin_writing, deadline)
             held.callback(transaction.end)
             try:
                 yield transaction
             except Exception:
-                self._require_unchanged(began_on)  # else that is the cause of the error
+                self._require_unchanged(began_on)  # a replaced file is the likelier cause
                 raise
             if version < FORMAT_VERSION and transaction.has_changes:
                 transaction.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
@@ -235,14 +253,19 @@ class InFile:
                 self._require_unchanged(began_on)
                 transaction.execute("COMMIT")
 
-            _when_free(commit, time.monotonic() + self._patience)
+            _when_free(commit, time.monotonic() + self._timeout)
 
-    def _begin_writing(self) -> tuple[Transaction, int, tuple[int, ...]]:
-        """Return a transaction, the format version, and the state of the file that it began on."""
+    def _begin_writing(self) -> tuple[Transaction, int, _FileState | None]:
+        """Make one attempt to begin a transaction that writes.
+
+        Returns:
+            The transaction, the file's format version, and the state of the file as it began.
+        """
         began_on = _file_state(self._path)
         with forks.postponed:
             connection = header.connect(f"{self._uri}?mode=rw")
             try:
+                # A commit then survives a power cut, since the journal's removal is synced too.
                 connection.execute("PRAGMA synchronous = EXTRA")
                 # Until the commit, the file then stays as it is, and others can read it.
                 connection.execute("PRAGMA cache_spill = OFF")
@@ -256,6 +279,7 @@ class InFile:
             return Transaction(connection, writing=True, undo=connection.close), version, began_on
 
     def _checked_version(self, connection: sqlite3.Connection) -> int:
+        """Return the file's format version, or raise if it is later than this package's."""
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise ValueError(
@@ -263,7 +287,8 @@ class InFile:
             )
         return version
 
-    def _require_unchanged(self, began_on: tuple[int, ...]) -> None:
+    def _require_unchanged(self, began_on: _FileState | None) -> None:
+        """Raise if the file has been overwritten or replaced since a transaction began."""
         if _file_state(self._path) != began_on:
             raise OSError(
                 f"the record {self._path} was replaced during this call, so nothing took effect; "
@@ -271,13 +296,13 @@ class InFile:
             )
 
 
-def _file_state(path: Path) -> tuple[int, ...]:
-    """Return what changes if the file is written to, or if another takes its name."""
+def _file_state(path: Path) -> _FileState | None:
+    """Return the state of a file, or None if it cannot be found."""
     try:
         found = os.stat(path)
     except OSError:
-        return ()
-    return (found.st_ino, found.st_size, found.st_mtime_ns)
+        return None
+    return _FileState(inode=found.st_ino, size=found.st_size, modified=found.st_mtime_ns)
 
 
 def _when_free(attempt: Callable[[], T], deadline: float) -> T:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+# These four are choices. A longer wait makes a false alarm from slow episodes less likely, but it
+# delays the alarm for a policy whose episodes crash, and keeps more of them in the record.
 # The patience is kept at this multiple of the longest delay seen, since a longer one may follow.
 _ROOM_FOR_DELAYS = 2
 # Until a first report, slow episodes cannot be told from lost ones, so it waits this much longer.
@@ -15,10 +17,12 @@ _KEPT_FOR = 100
 
 @dataclass
 class Timeline:
-    """Episodes are numbered in the order in which they began, across periods and policies.
+    """The numbering of a watch's episodes, and which of them are overdue.
 
-    Delays and the patience are counted in episodes that began meanwhile. The field names are keys
-    of the stored form.
+    Episodes are numbered in the order in which they began, across periods and policies. A delay is
+    the number of episodes that began while one ran, and the patience is the longest delay that is
+    waited for. The methods take `asked`, the patience that the user asked for. The field names are
+    keys of the stored form.
 
     Attributes:
         next: The number of the next episode.
@@ -43,14 +47,14 @@ class Timeline:
     policy: str | None = None
 
     def restart_at(self, number: int) -> None:
-        """Count only the episodes from this number on. The next one gets it."""
+        """Count only the episodes from this number on. The next episode gets the number."""
         self.next = number
         self.counted_from = number
         self.origin = number
         self.overdue = number
 
     def note_report(self, number: int) -> None:
-        """Take in the delay of an episode that has just reported."""
+        """Note the delay of an episode that has just reported."""
         self.longest_delay = max(self.longest_delay or 0, self.next - number - 1)
 
     def patience(self, asked: int) -> int:
@@ -60,7 +64,10 @@ class Timeline:
         return max(asked, _ROOM_FOR_DELAYS * self.longest_delay)
 
     def move_overdue(self, asked: int) -> range:
-        """Bring `overdue` up to date, and return the episodes that it has passed, either way."""
+        """Bring `overdue` up to date, and return the numbers between its old and its new value.
+
+        It moves back if the patience has grown.
+        """
         patience = self.patience(asked)
         before = self.overdue
         target = max(self.next - patience, self.counted_from)
@@ -68,11 +75,11 @@ class Timeline:
             self.overdue = target
         return range(min(before, self.overdue), max(before, self.overdue))
 
-    def is_past_hope(self, number: int, asked: int) -> bool:
+    def should_give_up(self, number: int, asked: int) -> bool:
         """Return whether an unreported episode has been waited for so long that it is removed."""
         kept_for = max(_KEPT_FOR * asked, _ROOM_FOR_DELAYS * self.patience(asked))
         return self.next - number > kept_for
 
-    def period_starts(self, episodes: range, period: int) -> range:
-        """Return the places among these episodes at which a period of that length begins."""
-        return range((self.origin - episodes.start) % period, len(episodes), period)
+    def period_starts(self, numbers: range, length: int) -> range:
+        """Return the places among these episodes at which a period of the given length begins."""
+        return range((self.origin - numbers.start) % length, len(numbers), length)

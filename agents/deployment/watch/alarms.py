@@ -1,4 +1,7 @@
-"""The statistics of a watch: one constraint's detectors, run over a stretch of episodes."""
+"""The mathematics of a watch: one constraint's detectors, run over a stretch of episodes.
+
+`gate/detector.py` gives a detector's statistic R, which grows while a mean is below its level.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +10,14 @@ import numpy as np
 
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import detector
-from safe_rl.objectives.constraints import MeanFloor
+from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.outcomes import Outcome
 
 # A CVaR's pivots, as shares of the way from its limit to the best value. They are dense near the
-# limit, because the gap between two neighbours is slack that the watch cannot see.
+# limit, because the gap between two neighbours is slack that the watch cannot see. Their number
+# is a choice: more would leave less slack, and cost more time at each report.
 _PIVOTS = np.append(0, np.geomspace(1 / 200, 1, 20))
-_LOWEST_OUTCOME = -1e100  # in units of the range; it keeps the detector's factors finite
+_LOWEST_OUTCOME = -1e100  # in units of the range; any value that keeps the factors finite will do
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,9 @@ class Stretch:
     """Consecutive episodes, in the order in which they began. Each array has one entry an episode.
 
     Attributes:
-        totals: What one constraint sums; NaN if unreported, or outside its subgroup.
-        pending: Unreported, and within the watch's patience.
-        lost: Unreported, and past it.
+        totals: What one constraint sums. It is NaN if unreported, or outside the subgroup.
+        pending: Whether the episode is unreported, and still within the watch's patience.
+        lost: Whether the episode counts as the worst, since it is overdue or its report failed.
     """
 
     totals: np.ndarray
@@ -33,9 +37,11 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Detector:
-    """An outcome, and the normalised level that its mean must keep.
+    """Looks for evidence that the mean of an outcome is below a level.
 
     Attributes:
+        outcome: The number that each episode gives.
+        level: The normalised level that the outcome's mean must keep.
         worst: The normalised outcome that a lost episode counts as.
     """
 
@@ -64,12 +70,18 @@ class Detector:
 
 @dataclass(frozen=True)
 class Alarm:
-    """One constraint's part in a watch. It sounds when all of its detectors do."""
+    """One constraint's part in a watch. It sounds when all of its detectors do.
 
+    Attributes:
+        mean_floor: The constraint, as a floor under a mean.
+        detectors: One detector; or for a CVaR, one for each pivot.
+    """
+
+    mean_floor: MeanFloor
     detectors: tuple[Detector, ...]
 
     @classmethod
-    def of(cls, demand: MeanFloor, spec: ReturnSpec, lowest_return: float) -> "Alarm":
+    def of(cls, mean_floor: MeanFloor, spec: ReturnSpec, lowest_return: float) -> "Alarm":
         """Return the alarm for a constraint.
 
         A CVaR that meets its limit does so at some pivot, so all of them must be refuted. A pivot
@@ -78,18 +90,20 @@ class Alarm:
         Args:
             lowest_return: The lowest return that has been seen, or else the range's lower end.
         """
-        quantity = demand.quantity(spec)
+        quantity = mean_floor.quantity(spec)
         outcome = quantity.outcome
         if not outcome.needs_tuning:
-            is_the_return = outcome.spec.automatic and demand.sign > 0
+            is_the_return = outcome.spec.automatic and mean_floor.sign > 0
             worst = spec.normalise(lowest_return) if is_the_return else 0.0
-            return cls((Detector(outcome, level=demand.level(quantity), worst=worst),))
-        pivots = demand.floor + (demand.best(spec) - demand.floor) * _PIVOTS
+            only = Detector(outcome, level=mean_floor.level(quantity), worst=worst)
+            return cls(mean_floor, detectors=(only,))
+        pivots = mean_floor.floor + (mean_floor.best(spec) - mean_floor.floor) * _PIVOTS
         detectors = []
         for pivot, gap in zip(pivots, np.diff(pivots), strict=False):
             moved = outcome.at(pivot)
-            detectors.append(Detector(moved, level=moved.spec.normalise(demand.floor - gap)))
-        return cls(tuple(detectors))
+            level = moved.spec.normalise(mean_floor.floor - gap)
+            detectors.append(Detector(moved, level=level))
+        return cls(mean_floor, detectors=tuple(detectors))
 
     @property
     def at_rest(self) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""The turn to write to a record: a lock on its name, where SQLite's locks are on the file.
+"""A lock on a record's name, which a writer holds in addition to SQLite's locks on the file.
 
 SQLite finds a journal by the database's name. If a copy is moved into place during a commit, the
 old file's locks say nothing about the new one, and the commit's journal would be played back into
-the copy. So only the holder of the turn may write a journal, or play one back.
+the copy. So only the holder of this lock may write a journal, or play one back.
 """
 
 import os
@@ -16,19 +16,19 @@ if sys.platform != "win32":
     import fcntl
 
 
-class Turn:
-    """An `flock` on `<name>.lock`.
+class WriteLock:
+    """An `flock` on the file `<name>.lock` beside a record.
 
-    Where that cannot be had, SQLite's own locks still keep writers apart. Windows needs none,
-    because it does not let an open file be replaced.
+    If that file cannot be created or locked, SQLite's own locks still keep writers apart. Windows
+    needs no such lock, because it does not let an open file be replaced.
     """
 
     def __init__(self, record: Path) -> None:
         self._path = f"{record}.lock"
         self._descriptor: int | None = None
 
-    def take(self) -> None:
-        """Take the turn, or raise BlockingIOError if another holds it."""
+    def acquire(self) -> None:
+        """Take the lock, or raise BlockingIOError if another writer holds it."""
         if sys.platform == "win32":
             return
         with forks.postponed:
@@ -43,7 +43,7 @@ class Turn:
                     raise
 
     def release(self) -> None:
-        """Close the lock's file. In a forked child, that leaves the parent's turn as it is."""
+        """Close the lock's file. In a forked child, the parent then still holds the lock."""
         with forks.postponed:
             forks.child_cleanups.discard(self.release)
             if self._descriptor is not None:
