@@ -92,7 +92,7 @@ def assert_same_distribution(ours, theirs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind(kind, tmp_path):
+def test_every_kind_of_model_becomes_a_policy(kind, tmp_path):
     algorithm, observations, actions, settings, options = KINDS[kind]
     env = AnySpaces(observations, actions)
     name = {"PPO image": "CnnPolicy", "PPO Dict": "MultiInputPolicy"}.get(kind, "MlpPolicy")
@@ -150,7 +150,7 @@ def test_log_probabilities_are_sb3s(actions):
         lambda: InvalidActionEnvMultiDiscrete([3, 4], ep_length=3, n_invalid_actions=1),
     ],
 )
-def test_maskable_ppo(make):
+def test_maskable_ppo_keeps_to_its_masks(make):
     model = MaskablePPO("MlpPolicy", make(), seed=0, **ON).learn(32)
     old, new = srl.from_sb3(model), srl.from_sb3(model.learn(128))
     data = srl.collect(DummyVecEnv([make] * 4), old, 300, seed=0, spec=srl.ReturnSpec(3, (0, 1)))
@@ -164,7 +164,7 @@ def test_maskable_ppo(make):
         new.predict(data.observations[0], action_masks=np.zeros_like(data.masks[0]))
 
 
-def test_refusals():
+def test_a_model_that_cannot_become_a_policy_is_refused():
     greedy = DQN("MlpPolicy", "CartPole-v1", buffer_size=1, seed=0)
     observations = np.random.default_rng(0).normal(size=(50, 4))
     step = srl.from_sb3(greedy, epsilon=0).act(observations)

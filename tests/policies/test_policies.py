@@ -232,7 +232,35 @@ def test_policies_are_immutable_and_never_turn_greedy():
     assert randomised(policy, 0).fingerprint != policy.fingerprint
 
 
-def test_bad_input():
+@pytest.mark.parametrize(
+    "name",
+    ["fitted_on", "env_recipe", "memory", "needs_masks", "deterministic", "action_labels", "traits"],
+)
+def test_traits_and_provenance_cannot_be_set(name):
+    with pytest.raises(AttributeError):
+        setattr(srl.TabularPolicy.from_probs([[0.4, 0.6]]), name, None)
+
+
+def test_a_copy_takes_other_provenance_under_the_same_fingerprint():
+    first, second = (np.full((1, 3), number, np.uint64) for number in (1, 2))
+    policy = srl.TabularPolicy.from_probs([[0.4, 0.6]]).fitted((first,))
+    copy = policy.with_provenance(fitted_on=(second,)).with_provenance(env_recipe={"id": SIMPLE})
+    assert [block[0, 0] for block in copy.fitted_on] == [2]
+    assert (copy.env_recipe, copy.fingerprint) == ({"id": SIMPLE}, policy.fingerprint)
+    assert (policy.env_recipe, [block[0, 0] for block in policy.fitted_on]) == (None, [1])
+    derived = policy.derived_from(copy)
+    assert (derived.env_recipe, len(derived.fitted_on)) == ({"id": SIMPLE}, 2)
+
+
+def test_a_mixture_is_open_ended_only_if_both_sides_are():
+    two = spaces.Discrete(2)
+    declared = srl.TabularPolicy(two, two)
+    open_ended = srl.TabularPolicy(two, two, open_ended=True)
+    assert srl.Mixture(open_ended, open_ended).traits.is_open_ended
+    assert not srl.Mixture(open_ended, declared).traits.is_open_ended
+
+
+def test_bad_input_is_refused_with_its_cause():
     policy = srl.baseline_policy(SIMPLE)
     for observations, actions in (([-1, 0], [0, 0]), ([0, 0], [0, 4]), ([0.5, 0], [0, 0])):
         with pytest.raises(ValueError, match="outside the policy's space"):
