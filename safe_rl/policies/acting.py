@@ -273,12 +273,6 @@ class Actor:
         }
         return dataclasses.replace(view, states=states)[lead_in:]
 
-    def _stepping(self, previous: Any, observations: Any, masks: Any, starts: Any) -> View:  # OLD
-        return self.view_after(previous, observations, masks, starts)  # OLD
-
-    def _replaying(self, observations: Any, masks: Any, steps: Any, rows: slice) -> View:  # OLD
-        return self.view_of_rows(observations, masks=masks, steps=steps, rows=rows)  # OLD
-
     @property
     def _has_state(self) -> bool:
         return self.memory > 1 or bool(self._recurrent)

@@ -11,8 +11,8 @@ from safe_rl.policies import network
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution, Movable, movable
 from safe_rl.policies.features import Features
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.probes import probe_inputs
 from safe_rl.policies.view import View
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Where a policy came from. This does not bear on how it acts, so the fingerprint leaves it out.
 _PROVENANCE = ("fitted_on", "env_recipe")
 # The attributes that have a default on the class. They are frozen even where that default applies.
-_DECLARED = frozenset({"memory", "needs_masks", "deterministic", "action_labels", "fitted_on"})
+_DECLARED = frozenset({"memory", "needs_masks", "deterministic", "action_labels", *_PROVENANCE})
 # A fingerprint rounds a custom policy's probe to this many decimals, to ignore the last bits of
 # float64. The number is arbitrary, but stored fingerprints depend on it.
 _PROBE_DECIMALS = 9

@@ -283,9 +283,3 @@ def _check_masks(masks: np.ndarray, width: int) -> None:
             f"the action masks have shape {masks.shape}; give each step {width} flags, one for "
             "each action, or for each option of each choice in turn"
         )
-
-
-def blend(first: Distribution, second: Distribution, weight: float) -> Distribution:  # OLD
-    from safe_rl.policies import blends  # OLD
-
-    return blends.blend(first, second, weight)  # OLD

@@ -14,8 +14,8 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Distribution, Factored, Movable
 from safe_rl.policies.features import Features
 from safe_rl.policies.gaussian import Gaussian
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.view import View
 
 

@@ -9,9 +9,9 @@ from safe_rl._types import CustomObjects
 from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Distribution, Movable, movable
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.mixture import Mixture, components, merged, mix
 from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.view import View
 
 if TYPE_CHECKING:

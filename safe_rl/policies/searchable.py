@@ -4,8 +4,8 @@ from safe_rl import _spaces
 from safe_rl.policies import masks
 from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.policies.base import Policy
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.mixture import Mixture, Shifted, components, merged, mix
+from safe_rl.policies.parametric import Parametric
 
 
 def searchable(policy: Policy, *, masked: bool = False) -> Parametric:

@@ -11,8 +11,8 @@ from safe_rl._types import CustomObjects
 from safe_rl.policies import network
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.view import View
 
 # `probability_table` lists no larger table than this. Both limits are arbitrary, and keep a table

@@ -234,7 +234,15 @@ def test_policies_are_immutable_and_never_turn_greedy():
 
 @pytest.mark.parametrize(
     "name",
-    ["fitted_on", "env_recipe", "memory", "needs_masks", "deterministic", "action_labels", "traits"],
+    [
+        "fitted_on",
+        "env_recipe",
+        "memory",
+        "needs_masks",
+        "deterministic",
+        "action_labels",
+        "traits",
+    ],
 )
 def test_traits_and_provenance_cannot_be_set(name):
     with pytest.raises(AttributeError):

@@ -13,8 +13,8 @@ from safe_rl._types import CustomObjects
 from safe_rl.policies import network, probes
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, Movable, movable
-from safe_rl.policies.layered import Parametric
 from safe_rl.policies.network import Neighbourhood
+from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.rows.encoding import Encoding
 from safe_rl.policies.view import View
 

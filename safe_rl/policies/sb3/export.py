@@ -53,9 +53,3 @@ def _has_replaceable_extractor(blueprint: Blueprint) -> bool:
     """Return whether the network's features extractor does nothing but flatten observations."""
     names = {*blueprint.kwargs, *blueprint.weights} - {"share_features_extractor"}
     return not is_ars(blueprint.kind) and not any("features_extractor" in name for name in names)
-
-
-def new_ppo(kind: Any, o: Any, a: Any, k: Any, **options: Any) -> Any:  # OLD
-    ppo = models.ppo_for(kind)  # OLD
-    options |= {"observation_space": o, "action_space": a, "policy_kwargs": k}  # OLD
-    return models.new_model(ppo, kind, **options)  # OLD
