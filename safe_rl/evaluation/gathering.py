@@ -145,7 +145,7 @@ def _check_behavior_policies(question: Question, facts: LogFacts) -> None:
             f"{count}; use gaffke or cut"
         )
     is_one_known_policy = count == 1 and facts.behaviors[0] != 0
-    if question.quantity.relative and not is_one_known_policy:
+    if question.quantity.comparator.is_policy and not is_one_known_policy:
         raise ValueError(
             "'incumbent' needs episodes that all come from that one policy; collect them "
             "with it, declare an imported log's with behavior= (--behavior), or pass a number"

@@ -448,21 +448,3 @@ class SafetyGate:
         """
         options = GateOptions.from_state(state["settings"])
         return cls.from_options(options, GateLedger(Memory.from_state(state)))
-
-    # TRANSITIONAL from here on
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        """Build a gate with stored settings and no memory.
-
-        Args:
-            settings: What `to_state` gave under that key.
-        """
-        return cls.from_options(GateOptions.from_state(settings))
-
-    @property
-    def _budget(self) -> GateLedger:
-        return self.ledger
-
-    @_budget.setter
-    def _budget(self, ledger: GateLedger) -> None:
-        self.ledger = ledger

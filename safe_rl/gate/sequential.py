@@ -25,14 +25,7 @@ from safe_rl.data import ranges
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.gate import track_bounds
-from safe_rl.gate.arm_outcomes import (  # noqa: F401  # TRANSITIONAL
-    GroupValues,
-    Outcomes,
-    Runs,
-    normalised,
-    outcomes_of,
-    values_in,
-)
+from safe_rl.gate.arm_outcomes import GroupValues, Outcomes
 from safe_rl.gate.check import (
     CLEARED,
     HIDDEN_LOSS,

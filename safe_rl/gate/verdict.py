@@ -131,6 +131,6 @@ def _least_bound(quantity: Quantity, method: Method, why: str) -> Bound:
         episodes=0,
         effective_sample_size=0.0,
         mean_weight=0.0,
-        relative=quantity.relative,
+        relative=quantity.comparator.is_policy,
         notes=(why,),
     )

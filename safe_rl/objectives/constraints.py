@@ -222,10 +222,6 @@ class Constraint:
     def _where_clause(self) -> str:
         return f" where {Group.of(self.where)}" if self.where else ""
 
-    @staticmethod
-    def _floor(rho_minus: Any, margin: Any = 0.0) -> "Constraint":  # TRANSITIONAL
-        return return_constraint(rho_minus, margin)
-
 
 ConstraintsLike: TypeAlias = Sequence[Constraint | Mapping[str, object]]
 """Constraints, or the arguments of each as a mapping."""
@@ -407,14 +403,3 @@ def wanted(constraints: Sequence[Constraint], observations: Space) -> Wanted:
 def _group_columns(constraints: Sequence[Constraint]) -> list[str]:
     """Return the names of the columns that define the constraints' subgroups."""
     return [name for constraint in constraints for name in constraint.where or ()]
-
-
-class MeanFloor:  # TRANSITIONAL
-    """Import this class from `safe_rl.gate.mean_floor`."""
-
-    def __new__(cls, *args: Any) -> Any:
-        from safe_rl.gate import mean_floor
-
-        return mean_floor.MeanFloor(*args)
-
-    def __getattr__(self, name: str) -> Any: ...
