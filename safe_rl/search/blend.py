@@ -67,6 +67,3 @@ def _mixed_trace(base: Trace, other: Trace, weight: float) -> Trace:
         return Trace(base.data, log_ratios, None, [])
     log_max_ratios = mix(base.log_max_ratios, other.log_max_ratios)
     return Trace(base.data, log_ratios, log_max_ratios, [mix(base.table, other.table)])
-
-
-Blend = BlendSearch  # until its user has switched
