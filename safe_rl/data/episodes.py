@@ -15,7 +15,6 @@ from safe_rl.data.joining import concatenate
 from safe_rl.data.log import Log
 from safe_rl.data.offsets import offsets_of
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, SPACE_FIELDS, Clipped, Ragged
-from safe_rl.data.ragged import outside as outside
 from safe_rl.data.returns import ReturnSpec, SpecLike
 from safe_rl.policies.base import Policy
 from safe_rl.storage import archive

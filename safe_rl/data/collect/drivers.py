@@ -253,9 +253,6 @@ class VecEnvDriver:
         return copy.deepcopy(self._step_infos[row])
 
 
-Baselines = VecEnvDriver
-
-
 def driver_for(env: Any, *, restarts: bool = True) -> Driver:
     """Return the driver for one plain env, vector env or VecEnv.
 
