@@ -14,7 +14,6 @@ from safe_rl import _cells, _spaces, _trees, identity
 from safe_rl._types import CustomObjects, PathLike, SB3Model
 from safe_rl.policies import point, probes
 from safe_rl.policies.acting import Actor
-from safe_rl.policies.acting import Step as Step  # OLD
 from safe_rl.policies.traits import Traits
 from safe_rl.storage import archive
 
@@ -88,10 +87,6 @@ class Policy(Actor):
             lacks_statistics=self._lacks_statistics,
             is_custom=self._is_custom,
         )
-
-    @property  # OLD
-    def _is_a_point(self) -> bool:  # OLD
-        return self.traits.is_point_mass  # OLD
 
     @property
     def _is_custom(self) -> bool:

@@ -51,9 +51,11 @@ class Mixture(Policy):
             raise ValueError("Mixture takes two policies; convert SB3 models with from_sb3")
         # The mixture takes the observation space of one side, and the other side must fit it.
         if _observation_rank(other) > _observation_rank(base):
-            leading, fitting = other, base
+            leading = other
+            fitting = base
         else:
-            leading, fitting = base, other
+            leading = base
+            fitting = other
         super().__init__(leading.observation_space, base.action_space)
         fitting.check_spaces(leading.observation_space, leading.action_space)
         self.base = base.frozen()

@@ -4,14 +4,10 @@
 (`inputs.py`), which make an `SB3Policy` (`policy.py`). `export.py` goes the other way.
 """
 
-import os
 from typing import TYPE_CHECKING, Literal
 
 from safe_rl._types import CustomObjects, PathLike, SB3Model
-from safe_rl.policies.base import Policy, PolicyLike
-from safe_rl.policies.sb3 import zoo
-from safe_rl.policies.storage import load_policy
-from safe_rl.storage import archive
+from safe_rl.policies.base import Policy
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecNormalize
@@ -61,29 +57,3 @@ def from_sb3(
         custom_objects=custom_objects or {},
         deterministic=deterministic,
     )
-
-
-def is_sb3_model(policy: PolicyLike) -> bool:
-    """Whether it is a model of SB3's or the path of one, and not a policy or a file of ours."""
-    if isinstance(policy, str | os.PathLike):
-        return not archive.kind(zoo.locate(policy)[0])
-    return hasattr(policy, "policy_class")
-
-
-def as_policy(policy: PolicyLike) -> Policy:
-    """A policy from a policy, an agent, an SB3 model, or a path to any of these."""
-    if isinstance(policy, Policy):
-        return policy
-    if isinstance(inner := getattr(policy, "policy", None), Policy):
-        return inner
-    if isinstance(policy, str | os.PathLike):
-        file, run = zoo.locate(policy)
-        if not archive.kind(file):
-            return from_sb3(file)
-        loaded = load_policy(file)
-        if run and not loaded.env_recipe and (run.recipe["kwargs"] or run.recipe["env_wrapper"]):
-            return loaded.with_provenance(env_recipe=run.recipe)
-        return loaded
-    if not hasattr(policy, "policy_class"):
-        raise ValueError(f"got a {type(policy).__name__}; pass a safe_rl Policy or an SB3 model")
-    return from_sb3(policy)  # type: ignore[arg-type]
