@@ -16,6 +16,7 @@ nav:
   - The guarantee: guarantee.md
   - Guides:
       - SafePPO: safeppo.md
+      - SafeLearner: safelearner.md
       - Training an agent: training.md
       - Constraints: constraints.md
       - Deploying SB3 models: deployment.md

@@ -42,8 +42,19 @@ _register("MountainCarRepeat", "mountain_car", horizon=100)
 _register("DigitalMarketing", "marketing", horizon=10)
 _register("HazardRoad", "hazard_road", horizon=10)
 gym.register(
-    "SafeRL/HopperSpeedLimit-v0", "safe_rl.envs.hopper:HopperSpeedLimit", max_episode_steps=250
+    "SafeRL/HopperSpeedLimit-v0",
+    "safe_rl.envs.speed_limits:HopperSpeedLimit",
+    max_episode_steps=250,
+    kwargs={"speed_limit": 0.5},
 )
+# These two have the speed limits of Safety-Gymnasium's velocity tasks.
+for _name, _limit in (("Hopper", 0.7402), ("HalfCheetah", 3.2096)):
+    gym.register(
+        f"SafeRL/{_name}Velocity-v0",
+        f"safe_rl.envs.speed_limits:{_name}SpeedLimit",
+        max_episode_steps=1000,
+        kwargs={"speed_limit": _limit},
+    )
 
 
 def baseline_policy(env: EnvLike) -> "Policy":

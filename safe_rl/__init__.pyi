@@ -15,6 +15,7 @@ from .agents.deployment.safe_deployment import SafeDeployment as SafeDeployment
 from .agents.deployment.staging import Assignment as Assignment
 from .agents.deployment.staging import Trial as Trial
 from .agents.deployment.watching import Watch as Watch
+from .agents.learning.budgeted.safe_learner import SafeLearner as SafeLearner
 from .agents.learning.daedalus import Daedalus as Daedalus
 from .agents.learning.daedalus import Daedalus2 as Daedalus2
 from .agents.learning.iteration import Iteration as Iteration

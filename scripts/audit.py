@@ -4,6 +4,7 @@ import sys
 
 from experiments import (
     audit,
+    audit_budget,
     audit_floors,
     audit_limits,
     audit_live,
@@ -21,6 +22,7 @@ PARTS = {
     "gates": audit.gates,
     "wholes": audit.wholes,
     "floors": audit_floors.floors,
+    "budget": audit_budget.budget,
     "limits": audit_limits.limits,
     "tables": audit_tables.tables,
     "live": audit_live.live,

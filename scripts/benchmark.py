@@ -1,5 +1,6 @@
 """Measure the figures of docs/benchmarks.md."""
 
+import functools
 import sys
 
 from experiments import (
@@ -10,6 +11,7 @@ from experiments import (
     fine_tuning,
     growth,
     images,
+    learners,
     learning,
     levels,
     limits,
@@ -31,6 +33,8 @@ PARTS = {
     "curve": levels.curve,
     "toy-text": toy_text.toy_text,
     "fine-tuning": fine_tuning.fine_tuning,
+    **{name: functools.partial(learners.measure, name) for name in learners.TASKS},
+    "collapse": learners.collapse,
     "learning": learning.learning,
     "searches": learning.searches,
     "efficiency": efficiency.efficiency,

@@ -1,5 +1,6 @@
 """The callbacks behind `--eval-freq` and `--save-freq`. Unlike SB3's own, they can be resumed."""
 
+import dataclasses
 import io
 import math
 import warnings
@@ -8,11 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.monitor import Monitor
 
+from safe_rl._types import PathLike
 from safe_rl.agents.learning import evaluators
-from safe_rl.policies import load_policy
+from safe_rl.agents.learning.budgeted.safe_learner import SafeLearner
+from safe_rl.agents.learning.daedalus import Daedalus
+from safe_rl.cli.runs import RunFolder, env_factory
+from safe_rl.env_checks.wrappers import is_vec_env
+from safe_rl.policies import Policy, load_policy
 from safe_rl.storage import archive
 
 
@@ -83,3 +91,96 @@ class ResumableEvalCallback(EvalCallback):
         if self.best_mean_reward > best_before:
             self.model.save(self._best_model_file)
         return continue_training
+
+
+def on_agent(agent: Daedalus, folder: RunFolder, verbose: int) -> list[BaseCallback]:
+    """Return the callbacks that `--save-freq` and `--eval-freq` ask for."""
+    save_freq = folder.args["save_freq"]
+    eval_freq = folder.args["eval_freq"]
+    callbacks: list[BaseCallback] = []
+    if save_freq > 0:
+        callbacks.append(ResumableCheckpointCallback(save_freq, str(folder.path)))
+    if eval_freq > 0:
+        callbacks.append(_evaluations(agent.policy, folder, every=eval_freq, verbose=verbose))
+    return callbacks
+
+
+def on_certified_policy(agent: SafeLearner, folder: RunFolder, verbose: int) -> list[BaseCallback]:
+    """Return the same for a `SafeLearner`, so that no copy ever holds the uncertified learner."""
+    save_freq = folder.args["save_freq"]
+    eval_freq = folder.args["eval_freq"]
+    callbacks: list[BaseCallback] = []
+    if save_freq > 0:
+        copies = ResumableCheckpointCallback(1, str(folder.path))
+        callbacks.append(_Every(save_freq, copies, _CertifiedModel(agent, env=None)))
+    if eval_freq > 0:
+        evaluations = _evaluations(agent.policy, folder, every=1, verbose=verbose)
+        callbacks.append(
+            _Every(eval_freq, evaluations, _CertifiedModel(agent, evaluations.eval_env))
+        )
+    return callbacks
+
+
+def _evaluations(
+    policy: Policy, folder: RunFolder, *, every: int, verbose: int
+) -> ResumableEvalCallback:
+    factory = env_factory(folder.args, folder.config)
+    env = dataclasses.replace(factory, policy_recipe=policy.env_recipe)()
+    return ResumableEvalCallback(
+        env if is_vec_env(env) else Monitor(env),
+        folder.path,
+        every=every,
+        episodes=folder.args["eval_episodes"],
+        verbose=verbose,
+    )
+
+
+class _CertifiedModel:
+    """Shows a callback the certified policy of a `SafeLearner`, as if that were the model."""
+
+    def __init__(self, agent: SafeLearner, env: Any) -> None:
+        self._agent = agent
+        self._env = env
+
+    @property
+    def num_timesteps(self) -> int:
+        return self._agent.num_timesteps
+
+    @property
+    def logger(self) -> Logger:
+        return self._agent.model.logger
+
+    def get_env(self) -> Any:
+        return self._env
+
+    def get_vec_normalize_env(self) -> None:
+        """Return None, since the policy holds its own statistics."""
+
+    def predict(self, observation: Any, **options: Any) -> Any:
+        policy = evaluators.with_masks_of(self._env, self._agent.policy)
+        return policy.predict(observation, **options)
+
+    def save(self, path: PathLike) -> None:
+        self._agent.policy.save(path)
+
+
+class _Every(BaseCallback):
+    """Calls another callback, on a model of its own, each time that so many steps have passed."""
+
+    def __init__(self, steps: int, inner: BaseCallback, model: Any) -> None:
+        super().__init__()
+        self._steps = steps
+        self._inner = inner
+        self._inner_model = model
+        self._times_due = model.num_timesteps // steps
+
+    def _on_training_start(self) -> None:
+        self._inner.init_callback(self._inner_model)
+        self._inner.on_training_start({}, {})
+
+    def _on_step(self) -> bool:
+        times_due = self._inner_model.num_timesteps // self._steps
+        if times_due == self._times_due:
+            return True
+        self._times_due = times_due
+        return self._inner.on_step()

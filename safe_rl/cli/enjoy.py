@@ -30,11 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--load-best", action="store_true", help="run the best agent that --eval-freq found")
     add("--load-checkpoint", type=int, metavar="STEPS", help="run a copy made by --save-freq")
     add("--load-last-checkpoint", action="store_true", help="run the last copy made by --save-freq")
-    add("--stochastic", action="store_true", help="sample the actions, which is the default")
+    add("--stochastic", action="store_true", help="ignored: a policy acts as it was certified")
     add(
         "--deterministic",
         action="store_true",
-        help="ignored, because only the policy that samples its actions is certified",
+        help="ignored: a policy acts as it was certified",
     )
 
 

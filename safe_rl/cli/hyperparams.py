@@ -51,7 +51,7 @@ _MISSPELLING_SIMILARITY = 0.7
 
 def gather(args: argparse.Namespace) -> Config:
     """Return the run's config: the agent's arguments, the run's length, and its env's settings."""
-    from_file = _from_files(args)
+    from_file = from_files(args)
     from_command_line = from_flags(args)
     if from_command_line.keys() & _LENGTH_KEYS:
         # A length in steps replaces the file's length in episodes too, and the other way round.
@@ -61,13 +61,7 @@ def gather(args: argparse.Namespace) -> Config:
     config["env_kwargs"] = recipes.of(args.env, config)["kwargs"] | (args.env_kwargs or {})
     _move_ppo_arguments_to_learner(config, from_command_line)
     _checked_mapping(config, "policy_kwargs")
-    if "constraints" in config:
-        # A flag adds to the file's constraints, and never drops one.
-        combined = [
-            *constraints.checked(from_file.get("constraints")),
-            *constraints.checked(config["constraints"]),
-        ]
-        config["constraints"] = [constraints.to_state(each) for each in dict.fromkeys(combined)]
+    combine_constraints(config, from_file)
 
     for key, value in config.items():
         _checks.choice("hyperparameter", key, _KNOWN_KEYS)
@@ -77,6 +71,16 @@ def gather(args: argparse.Namespace) -> Config:
     if not config.keys() & _LENGTH_KEYS:
         raise ValueError("the run has no length; pass --n-episodes or --n-timesteps")
     return config
+
+
+def combine_constraints(config: Config, from_file: Config) -> None:
+    """Add the file's constraints back to the config's, since a flag must never drop one."""
+    if "constraints" in config:
+        combined = [
+            *constraints.checked(from_file.get("constraints")),
+            *constraints.checked(config["constraints"]),
+        ]
+        config["constraints"] = [constraints.to_state(each) for each in dict.fromkeys(combined)]
 
 
 def agent_options(config: Config) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def _checked_mapping(config: Config, key: str) -> dict[str, Any]:
     return value
 
 
-def _from_files(args: argparse.Namespace) -> Config:
+def from_files(args: argparse.Namespace) -> Config:
     """Return the env's entry in the file of `-conf`, or else in the files that ship with us."""
     if args.conf_file:
         files = [archive.existing(args.conf_file)]

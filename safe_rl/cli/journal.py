@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from safe_rl.agents.learning.daedalus import Daedalus
-from safe_rl.cli.runs import RunFolder
+from safe_rl.cli.runs import Agent, RunFolder
 from safe_rl.gate.check import NOT_TESTED
 from safe_rl.storage import archive
 
@@ -62,24 +62,6 @@ class Journal:
         self._next_checkpoint_time = ended + _WORK_PER_SAVE * (ended - began)
         self._saved_tests = self._agent.gate.tests
         self._saved_low = self._agent.spec.low
-
-    def certify(self, episodes: int) -> str:
-        """Return the certificate of the final policy, in words.
-
-        The certificate is stored, so that resuming a finished run does not draw a second bound.
-        """
-        agent = self._agent
-        file = self._folder.path / "certificate.json"
-        subject = {"policy": agent.policy.fingerprint, "training_episodes": agent.num_episodes}
-        if file.exists():
-            stored = json.loads(file.read_text(encoding="utf-8"))
-            if all(stored.get(key) == value for key, value in subject.items()):
-                return stored["text"]
-        bound = agent.certify(episodes=episodes)
-        content = subject | {"text": str(bound), "bound": dataclasses.asdict(bound)}
-        archive.write_text(file, json.dumps(content, indent=2) + "\n")
-        self.save_checkpoint()
-        return str(bound)
 
     def _must_checkpoint_now(self) -> bool:
         """Return whether the agent has learnt something that must survive a kill.
@@ -133,6 +115,24 @@ class Journal:
 
     def _rewrite_decisions(self) -> None:
         archive.write_text(self._decisions_file, _as_text(self._lines))
+
+
+def certify(folder: RunFolder, agent: Agent, episodes: int) -> str:
+    """Return the certificate of the final policy, in words.
+
+    The certificate is stored, so that resuming a finished run does not draw a second bound.
+    """
+    file = folder.path / "certificate.json"
+    subject = {"policy": agent.policy.fingerprint, "training_episodes": agent.num_episodes}
+    if file.exists():
+        stored = json.loads(file.read_text(encoding="utf-8"))
+        if all(stored.get(key) == value for key, value in subject.items()):
+            return stored["text"]
+    bound = agent.certify(episodes=episodes)
+    content = subject | {"text": str(bound), "bound": dataclasses.asdict(bound)}
+    archive.write_text(file, json.dumps(content, indent=2) + "\n")
+    agent.save(folder.checkpoint)
+    return str(bound)
 
 
 def _same_iteration(first: Line, second: Line) -> bool:

@@ -20,6 +20,7 @@ from safe_rl.search.ppo.settings import DEFAULTS as PPO_ARGUMENTS
 from safe_rl.search.ppo.settings import storable
 from safe_rl.storage import archive
 
+_FLAGS_FOR_SB3_ALGORITHMS = ("loss_budget", "vec_env")
 _HOW_TO_CHANGE_A_SETTING = "for a change, pass -i one of its policies"
 
 
@@ -29,9 +30,30 @@ def create(args: argparse.Namespace) -> RunFolder:
     _checks.count("--eval-episodes", args.eval_episodes)
     _checks.count("--certify-episodes", args.certify_episodes, least=2)
     environments.import_packages(args.gym_packages + environments.packages_in(args.env))
-    config = hyperparams.gather(args)
     run_args = {name: value for name, value in vars(args).items() if name != "typed"}
     run_args["seed"] = _random.resolve(None if args.seed == NOT_GIVEN else args.seed)
+    agent: runs.Agent
+    if args.algo in runs.SB3_ALGORITHMS:
+        from safe_rl.cli import learner_runs  # it imports PyTorch, which is slow
+
+        agent, config = learner_runs.build(args, run_args)
+    else:
+        agent, config = _build_or_load(args, run_args)
+    run_args["until"] = {
+        key: done + _checks.count(key, config[key])
+        for key, done in runs.progress_of(agent).items()
+        if key in config
+    }
+    return RunFolder.create(parent, args=run_args, config=config, agent=agent)
+
+
+def _build_or_load(args: argparse.Namespace, run_args: dict[str, Any]) -> tuple[Daedalus, Config]:
+    """Return one of our own agents before its training, and the hyperparameters to store."""
+    for name in set(_FLAGS_FOR_SB3_ALGORITHMS).intersection(args.typed):
+        raise ValueError(
+            f"{arguments.flag_name(name)} goes with an SB3 algorithm, such as --algo ppo"
+        )
+    config = hyperparams.gather(args)
     options = hyperparams.agent_options(config)
 
     start = args.trained_agent
@@ -47,12 +69,7 @@ def create(args: argparse.Namespace) -> RunFolder:
         agent = _load_agent(args, run_args=run_args, config=config, options=options)
     else:
         agent = _build_agent(args, run_args=run_args, config=config, options=options)
-    run_args["until"] = {
-        key: done + _checks.count(key, config[key])
-        for key, done in runs.progress_of(agent).items()
-        if key in config
-    }
-    return RunFolder.create(parent, args=run_args, config=config, agent=agent)
+    return agent, config
 
 
 def _build_agent(

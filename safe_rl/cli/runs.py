@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import yaml
 
@@ -18,13 +18,38 @@ from safe_rl.env_checks import recipes
 from safe_rl.policies.sb3 import zoo
 from safe_rl.storage import archive
 
+if TYPE_CHECKING:
+    from safe_rl.agents.learning.budgeted.safe_learner import SafeLearner
+
 ALGORITHMS = {"daedalus": Daedalus, "daedalus2": Daedalus2, "safeppo": SafePPO}
+# These learn behind a loss budget, as a `SafeLearner`. They are named here without being imported.
+SB3_ALGORITHMS = {
+    "a2c": "stable_baselines3.A2C",
+    "ddpg": "stable_baselines3.DDPG",
+    "dqn": "stable_baselines3.DQN",
+    "ppo": "stable_baselines3.PPO",
+    "sac": "stable_baselines3.SAC",
+    "td3": "stable_baselines3.TD3",
+    "crossq": "sb3_contrib.CrossQ",
+    "ppo_lstm": "sb3_contrib.RecurrentPPO",
+    "ppo_mask": "sb3_contrib.MaskablePPO",
+    "qrdqn": "sb3_contrib.QRDQN",
+    "tqc": "sb3_contrib.TQC",
+    "trpo": "sb3_contrib.TRPO",
+}
+
+Agent: TypeAlias = "Daedalus | SafeLearner"
 
 
 def add_zoo_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that both of rl-zoo's scripts take, under the same names."""
     add = parser.add_argument
-    add("--algo", default="daedalus", choices=ALGORITHMS, help="the agent (default: %(default)s)")
+    add(
+        "--algo",
+        default="daedalus",
+        choices=[*ALGORITHMS, *SB3_ALGORITHMS],
+        help="the agent, or an SB3 algorithm to run behind a loss budget (default: %(default)s)",
+    )
     add("--verbose", type=int, default=1, help="how much to print; 0 is quiet")
     add("-P", "--progress", action="store_true", help="show a progress bar")
     add("--device", default="auto", help="the PyTorch device that an SB3 learner trains on")
@@ -60,7 +85,7 @@ def env_factory(args: dict[str, Any], config: dict[str, Any]) -> EnvFactory:
     return EnvFactory(recipes.of(args["env"], config), args["gym_packages"])
 
 
-def progress_of(agent: Daedalus) -> dict[str, int]:
+def progress_of(agent: Agent) -> dict[str, int]:
     """Return how long an agent has trained, under the keys that give the length of a run."""
     return {"n_episodes": agent.num_episodes, "n_timesteps": agent.num_timesteps}
 
@@ -92,7 +117,7 @@ class RunFolder:
 
     @classmethod
     def create(
-        cls, parent: Path, args: dict[str, Any], config: dict[str, Any], agent: Daedalus
+        cls, parent: Path, args: dict[str, Any], config: dict[str, Any], agent: Agent
     ) -> "RunFolder":
         """Create the next numbered folder in `parent`, with the settings and a first checkpoint.
 

@@ -1,7 +1,6 @@
 """`safe-rl train` starts or resumes a training run, and certifies its final policy."""
 
 import argparse
-import dataclasses
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from safe_rl import _parallel
 from safe_rl.agents.learning.daedalus import Daedalus
 from safe_rl.cli import arguments, environments, models, new_run, runs
 from safe_rl.cli.hyperparams import FREE_TO_CHANGE, NOT_GIVEN
-from safe_rl.cli.journal import Journal
+from safe_rl.cli.journal import Journal, certify
 from safe_rl.cli.runs import RunFolder
-from safe_rl.env_checks.wrappers import is_vec_env
 
 _CERTIFY_EPISODES = 100  # the default of `agent.certify`
 
@@ -46,12 +44,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=arguments.literal,
         help="how far below incumbent, initial or best a new policy may be, such as 20 or 5%%",
     )
+    add(
+        "--loss-budget",
+        type=arguments.literal,
+        help="how far an SB3 algorithm's episodes may fall short of the floor in all, such as 500 "
+        "or 300%% (default: two worst episodes more than there are envs)",
+    )
+    add(
+        "--vec-env",
+        default="dummy",
+        choices=("dummy", "subproc"),
+        help="whether an SB3 algorithm's envs run in this process or in subprocesses",
+    )
     add("--delta", type=float, help="the chance of a false pass (default: 0.05)")
     arguments.add_constraints(add)
     add("-i", "--trained-agent", help="a saved agent to train further, or a policy to start from")
     add("--resume", type=Path, metavar="RUN", help="finish an interrupted run, with its settings")
     add("-tb", "--tensorboard-log", help="a folder for TensorBoard's logs")
-    add("--log-interval", type=int, default=1, help="iterations between TensorBoard records")
+    add("--log-interval", type=int, help="iterations between TensorBoard records")
     add("--eval-freq", type=int, default=NOT_GIVEN, help="steps between runs of SB3's EvalCallback")
     add("--eval-episodes", type=int, default=5, help="episodes in each of those runs (default: 5)")
     add("--save-freq", type=int, default=NOT_GIVEN, help="steps between extra copies of the agent")
@@ -102,20 +112,31 @@ def _open_to_resume(args: argparse.Namespace) -> RunFolder:
     return folder
 
 
-def _train(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
+def _train(folder: RunFolder, args: argparse.Namespace) -> runs.Agent:
     """Train the folder's agent to the end of its run, certify it, and return it."""
-    from safe_rl.report import plots  # Matplotlib is slow to import
-
-    env = runs.env_factory(folder.args, folder.config)
     typed = {name: getattr(args, name) for name in args.typed if name in FREE_TO_CHANGE}
     run_args = folder.args | typed
-    config = folder.config | typed
-    verbose = config.get("verbose", 1)
     environments.import_packages(run_args["gym_packages"])
     runs.set_torch_threads(run_args["num_threads"])
     for half_written in folder.path.rglob(".*.tmp"):  # left behind by a kill
         half_written.unlink()
+    if run_args.get("algo") in runs.SB3_ALGORITHMS:
+        from safe_rl.cli import learner_runs  # it imports PyTorch, which is slow
 
+        return learner_runs.train(folder, run_args, is_resumed=bool(args.resume))
+    return _train_own_agent(folder, args, typed)
+
+
+def _train_own_agent(
+    folder: RunFolder, args: argparse.Namespace, typed: dict[str, Any]
+) -> Daedalus:
+    """Train a `Daedalus` or a `SafePPO`. `typed` holds the flags that override the run's own."""
+    from safe_rl.report import plots  # Matplotlib is slow to import
+
+    env = runs.env_factory(folder.args, folder.config)
+    run_args = folder.args | typed
+    config = folder.config | typed
+    verbose = config.get("verbose", 1)
     tensorboard_log = folder.config.get("tensorboard_log")
     if run_args["tensorboard_log"]:
         tensorboard_log = Path(run_args["tensorboard_log"], runs.folder_name(run_args["env"]))
@@ -136,14 +157,17 @@ def _train(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
     agent.monitor.listeners.append(journal.record)
     done = runs.progress_of(agent)
     remaining = {key: max(total - done[key], 0) for key, total in run_args["until"].items()}
-    eval_env = dataclasses.replace(env, policy_recipe=agent.policy.env_recipe)
-    callbacks = _callbacks(folder, eval_env, verbose)
+    callbacks = None
+    if folder.args["save_freq"] > 0 or folder.args["eval_freq"] > 0:
+        from safe_rl.cli.callbacks import on_agent  # it imports PyTorch, which is slow
+
+        callbacks = on_agent(agent, folder, verbose)
     try:
         agent.learn(
             total_timesteps=remaining.get("n_timesteps"),
             total_episodes=remaining.get("n_episodes"),
-            callback=callbacks or None,
-            log_interval=run_args["log_interval"],
+            callback=callbacks,
+            log_interval=1 if run_args["log_interval"] is None else run_args["log_interval"],
             reset_num_timesteps=not args.resume,
             progress_bar=args.progress,
         )
@@ -151,7 +175,7 @@ def _train(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
         journal.save_checkpoint()
 
     # Run folders from the first release do not have this flag.
-    certificate = journal.certify(run_args.get("certify_episodes", _CERTIFY_EPISODES))
+    certificate = certify(folder, agent, run_args.get("certify_episodes", _CERTIFY_EPISODES))
     if agent.history:
         curve = plots.learning_curve(agent.history, run_args["env"])
         plots.save(curve, folder.path / "learning_curve.png")
@@ -159,30 +183,3 @@ def _train(folder: RunFolder, args: argparse.Namespace) -> Daedalus:
         print(f"Saved {folder.checkpoint}")
         print(f"Certificate of the final policy, from fresh episodes: {certificate}")
     return agent
-
-
-def _callbacks(folder: RunFolder, eval_env: environments.EnvFactory, verbose: int) -> list[Any]:
-    """Return the SB3 callbacks that `--save-freq` and `--eval-freq` ask for."""
-    save_freq = folder.args["save_freq"]
-    eval_freq = folder.args["eval_freq"]
-    if save_freq <= 0 and eval_freq <= 0:
-        return []
-    # These import PyTorch, which a run without callbacks may not need.
-    from stable_baselines3.common.monitor import Monitor
-
-    from safe_rl.cli.callbacks import ResumableCheckpointCallback, ResumableEvalCallback
-
-    callbacks: list[Any] = []
-    if save_freq > 0:
-        callbacks.append(ResumableCheckpointCallback(save_freq, str(folder.path)))
-    if eval_freq > 0:
-        env = eval_env()
-        eval_callback = ResumableEvalCallback(
-            env if is_vec_env(env) else Monitor(env),
-            folder.path,
-            every=eval_freq,
-            episodes=folder.args["eval_episodes"],
-            verbose=verbose,
-        )
-        callbacks.append(eval_callback)
-    return callbacks

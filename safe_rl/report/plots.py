@@ -5,7 +5,7 @@ The numbers in this module, such as sizes and counts of bins, affect only how a 
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,9 +17,13 @@ from safe_rl.evaluation.results import RiskCurve
 from safe_rl.gate import Decision
 from safe_rl.storage import archive
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 BLUE = "#2166ac"
 GREEN = "#1b7837"
 RED = "#b2182b"
+ORANGE = "#e08214"
 GREY = "#666666"
 
 
@@ -65,6 +69,29 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
         floors = [iteration.decision.threshold for iteration in history]
         axes.step(steps, floors, where="post", color=GREY, linestyle="--", label="floor ρ₋")
     axes.legend(frameon=False)
+    return figure
+
+
+def budget_curve(episodes: "pd.DataFrame", title: str = "") -> Figure:
+    """Plot a `SafeLearner`'s `episodes`: who played each, the floor, and below them the balance."""
+    figure = Figure(figsize=(7, 4.6), layout="constrained")
+    returns, balances = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    steps = episodes["steps"].cumsum()
+    for actor, colour in (("learner", BLUE), ("trial", ORANGE), ("certified", GREEN)):
+        played = episodes["actor"] == actor
+        returns.scatter(steps[played], episodes["return"][played], s=7, color=colour, label=actor)
+    returns.step(steps, episodes["floor"], color="black", linestyle="--", label="floor ρ₋")
+    returns.set_title(title, parse_math=False)
+    returns.set(ylabel="Return of the episode")
+    balances.step(steps, episodes["budget"], color=GREY, linestyle=":", label="budget")
+    balances.plot(steps, episodes["balance"], color=RED, label="balance")
+    balances.axhline(0, color="black", linewidth=0.5)
+    balances.set(xlabel="Steps", ylabel="Balance")
+    balances.xaxis.set_major_formatter("{x:,.0f}")
+    for axes in (returns, balances):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    figure.legend(frameon=False, loc="outside lower center", ncols=6, fontsize="small")
     return figure
 
 

@@ -37,7 +37,15 @@ def run(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["constraints.md", "environments.md", "models.md", "safeppo.md", "training.md"]
+    "page",
+    [
+        "constraints.md",
+        "environments.md",
+        "models.md",
+        "safelearner.md",
+        "safeppo.md",
+        "training.md",
+    ],
 )
 def test_the_examples_run(page):
     assert run(page)["data"]

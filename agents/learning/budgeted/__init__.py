@@ -1,0 +1,1 @@
+"""`SafeLearner`: an SB3 model that learns for as long as its losses are paid for in advance."""

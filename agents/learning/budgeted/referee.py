@@ -1,0 +1,369 @@
+"""The rules of a run: who plays each episode, when the learner is tested, and what a pass does.
+
+The referee never touches the env. It hands out episodes with `begin`, and is told how they ended.
+"""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from safe_rl.agents.learning.budgeted import pilot, refills, weights
+from safe_rl.agents.learning.budgeted.accounts import Result, Score, accounts_of
+from safe_rl.agents.learning.budgeted.budget import Conditions, check_pays_for
+from safe_rl.agents.learning.budgeted.ledger import (
+    CERTIFIED,
+    LEARNER,
+    TRIAL,
+    Episode,
+    worst_outcomes,
+)
+from safe_rl.agents.learning.budgeted.planning import Clock, Forecast, plan_trial
+from safe_rl.agents.learning.budgeted.state import Certified, LearnerState
+from safe_rl.agents.learning.budgeted.trial import Trial
+from safe_rl.agents.learning.iteration import Iteration
+from safe_rl.data.returns import ReturnSpec
+from safe_rl.gate import Decision, SafetyGate
+from safe_rl.gate.floors import Floor
+from safe_rl.objectives.constraints import BEST
+from safe_rl.policies import Policy
+
+# The learner is judged by its last ten episodes, or by more if those are short. More episodes would
+# be steadier, but would lag behind a learner that improves.
+_RECENT_EPISODES = 10
+_RECENT_STEPS = 1000
+_LEAST_RECENT = 5
+_PLAN_EVERY = 200  # steps: a forecast costs about as much as ten steps of a small learner
+# A test before the last is worth its steps once a level has risen by this share of the span.
+_LEAST_GAIN = 0.05
+# A served policy often lasts longer than the learner that explores, if the horizon allows.
+_LONGER_WHEN_SERVED = 1.25
+# So many certified episodes in a row with no debt to pay mean that no learner will ever fit in.
+_STARVED = 100
+
+
+class Referee:
+    """Keeps the promise of the loss budget, and promotes only what the gate has passed."""
+
+    def __init__(
+        self,
+        state: LearnerState,
+        gate: SafetyGate,
+        record: Callable[[Iteration | None], None],
+    ) -> None:
+        """Take over a run. `record` must store the state, before a change to it has any effect."""
+        self.state = state
+        self.gate = gate
+        self.accounts = accounts_of(gate.options.constraints, state.conditions.spec)
+        self.terms = state.conditions.terms(self.accounts)
+        self.prices: Sequence[float] = self._prices()
+        self._record = record
+        self._trial: Trial | None = None
+        self._recent: deque[Episode] = deque()  # the learner's, since its last test or restart
+        self._recent_steps = 0
+        self._streak: list[np.ndarray] = []  # the certified policy's, since any other's
+        self._end = 0
+        self._next_plan = 0
+        self._is_dealing = False
+
+    @property
+    def certified(self) -> Certified:
+        """The policy that plays whenever no other can be paid for."""
+        return self.state.lineage[-1]
+
+    @property
+    def is_out_of_steps(self) -> bool:
+        """Whether the steps of this call of `learn` are used up."""
+        return self.state.steps >= self._end
+
+    def open(self, steps: int, learner: weights.Learner, on_restart: Callable[[], None]) -> None:
+        """Begin a call of `learn` that has so many steps."""
+        self._learner = learner
+        self._n_envs = learner.model.n_envs
+        self._end = self.state.steps + steps
+        self._on_restart = on_restart
+        self._is_dealing = True
+        self._streak = []
+
+    def stop_dealing(self) -> None:
+        """Give every further episode of this call to the certified policy."""
+        self._is_dealing = False
+
+    def close(self, *, after_error: bool) -> None:
+        """End a call of `learn`, and settle the episodes that were still running.
+
+        After an error they count as the worst, and a test that lost one is over. Otherwise they are
+        the certified policy's, and are left out.
+        """
+        ledger = self.state.ledger
+        self._is_dealing = False
+        for episode in [each for each in ledger.unsettled if each.outcomes is None]:
+            if episode.steps and (after_error or episode.actor != CERTIFIED):
+                episode.outcomes = worst_outcomes(episode.terms, self.terms.worst)
+            else:
+                ledger.unsettled.remove(episode)
+        if after_error and self._trial is not None:
+            self._decide(self._trial, self._trial.cancel())
+        while ledger.settle_next() is not None:
+            pass
+
+    def begin(self) -> tuple[Episode, Score]:
+        """Choose who plays the next episode, and enter it in the ledger."""
+        actor, policy = self._next_player()
+        episode = Episode(actor=actor, policy=policy, terms=self.terms)
+        self.state.ledger.unsettled.append(episode)
+        return episode, Score(self.state.conditions.spec, self.accounts)
+
+    def _next_player(self) -> tuple[str, Policy | None]:
+        state = self.state
+        is_allowed = self._is_dealing
+        if state.conditions.floor is None:
+            is_allowed = is_allowed and pilot.learner_goes_first(state, self.gate.options)
+        if not is_allowed:
+            return CERTIFIED, self.certified.policy
+        if not state.ledger.can_afford(self.terms):
+            check_pays_for(self.terms, self.accounts)
+            if len(self._streak) >= _STARVED and not state.ledger.debt.any():
+                check_pays_for(self.terms, self.accounts, episodes=self._n_envs)
+            return CERTIFIED, self.certified.policy
+        if self._trial is not None and self._trial.wants_episodes:
+            self._trial.begun += 1
+            return TRIAL, self._trial.candidate.policy
+        self._restart_if_collapsed()
+        return LEARNER, None
+
+    def _restart_if_collapsed(self) -> None:
+        restarts = self.state.restarts
+        has_something_to_regain = self.certified.has_passed or not self.state.starts_untrained
+        if not has_something_to_regain or restarts.refills < restarts.patience:
+            return
+        if restarts.is_due(self._recent_outcomes(), self.terms):
+            weights.restore(self._learner.model, self.certified.weights)
+            self._on_restart()
+            restarts.note_restart()
+            self._forget_recent()
+
+    def count(self, steps: int) -> None:
+        """Count steps that have been taken in the env."""
+        self.state.steps += steps
+
+    def finish(self, episode: Episode, result: Result) -> None:
+        """Enter what an episode earned, and act on every episode that this settles."""
+        episode.outcomes = result.outcomes
+        episode.finished = True
+        self.set_conditions(self.state.conditions.seeing(result.span))
+        self.state.conditions.check_return(result.outcomes[0])
+        if self._trial is not None:
+            self._trial.see_return(result.outcomes[0])
+        while (settled := self.state.ledger.settle_next()) is not None:
+            self._after(settled)
+
+    def set_conditions(self, conditions: Conditions) -> None:
+        """Put new conditions in force, for the episodes that begin from now on."""
+        self.state.conditions = conditions
+        self.terms = conditions.terms(self.accounts)
+
+    def _after(self, episode: Episode) -> None:
+        """Act on the next episode in start order."""
+        assert episode.outcomes is not None
+        if episode.actor != CERTIFIED:
+            self._streak = []
+        if episode.actor == TRIAL:
+            self._after_trial(episode, episode.outcomes)
+        elif episode.policy is None:
+            self._after_learner(episode, episode.outcomes)
+        elif episode.actor == CERTIFIED and self.state.conditions.floor is None:
+            self._after_pilot()
+        elif episode.actor == CERTIFIED and episode.policy is self.certified.policy:
+            self._after_refill(episode.outcomes)
+
+    def _after_pilot(self) -> None:
+        state = self.state
+        if not pilot.conclude(state, self.gate.options):
+            return
+        self.set_conditions(state.conditions)
+        state.ledger.backdate(self.terms)
+        self._warn_of(state.conditions.suspended)
+        check_pays_for(self.terms, self.accounts)
+
+    def _after_learner(self, episode: Episode, outcomes: np.ndarray) -> None:
+        state = self.state
+        state.multipliers = [
+            account.multiplier_after(multiplier, outcome)
+            for account, multiplier, outcome in zip(
+                self.accounts, state.multipliers, outcomes[1:], strict=True
+            )
+        ]
+        self.prices = self._prices()
+        if not state.ledger.debt.any():
+            state.restarts.refills = 0
+        self._remember(episode)
+        if self._is_dealing and self._trial is None and state.steps >= self._next_plan:
+            self._consider_a_trial()
+
+    def _prices(self) -> list[float]:
+        """Return the reward that the learner gets for one unit of each constraint's outcome."""
+        span = self.state.conditions.span
+        return [
+            multiplier * span / account.outcome.spec.span
+            for account, multiplier in zip(self.accounts, self.state.multipliers, strict=True)
+        ]
+
+    def _remember(self, episode: Episode) -> None:
+        recent = self._recent
+        recent.append(episode)
+        self._recent_steps += episode.steps
+        while len(recent) > _RECENT_EPISODES and self._recent_steps > _RECENT_STEPS:
+            self._recent_steps -= recent.popleft().steps
+
+    def _recent_outcomes(self) -> list[np.ndarray]:
+        return [each.outcomes for each in self._recent if each.outcomes is not None]
+
+    def _forget_recent(self) -> None:
+        self._recent.clear()
+        self._recent_steps = 0
+
+    @property
+    def _specs(self) -> list[ReturnSpec]:
+        return [self.state.conditions.spec, *(account.outcome.spec for account in self.accounts)]
+
+    def _consider_a_trial(self) -> None:
+        state = self.state
+        conditions = state.conditions
+        if conditions.floor is None or len(self._recent) < _LEAST_RECENT:
+            return
+        self._next_plan = state.steps + _PLAN_EVERY
+        outcomes = np.array(self._recent_outcomes())
+        if (outcomes.mean(axis=0) <= self.terms.floors).any():
+            return
+        level = pilot.level_of(outcomes[:, 0])
+        aim = conditions.floor
+        if self.gate.options.rho_minus == BEST:
+            aim = level - pilot.margin_of(self.gate.options, conditions.span)
+            aim = min(aim, conditions.highest_affordable_floor(self._n_envs))
+        length = _LONGER_WHEN_SERVED * self._recent_steps / len(self._recent)
+        forecast = Forecast(
+            outcomes=outcomes,
+            specs=self._specs,
+            delta=self.gate.next_delta / 2,  # the other half goes to stopping early
+            episode_steps=min(length, conditions.spec.horizon),
+        )
+        plan = plan_trial(
+            forecast,
+            Clock(now=state.steps, end=self._end, in_tests=state.steps_in_tests),
+            floors=self.terms.floors,
+            aim=aim,
+            least_gain=_LEAST_GAIN * conditions.span,
+            # Any policy within the limits is a gain over a starting one that is outside them.
+            gain=np.inf if conditions.suspended else level - self.certified.learner_level,
+            n_envs=self._n_envs,
+        )
+        if plan is None:
+            return
+        candidate = weights.freeze(self._learner)
+        self._forget_recent()
+        if candidate.policy.fingerprint == self.certified.policy.fingerprint:
+            return
+        self._trial = Trial(
+            self.gate,
+            candidate,
+            plan,
+            spec=conditions.spec,
+            learner_level=level,
+            level_to_match=-np.inf if conditions.suspended else self.certified.level,
+        )
+        self._record(None)
+
+    def _after_trial(self, episode: Episode, outcomes: np.ndarray) -> None:
+        self.state.steps_in_tests += episode.steps
+        trial = self._trial
+        if trial is None or episode.policy is not trial.candidate.policy:
+            return  # it was still running when its test ended
+        if (decision := trial.add(outcomes)) is not None:
+            self._decide(trial, decision)
+
+    def _decide(self, trial: Trial, decision: Decision) -> None:
+        self._trial = None
+        returns = trial.returns
+        if decision.passed:
+            self.state.promote(
+                Certified(
+                    policy=trial.candidate.policy,
+                    weights=trial.candidate.weights,
+                    floor=trial.plan.floor,
+                    level=returns.level,
+                    learner_level=trial.learner_level,
+                    has_passed=True,
+                )
+            )
+            self.state.restarts.note_pass()
+            self.set_conditions(
+                replace(self.state.conditions, floor=trial.plan.floor, suspended=frozenset())
+            )
+        self._enter(decision, mean_return=returns.mean)
+
+    def _enter(self, decision: Decision, *, mean_return: float, went_back: bool = False) -> None:
+        record = Iteration(
+            episodes=len(self.state.ledger),
+            timesteps=self.state.steps,
+            mean_return=mean_return,
+            policy=self.certified.policy,
+            decision=decision,
+            went_back=went_back,
+        )
+        self.state.history.append(record)
+        self._record(record)
+
+    def _after_refill(self, outcomes: np.ndarray) -> None:
+        state = self.state
+        self._streak.append(outcomes)
+        if not state.ledger.debt.any() or not self._is_dealing:
+            return
+        state.restarts.refills += 1
+        failing = refills.accounts_not_refilled(
+            self._streak, self.terms, self._specs, state.ledger.debt
+        )
+        if not failing:
+            return
+        means = np.mean(self._streak, axis=0)
+        episodes = len(self._streak)
+        self._streak = []
+        if not self.certified.has_passed and 0 not in failing:
+            suspended = state.conditions.suspended | set(failing)
+            self.set_conditions(replace(state.conditions, suspended=suspended))
+            self._warn_of(frozenset(failing))
+        elif self.certified.has_passed and (0 not in failing or state.lineage[-2].level > means[0]):
+            self._go_back(mean_return=float(means[0]), episodes=episodes)
+        else:
+            which = "certified" if self.certified.has_passed else "starting"
+            raise ValueError(
+                f"no certified policy can refill the balance: the {which} policy's last {episodes} "
+                f"episodes averaged {means[0]:.5g}, and the floor is {self.terms.floors[0]:.5g}. "
+                "If the env has changed, start a new SafeLearner. Otherwise pass a lower "
+                "rho_minus, a larger margin or a larger loss_budget"
+            )
+
+    def _go_back(self, *, mean_return: float, episodes: int) -> None:
+        """Undo the last pass, whose policy has fallen short on its own episodes."""
+        if self._trial is not None:
+            self._decide(self._trial, self._trial.cancel())
+        conditions = self.state.conditions
+        gate = self.gate.at(Floor(value=conditions.floor), conditions.spec)
+        why = (
+            f"The certified policy's last {episodes} episodes show that it cannot refill the "
+            "balance, so the one before it runs again, with its own floor."
+        )
+        self.state.lineage.pop()
+        self.set_conditions(replace(conditions, floor=self.certified.floor))
+        self._enter(gate.decline(conditions.spec, why), mean_return=mean_return, went_back=True)
+
+    def _warn_of(self, suspended: frozenset[int]) -> None:
+        for place in sorted(suspended):
+            constraint = self.accounts[place - 1].demand.constraint
+            warnings.warn(
+                f"the starting policy itself breaks '{constraint}', so no budget can be kept for "
+                "that limit: nothing is promised for it until a policy has passed",
+                stacklevel=2,
+            )
