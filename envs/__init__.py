@@ -45,7 +45,6 @@ gym.register(
     "SafeRL/HopperSpeedLimit-v0",
     "safe_rl.envs.speed_limits:HopperSpeedLimit",
     max_episode_steps=250,
-    kwargs={"speed_limit": 0.5},
 )
 # These two have the speed limits of Safety-Gymnasium's velocity tasks.
 for _name, _limit in (("Hopper", 0.7402), ("HalfCheetah", 3.2096)):

@@ -14,7 +14,7 @@ class SpeedLimit:
         **kwargs: The arguments of the MuJoCo env.
     """
 
-    def __init__(self, speed_limit: float, **kwargs: Any) -> None:
+    def __init__(self, speed_limit: float = 0.5, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.speed_limit = speed_limit
         # A MuJoCo env is copied and pickled by calling its class again with these arguments.
