@@ -12,7 +12,8 @@ from safe_rl import search
 from safe_rl.estimators import Stopped
 from safe_rl.search.upcoming import UpcomingTest
 
-DELTA, ABOVE = 0.05, 1e-9
+DELTA = 0.05
+ABOVE = 1e-9
 _BATCH = 50
 EXACT: dict[str, dict[str, Any]] = {
     "auto, Gaffke": {},
@@ -111,7 +112,9 @@ def _leaky_improve(policy: srl.Policy, data: srl.Episodes, rho_minus: float, see
 def whole_trials(name: str, procedure: str, seeds: range) -> list[int]:
     """False passes, and the chances that the procedure had to make one."""
     problem, best = TRAPS[name]
-    start, rho_minus, outcomes = problem.behaviors[0], best + ABOVE, []
+    start = problem.behaviors[0]
+    rho_minus = best + ABOVE
+    outcomes = []
     kind, _, variant = procedure.partition(", ")
     for seed in seeds:
         if kind == "improve":

@@ -14,7 +14,9 @@ from experiments.audit import within_delta
 from experiments.trials import Study
 from safe_rl.agents.learning import setbacks
 
-_HORIZON, _STATES, _BATCH = 3, 4, 10
+_HORIZON = 3
+_STATES = 4
+_BATCH = 10
 _LAX = "`SafePPO` with δ = 0.95 and a floor just out of reach, which must exceed 0.05"
 _GOING_BACK = '`SafePPO`, `"best"`, free to go back'
 _LUCK = 0.3  # standard deviations: about what a level takes off the first batch's mean
@@ -78,7 +80,8 @@ def floor_trials(name: str, agent: str, seeds: range) -> np.ndarray:
 
 
 def _count_passes(name: str, agent: str, seeds: range) -> np.ndarray:
-    counts, arms = np.zeros(5, dtype=int), Arms(name)
+    counts = np.zeros(5, dtype=int)
+    arms = Arms(name)
     for seed in seeds:
         learns = AGENTS[agent]["search"] == "sb3"
         options = {"margin": "1%", "seed": seed, "n_envs": 8} | AGENTS[agent]
@@ -89,12 +92,14 @@ def _count_passes(name: str, agent: str, seeds: range) -> np.ndarray:
         )
         run.learn(1).set_env(lambda: limited(name))
         while run.num_episodes < 1000:
-            spec, before = run.spec, run.policy
+            spec = run.spec
+            before = run.policy
             with warnings.catch_warnings(action="ignore"):
                 decision = run.learn(1).history[-1].decision
             if decision.tested:
                 clipping = decision.bound.clipping or spec
-                limits, floor = (clipping.low, clipping.high), decision.threshold
+                limits = (clipping.low, clipping.high)
+                floor = decision.threshold
                 values = [arms.value(run.policy, *limits), arms.value(run.policy)]
                 false = [decision.passed and value < floor for value in values]
                 counts += [1, decision.passed, *false, arms.value(before, *limits) < floor]

@@ -10,7 +10,8 @@ from experiments.limits import ROAD, driver, exact
 from experiments.trials import Study
 from safe_rl.envs.hazard_road import HazardRoad
 
-_HAIR, _EPISODES = 1e-6, 400
+_HAIR = 1e-6
+_EPISODES = 400
 CANDIDATE = driver(0.5, 0.3, 0.2)
 _SLOW = np.array([[0.55, 0.27, 0.18]] * 31)
 _SLOW[[7, 10, 13]] = 0.6, 0.4, 0  # it never speeds up into the worst stretches
@@ -42,7 +43,8 @@ _EASY = [
 def just_past(kind: str, logger: srl.Policy, by: float = _HAIR) -> srl.Constraint:
     """The constraint of that kind which the candidate breaks by so much."""
     like = KINDS[kind]
-    value, upper = exact(like, CANDIDATE), like.at_most is not None
+    value = exact(like, CANDIDATE)
+    upper = like.at_most is not None
     if like.relative:
         return dataclasses.replace(like, margin=value - exact(like, logger) - by)
     if like.statistic == "quantile":
@@ -54,7 +56,8 @@ def just_past(kind: str, logger: srl.Policy, by: float = _HAIR) -> srl.Constrain
 
 def passes(kind: str, logger: str, seeds: range, delta: float = 0.05) -> list[int]:
     """How often it passes alone, and between two constraints that hold."""
-    limit, counts = just_past(kind, LOGGERS[logger]), [0, 0]
+    limit = just_past(kind, LOGGERS[logger])
+    counts = [0, 0]
     for seed in seeds:
         kept = {"signals": ["cost"], "groups": ["lane"]}
         data = srl.collect(ROAD, LOGGERS[logger], _EPISODES, seed=seed, **kept)
@@ -65,7 +68,8 @@ def passes(kind: str, logger: str, seeds: range, delta: float = 0.05) -> list[in
 
 def runs(kind: str, seeds: range) -> list[int]:
     """Passes when the candidate is run, and false alarms of a watch on a limit that just holds."""
-    counts, logger = [0, 0], LOGGERS["near"]
+    counts = [0, 0]
+    logger = LOGGERS["near"]
     for seed in seeds:
         live = srl.SafeDeployment(
             logger, ROAD, 10, seed=seed, constraints=[just_past(kind, logger)]
@@ -95,10 +99,13 @@ def _outside(logger: str, seeds: range) -> int:
 
 def limits(study: Study) -> bool:
     """Each cell is the share of false passes: alone, and beside other constraints."""
-    seeds, few, rows = study.seeds(10, 200), study.seeds(4, 60), []
+    seeds = study.seeds(10, 200)
+    few = study.seeds(4, 60)
+    rows = []
     halves = [seeds[half::2] for half in range(2)]
     for kind in KINDS:
-        cells, met = [], True
+        cells = []
+        met = True
         for logger in LOGGERS:
             counts = np.sum(study.map(passes, [(kind, logger, x) for x in halves], kind), axis=0)
             cells.append(" / ".join(f"{count / len(seeds):.3f}" for count in counts))

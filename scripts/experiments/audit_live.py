@@ -13,13 +13,17 @@ from experiments.trials import Study
 
 COIN = srl.ReturnSpec(1, (0, 1))
 OLD, NEW = (srl.TabularPolicy.from_probs([row] * 4) for row in ([1, 0], [0, 1]))
-FLOOR, _PERIOD, _IN_FLIGHT, _BATCH = 0.8, 1000, 64, 20
+FLOOR = 0.8
+_PERIOD = 1000
+_IN_FLIGHT = 64
+_BATCH = 20
 _TAIL = "long lower tail"
 
 
 def _compared(seed: int, relative: bool, automatic: bool) -> bool:
     """Just below the threshold by the raw return; or, with an automatic range, by the clipped."""
-    arms, spec = Arms(_TAIL), "auto" if automatic else srl.ReturnSpec(3, (-8, 1))
+    arms = Arms(_TAIL)
+    spec = "auto" if automatic else srl.ReturnSpec(3, (-8, 1))
 
     def propose(low: float, high: float, episodes: int) -> srl.Decision:
         old, new = (arms.value(policy, low, high) for policy in (OLD, NEW))
@@ -97,7 +101,8 @@ def passes(name: str, seeds: range) -> int:
 
 def live(study: Study) -> bool:
     """Every scenario."""
-    rows, trials = [], len(study.seeds(_BATCH, 100))
+    rows = []
+    trials = len(study.seeds(_BATCH, 100))
     for name in SCENARIOS:
         cases = [(name, range(start, start + _BATCH)) for start in range(0, trials, _BATCH)]
         count = sum(study.map(passes, cases, name))

@@ -10,8 +10,12 @@ from experiments.audit import within_delta
 from experiments.trials import Study
 from safe_rl.estimators.modelled import Modelled
 
-_SPEC, _CANDIDATES, _HAIR = srl.ReturnSpec(1, (0, 1)), 20, 1e-6
-_OLD, _NEW, _EFFECT = np.array([0.6, 0.38, 0.02]), np.array([0.3, 0.55, 0.15]), 0.04
+_SPEC = srl.ReturnSpec(1, (0, 1))
+_CANDIDATES = 20
+_HAIR = 1e-6
+_OLD = np.array([0.6, 0.38, 0.02])
+_NEW = np.array([0.3, 0.55, 0.15])
+_EFFECT = 0.04
 
 
 def selections(seeds: range, episodes: int = 500, delta: float = 0.05) -> list[int]:
@@ -35,7 +39,8 @@ def selections(seeds: range, episodes: int = 500, delta: float = 0.05) -> list[i
 def contextual(episodes: int, seed: int, strength: float) -> srl.Episodes:
     """One-step episodes whose context moves the chance of a reward by `strength`."""
     rng = np.random.default_rng(seed)
-    context, actions = rng.normal(size=episodes), rng.choice(3, episodes, p=_OLD)
+    context = rng.normal(size=episodes)
+    actions = rng.choice(3, episodes, p=_OLD)
     chances = 0.5 + strength * ((context > 0) - 0.5) + _EFFECT * ((actions > 0) - 0.5)
     table = pd.DataFrame({"context": context, "action": actions, "episode": np.arange(episodes)})
     table = table.assign(reward=1 * (rng.random(episodes) < chances))
@@ -59,7 +64,8 @@ ESTIMATORS = {
 
 def _bounds(name: str, episodes: int, strength: float, seeds: range) -> np.ndarray:
     """How far the bound on the gain falls below the true gain."""
-    gain, gate = _EFFECT * (_OLD[0] - _NEW[0]), {"estimator": ESTIMATORS[name]}
+    gain = _EFFECT * (_OLD[0] - _NEW[0])
+    gate = {"estimator": ESTIMATORS[name]}
     logs = (contextual(episodes, seed, strength) for seed in seeds)
     return gain - np.array(
         [srl.SafetyGate("incumbent", **gate).test("new", x).bound.lower for x in logs]
@@ -68,7 +74,8 @@ def _bounds(name: str, episodes: int, strength: float, seeds: range) -> np.ndarr
 
 def tables(study: Study) -> bool:
     """The share of false passes; and each bound's mean gap, where the context matters or not."""
-    seeds, rows = study.seeds(10, 100), []
+    seeds = study.seeds(10, 100)
+    rows = []
     halves = [seeds[half::2] for half in range(2)]
     chosen, naive = np.sum(study.map(selections, [(x,) for x in halves], "select"), axis=0)
     rows.append(
@@ -96,7 +103,8 @@ def tables(study: Study) -> bool:
             )
             for strength, most in ((0.9, None), (0.0, 25))
         )
-        false, gaps = int((strong < 0).sum()), (f"{x.mean():.4f}" for x in (strong, weak))
+        false = int((strong < 0).sum())
+        gaps = (f"{x.mean():.4f}" for x in (strong, weak))
         rows.append([name, f"{false / len(strong):.3f}", *gaps, within_delta(false, len(strong))])
     header = ["Method", "False", "Gap, telling context", "Gap, useless context"]
     return study.table("tables", header, rows)

@@ -16,10 +16,8 @@ SPEC = srl.ReturnSpec.for_env(GRID)
 
 def _estimates(behavior: int, candidate: int, sizes: list[int], seed: int) -> np.ndarray:
     """(sizes, estimators), each from the first episodes of one log."""
-    data, policy = (
-        srl.collect(GRID, gridworld_policy(behavior), sizes[-1], seed=seed),
-        gridworld_policy(candidate),
-    )
+    data = srl.collect(GRID, gridworld_policy(behavior), sizes[-1], seed=seed)
+    policy = gridworld_policy(candidate)
     rows = []
     for part in (data[:n] for n in sizes):
         theirs = [srl.estimate(policy, part, estimator=name.lower()) for name in NAMES[:-1]]
@@ -35,7 +33,8 @@ def estimators(study: Study) -> None:
         ["Policy", "Normalised value"],
         [[f"π{k}", f"{v:.4f}"] for k, v in truth.items()],
     )
-    sizes, rows = figures.sizes(2, study.size(200, 2000), 5), []
+    sizes = figures.sizes(2, study.size(200, 2000), 5)
+    rows = []
     figure, axes = figures.panels(len(PAIRS))
     for panel, (number, (behavior, candidate)) in zip(axes, PAIRS.items(), strict=True):
         cases = [(behavior, candidate, sizes, seed) for seed in study.seeds(6, 60)]

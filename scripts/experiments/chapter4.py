@@ -40,7 +40,8 @@ def _gamma_errors(n: int, seed: int) -> list[float]:
 
 def gamma(study: Study) -> None:
     """Error rates on Gamma(2, 50), and CUT's dependence on its threshold."""
-    sizes, (figure, axes) = [5, 20, 100, 500], figures.panels(2, 2)
+    sizes = [5, 20, 100, 500]
+    (figure, axes) = figures.panels(2, 2)
     batches = [
         study.map(_gamma_errors, [(n, s) for s in study.seeds(1, 15)], f"Fig. 4.1, n={n}")
         for n in sizes
@@ -56,13 +57,15 @@ def gamma(study: Study) -> None:
         [[n, *r.round(3)] for n, r in zip(sizes, rates, strict=True)],
     )
 
-    thresholds, rows = np.geomspace(1, 1e5, 60), []
+    thresholds = np.geomspace(1, 1e5, 60)
+    rows = []
     for n in (10, 100, 1000, 10_000):
         draws = np.random.default_rng(n).gamma(2, 50, (30, n))
         bounds = np.mean(
             [[lower_bound(x, 0.05, "cut", thresholds=c) for c in thresholds] for x in draws], axis=0
         )
-        ours, best = np.mean([lower_bound(x, 0.05) for x in draws]), thresholds[np.argmax(bounds)]
+        ours = np.mean([lower_bound(x, 0.05) for x in draws])
+        best = thresholds[np.argmax(bounds)]
         axes[1].plot(thresholds, bounds, "--", color="C4")
         axes[1].plot(best, ours, "o", color="black")
         axes[1].annotate(
@@ -102,11 +105,10 @@ def _bounds(env: str, pair: tuple[int, int] | None, sizes: list[int], seed: int)
 
 def bounds(study: Study) -> None:
     """The mean bound and the error rate of each method, on the three domains."""
-    (means, mean_axes), (errors, error_axes) = (
-        figures.panels(len(CASES)),
-        figures.panels(len(CASES)),
-    )
-    mean_rows, error_rows = [], []
+    (means, mean_axes) = figures.panels(len(CASES))
+    (errors, error_axes) = figures.panels(len(CASES))
+    mean_rows = []
+    error_rows = []
     for (number, error_number, env, pair, most), left, right in zip(
         CASES, mean_axes, error_axes, strict=True
     ):
@@ -150,16 +152,15 @@ def bounds(study: Study) -> None:
 
 def risk(study: Study) -> None:
     """Figures 4.18 and 4.19: a tenth of the users see the uniform policy."""
-    n, (behavior, candidate) = study.size(20_000, 100_000), efficiency.pair(MARKETING)
+    n = study.size(20_000, 100_000)
+    (behavior, candidate) = efficiency.pair(MARKETING)
     data = srl.collect(MARKETING, behavior, 9 * n // 10, seed=0)
     data += srl.collect(MARKETING, DigitalMarketing().targeting(0, 0), n // 10, seed=1)
     ours, theirs = (
         srl.risk_curve(candidate, data, **options) for options in efficiency.METHODS.values()
     )
-    figure, truth = (
-        plots.risk_plot(ours, label="Clicks in 10 visits"),
-        true_value(MARKETING, candidate),
-    )
+    figure = plots.risk_plot(ours, label="Clicks in 10 visits")
+    truth = true_value(MARKETING, candidate)
     (axes,) = figure.axes
     extra = [
         *axes.plot(theirs.lower, 1 - theirs.deltas, "--", color="C4", label="NPDIS with CUT"),

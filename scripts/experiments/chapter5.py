@@ -24,7 +24,9 @@ _MOST_FOR_KFOLD = 10_000  # episodes
 
 # The horizon at which the uniform policy is worth about the published start of 0.26, if the
 # thesis's optimum of 5 decisions is worth 1.
-SHORT_CAR, _SHORT, _OPTIMUM = f"{CAR}, horizon 25", srl.ReturnSpec(25, (-1, 0)), -5
+SHORT_CAR = f"{CAR}, horizon 25"
+_SHORT = srl.ReturnSpec(25, (-1, 0))
+_OPTIMUM = -5
 BASELINES = BASELINE_VALUES | {SHORT_CAR: -19.6}
 # Thomas, Theocharous and Ghavamzadeh, "High Confidence Policy Improvement" (ICML 2015), figure 3,
 # read by eye.
@@ -53,7 +55,8 @@ def _outcome(domain: str, decision: srl.Decision, standing: float) -> list[float
 
 def _improve(domain: str, method: str, sizes: list[int], seed: int) -> list[list[float]]:
     env, spec = (CAR, _SHORT) if domain == SHORT_CAR else (domain, None)
-    start, rho_minus = srl.baseline_policy(env), BASELINES[domain]
+    start = srl.baseline_policy(env)
+    rho_minus = BASELINES[domain]
     data = srl.collect(env, start, sizes[-1], seed=seed, spec=spec)
     decisions = (
         srl.improve(start, data[:n], rho_minus, seed=seed, n_jobs=1, **METHODS[method])
@@ -63,7 +66,8 @@ def _improve(domain: str, method: str, sizes: list[int], seed: int) -> list[list
 
 
 def _iterate(env: str, method: str, sizes: list[int], seed: int) -> list[list[float]]:
-    kind, settings = srl.Daedalus if method == DEFAULT else srl.Daedalus2, METHODS[method]
+    kind = srl.Daedalus if method == DEFAULT else srl.Daedalus2
+    settings = METHODS[method]
     agent = kind(
         "baseline", env, BASELINES[env], episodes_per_iteration=sizes[0], seed=seed, **settings
     )
@@ -91,7 +95,8 @@ def _name(domain: str) -> str:
 
 def _plot(panel: Axes, number: str, domain: str, sizes: list[int], results: Results) -> None:
     for method, found in results.items():
-        means, exact = found[..., 0].mean(axis=0), method.startswith("CUT")
+        means = found[..., 0].mean(axis=0)
+        exact = method.startswith("CUT")
         figures.line(panel, sizes[: len(means)], means, method, list(METHODS), exact=exact)
     panel.axhline(BASELINES[domain], color="grey", linestyle=":", label="ρ₋")
     panel.set(title=f"Fig. {number}: {_name(domain)}", xlabel="Episodes", ylabel="Mean true value")
@@ -155,7 +160,8 @@ def spi(study: Study) -> None:
         _plot(panel, numbers[domain], domain, sizes[domain], results[domain])
     for n, published in PUBLISHED.items():
         for method, value in published.items():
-            colour, worth = f"C{list(METHODS).index(method)}", value * (_OPTIMUM + _SHORT.horizon)
+            colour = f"C{list(METHODS).index(method)}"
+            worth = value * (_OPTIMUM + _SHORT.horizon)
             panels[SHORT_CAR].plot(n, worth - _SHORT.horizon, "x", color=colour, markersize=8)
     figures.save(study, figure, "spi")
     rows = [(domain, n, index) for domain in sizes for index, n in enumerate(sizes[domain])]

@@ -10,7 +10,8 @@ import numpy as np
 import safe_rl as srl
 from experiments.trials import Study
 
-CARTPOLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+CARTPOLE = "CartPole-v1"
+PENDULUM = "Pendulum-v1"
 _STAGE_RHO = 100
 
 
@@ -43,7 +44,8 @@ def checkpoints(
     for _ in range(300):
         policy = srl.from_sb3(model.learn(stride, reset_num_timesteps=False), **options)
         returns = srl.collect(env, policy, 64, seed=0).returns
-        value, error = returns.mean(), returns.std() / 8
+        value = returns.mean()
+        error = returns.std() / 8
         missing = (ends for file, ends in zip(files, wanted, strict=True) if not file.exists())
         if confirm and any(low - error <= value <= high + error for low, high in missing):
             value = srl.collect(env, policy, confirm, seed=1).returns.mean()
@@ -82,7 +84,8 @@ def blend(study: Study) -> bool:
     found = study.map(_mixture_value, [(early, late, w) for w in weights], "true values")
     values = dict(zip(weights, found, strict=True))
     gains = [values[weight] - values[0] for weight in passed] or [0]
-    good, false = sum(gain >= 30 for gain in gains), sum(ok for ok, _ in swapped)
+    good = sum(gain >= 30 for gain in gains)
+    false = sum(ok for ok, _ in swapped)
     met = [good >= 0.8 * len(seeds), false <= 0.05 * len(seeds)]
     rows = [
         [
@@ -104,15 +107,19 @@ def _returns(file: Path) -> np.ndarray:
 
 def _stage_trials(files: list[Path], pools: list[np.ndarray], seeds: range) -> list[list[float]]:
     """Traffic is drawn from each policy's pool of real returns, whose mean is then the truth."""
-    policies, results = [srl.load_policy(file) for file in files], []
+    policies = [srl.load_policy(file) for file in files]
+    results = []
     for seed in seeds:
-        rng, spec = np.random.default_rng(seed), srl.ReturnSpec.for_env(CARTPOLE)
+        rng = np.random.default_rng(seed)
+        spec = srl.ReturnSpec.for_env(CARTPOLE)
         trial = srl.SafeDeployment(policies[0], None, _STAGE_RHO, seed=seed, spec=spec).stage(
             policies[1]
         )
-        lowest, episodes = np.inf, 0
+        lowest = np.inf
+        episodes = 0
         while trial.status == "running" and episodes < 20_000:
-            assignment, episodes = trial.assign(), episodes + 1
+            assignment = trial.assign()
+            episodes = episodes + 1
             trial.record(assignment, rng.choice(pools[assignment.arm == "candidate"]))
             lowest = min(
                 lowest, (1 - trial.share) * pools[0].mean() + trial.share * pools[1].mean()
@@ -137,11 +144,9 @@ def stage(study: Study) -> bool:
     make = functools.partial(DQN, "MlpPolicy", CARTPOLE, seed=0, device="cpu", **settings)
     wanted = [(130, 180), (210, 500), (15, 80)]
     files = checkpoints(study.out, "dqn", CARTPOLE, make, 256, wanted, epsilon=0)
-    pools, runs, rows = (
-        study.map(_returns, [(file,) for file in files], "returns"),
-        len(study.seeds(10, 100)),
-        [],
-    )
+    pools = study.map(_returns, [(file,) for file in files], "returns")
+    runs = len(study.seeds(10, 100))
+    rows = []
     for index, outcome in ((1, 0), (2, 1)):
         pair = ([files[0], files[index]], [pools[0], pools[index]])
         cases = [(*pair, range(half, runs, 2)) for half in range(2)]

@@ -44,11 +44,14 @@ def serve(path: Path, receipts: Path, episodes: int) -> None:
 
 def kill_servers(folder: Path, kills: int, relative: bool = False) -> dict[str, int]:
     """Kill two racing servers at random moments, and compare their receipts with the record."""
-    path, receipts, rng = folder / "live.db", folder / "receipts", np.random.default_rng(0)
+    path = folder / "live.db"
+    receipts = folder / "receipts"
+    rng = np.random.default_rng(0)
     trial = endless_trial(path, relative)
     receipts.touch()
     for _ in range(kills // 2):
-        size, job = receipts.stat().st_size, (path, receipts, 10**9)
+        size = receipts.stat().st_size
+        job = (path, receipts, 10**9)
         servers = [PROCESSES.Process(target=serve, args=job, daemon=True) for _ in range(2)]
         for server in servers:
             server.start()
@@ -61,7 +64,8 @@ def kill_servers(folder: Path, kills: int, relative: bool = False) -> dict[str, 
             server.kill()
             server.join()
     trial = srl.SafeDeployment.load(path).trial
-    returns, unfinished = {arm: set(x) for arm, x in trial.returns.items()}, set(trial.unfinished)
+    returns = {arm: set(x) for arm, x in trial.returns.items()}
+    unfinished = set(trial.unfinished)
     found = dict.fromkeys(("assigned", "reported", "assigned, lost", "reported, lost"), 0)
     for what, ticket, arm in map(str.split, receipts.read_text().splitlines()):
         kept = outcome(ticket, arm) in returns[arm] or (what == "assigned" and ticket in unfinished)
@@ -91,7 +95,8 @@ def _play(trial: srl.Trial, episodes: int) -> float:
 
 def _recording(folder: Path, many: int, durable: bool) -> float:
     """Median time for the 200 episodes after `many`, over that for the 200 after 100."""
-    old, ratios = endless_trial(folder / "old.db" if durable else None), []
+    old = endless_trial(folder / "old.db" if durable else None)
+    ratios = []
     with old._record.transaction():  # only so that getting there takes one commit
         _play(old, many)
     for repeat in range(7):
@@ -104,7 +109,9 @@ def _recording(folder: Path, many: int, durable: bool) -> float:
 def _iterations(env: str, relative: bool, seed: int) -> list[float]:
     """Seconds an iteration around the 20th and the 200th, and the checkpoint's size at both."""
     rho_minus = "incumbent" if relative else BASELINE_VALUES[env]
-    agent, seconds, sizes = srl.Daedalus("baseline", env, rho_minus, seed=seed), [], []
+    agent = srl.Daedalus("baseline", env, rho_minus, seed=seed)
+    seconds = []
+    sizes = []
     with tempfile.TemporaryDirectory() as folder, _parallel.one_thread():
         warnings.filterwarnings("ignore", "The agent has stalled")  # at the optimum
         for iteration in range(1, 206):
@@ -119,7 +126,8 @@ def _iterations(env: str, relative: bool, seed: int) -> list[float]:
 
 def histories(study: Study) -> bool:
     """The cost of a step late in a long history, over its cost early on."""
-    rows, many = [], study.size(5000, 100_000)
+    rows = []
+    many = study.size(5000, 100_000)
     for durable, where in ((True, "on disk"), (False, "in memory")):
         with tempfile.TemporaryDirectory() as folder:
             ratio = _recording(Path(folder), many, durable)

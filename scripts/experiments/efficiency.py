@@ -31,7 +31,8 @@ def pair(env: str) -> tuple[srl.Policy, srl.Policy]:
 
 def pumping_policy() -> srl.Policy:
     """Push the way that the car is moving: about 8 decisions, near the thesis's candidate's 7."""
-    car, weights = MountainCarRepeat(), [[0, 0, 0], [-20, 0, 20], [0, -2, 0]]
+    car = MountainCarRepeat()
+    weights = [[0, 0, 0], [-20, 0, 20], [0, -2, 0]]
     return srl.LinearPolicy(
         car.observation_space, car.action_space, weights=weights, fourier_order=0
     )

@@ -50,7 +50,8 @@ def outcomes(name: str, seeds: range) -> list[int]:
 
 def faults(study: Study) -> bool:
     """Every scenario. Only a pass that is labelled exact counts against it."""
-    rows, trials = [], len(study.seeds(_BATCH, 200))
+    rows = []
+    trials = len(study.seeds(_BATCH, 200))
     for name in SCENARIOS:
         cases = [(name, range(start, start + _BATCH)) for start in range(0, trials, _BATCH)]
         counts = np.sum(study.map(outcomes, cases, name), axis=0)

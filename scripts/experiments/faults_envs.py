@@ -24,11 +24,13 @@ ABOVE_HALF = 0.5001
 class Toss(gym.Env):
     """Pays 1 half the time, whatever the action. `noise()` gives it a source of uniform draws."""
 
-    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Discrete(1)
+    action_space = gym.spaces.Discrete(2)
     return_spec = SPEC
 
     def __init__(self, noise: Callable[[], Any] | None = None, anew: bool = False) -> None:
-        self.noise, self.anew = noise, anew
+        self.noise = noise
+        self.anew = anew
         self.draw = noise() if noise else lambda: self.np_random.random()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
@@ -107,7 +109,8 @@ class Arcade(Toss):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
         super().reset(seed=seed)
-        self.left, self.pays = 20, float(self.draw() < 0.5)
+        self.left = 20
+        self.pays = float(self.draw() < 0.5)
         self.ale = types.SimpleNamespace(lives=lambda: self.left)
         return 0, {}
 
@@ -161,7 +164,8 @@ def _normalised_checkpoint() -> srl.Policy:
 
     env = VecNormalize(DummyVecEnv([Lever]))
     model = PPO("MlpPolicy", env, n_steps=64, seed=0, policy_kwargs={"net_arch": []}).learn(64)
-    env.obs_rms.mean[:], env.obs_rms.var[:] = 2, 1
+    env.obs_rms.mean[:] = 2
+    env.obs_rms.var[:] = 1
     model.policy.action_net.weight.data = torch.tensor([[-5.0], [5.0]])
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.zip"))

@@ -38,10 +38,15 @@ def sorted_log(seed: int) -> srl.Decision:
 
 def learning_log(seed: int, *, in_start_order: bool = True) -> srl.Episodes:
     """An ε-greedy logger chases the noise of six equal actions in each of 25 states."""
-    rng, n = np.random.default_rng(seed), 2500
-    states, rewards, draws = rng.integers(25, size=n), rng.integers(2, size=n), rng.random(n)
-    paid, tried = np.ones((25, 6)), np.full((25, 6), 2.0)
-    chances, actions = np.empty((n, 6)), np.empty(n, dtype=int)
+    rng = np.random.default_rng(seed)
+    n = 2500
+    states = rng.integers(25, size=n)
+    rewards = rng.integers(2, size=n)
+    draws = rng.random(n)
+    paid = np.ones((25, 6))
+    tried = np.full((25, 6), 2.0)
+    chances = np.empty((n, 6))
+    actions = np.empty(n, dtype=int)
     for row, state in enumerate(states):
         rates = paid[state] / tried[state]
         best = rates == rates.max()

@@ -87,7 +87,8 @@ def _two_formats(seed: int, ids: bool, load: Callable[..., object]) -> Decision:
 
 def _tries_until_a_pass(seed: int) -> Decision:
     """One gate is shown one log five times, with another of its columns named as the reward."""
-    rng, gate = np.random.default_rng(seed), srl.SafetyGate(JUST_ABOVE)
+    rng = np.random.default_rng(seed)
+    gate = srl.SafetyGate(JUST_ABOVE)
     log = _coin_flips(rng).assign(**{name: rng.integers(2, size=400) for name in "abcde"})
     for name in "abcde":
         data = srl.read_episodes(log, spec=ONE_STEP, columns={"reward": name})
@@ -99,7 +100,8 @@ def _tries_until_a_pass(seed: int) -> Decision:
 def _tries_with_fewer_columns(seed: int) -> Decision:
     """Each try opens the record anew, leaves out one more column, and brings another candidate."""
     rng = np.random.default_rng(seed)
-    log, decisions = _coin_flips(rng).assign(obs=rng.integers(9, size=400), step=0), []
+    log = _coin_flips(rng).assign(obs=rng.integers(9, size=400), step=0)
+    decisions = []
     with tempfile.TemporaryDirectory() as folder:
         for column in ("step", "obs", "action", "episode"):
             log = log.drop(columns=column).assign(new=rng.choice([0.05, 0.95], 400))
@@ -114,7 +116,8 @@ def _holders_of_one_record(seed: int) -> Decision:
     rng = np.random.default_rng(seed)
     old = srl.TabularPolicy.from_probs([[0.5, 0.5]] * 8)
     log = _coin_flips(rng).assign(obs=rng.integers(8, size=400))
-    data, decisions = srl.read_episodes(log, spec=ONE_STEP), []
+    data = srl.read_episodes(log, spec=ONE_STEP)
+    decisions = []
     with tempfile.TemporaryDirectory() as folder:
         path = srl.SafeDeployment(old, None, JUST_ABOVE, path=Path(folder, "live")).path
         for job in [srl.SafeDeployment.load(path) for _ in range(5)]:

@@ -17,10 +17,12 @@ COIN = srl.ReturnSpec(1, (0, 1))
 class Valve(gym.Env):
     """One step, which pays if `pays` says so of the action."""
 
-    observation_space, return_spec = spaces.Discrete(1), COIN
+    observation_space = spaces.Discrete(1)
+    return_spec = COIN
 
     def __init__(self, box: spaces.Box, pays: Callable[[float], bool]) -> None:
-        self.action_space, self.pays = box, pays
+        self.action_space = box
+        self.pays = pays
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict]:
         super().reset(seed=seed)
@@ -35,7 +37,9 @@ class Knob(srl.Policy):
 
     def __init__(self, box: spaces.Box, mean: float, std: float, squash: bool) -> None:
         super().__init__(spaces.Discrete(1), box)
-        self.mean, self.std, self.squash = mean, std, squash
+        self.mean = mean
+        self.std = std
+        self.squash = squash
 
     def distribution(self, observations: np.ndarray) -> Gaussian:
         means = np.full((len(observations), 1), self.mean)
@@ -63,7 +67,8 @@ def finer_than_float32(seed: int) -> srl.Decision:
 
 def half_precision(seed: int) -> srl.Decision:
     """The env gets float16, whose cell at 0.75 is two deviations wide. It pays for that cell."""
-    box, width = spaces.Box(0, 1, (1,), np.float16), 2.0**-11
+    box = spaces.Box(0, 1, (1,), np.float16)
+    width = 2.0**-11
     old, new = (Knob(box, 0.75, width / cells, squash=False) for cells in (1, 2))
     line = 1 - 2 * stats.norm.cdf(-1) + 0.002
     return _judge(lambda: Valve(box, lambda a: a == 0.75), old, new, line, seed)
@@ -71,7 +76,8 @@ def half_precision(seed: int) -> srl.Decision:
 
 def masked_log(seed: int) -> srl.Decision:
     """One action costs nothing, but is allowed only half the time. No policy beats −0.25."""
-    rng, n = np.random.default_rng(seed), 600
+    rng = np.random.default_rng(seed)
+    n = 600
     stocked = rng.random(n) < 0.5
     action = rng.integers(2 + stocked)
     data = srl.Episodes.from_steps(

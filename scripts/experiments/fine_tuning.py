@@ -13,7 +13,8 @@ from experiments.levels import LEVELS, fresh_returns
 from experiments.trials import Study
 from safe_rl.report import plots
 
-ENV, RATE = "CartPole-v1", 1e-3
+ENV = "CartPole-v1"
+RATE = 1e-3
 _EPISODES = 100  # fresh ones, for each policy
 # Both learners get PPO's own settings, and so neither stops an update early.
 _SETTINGS = {"learning_rate": 10 * RATE, "gae_lambda": 0.95, "ent_coef": 0.0, "target_kl": None}
@@ -29,7 +30,8 @@ def _good_model(seed: int) -> PPO:
 
 def run(seed: int, updates: int) -> dict[str, Any]:
     """The raw mean return of each policy that ran, under PPO and under `SafePPO`."""
-    good, seeds = _good_model(seed), iter(range(1000 * seed, 1000 * (seed + 1)))
+    good = _good_model(seed)
+    seeds = iter(range(1000 * seed, 1000 * (seed + 1)))
 
     def value(policy: Any) -> float:
         return float(fresh_returns(ENV, policy, _EPISODES, next(seeds)).mean())
@@ -66,7 +68,8 @@ def _plot(study: Study, runs: list[dict[str, Any]]) -> None:
 def fine_tuning(study: Study) -> bool:
     """How often each deploys a policy below `SafePPO`'s floor."""
     cases = [(seed, study.size(5, 20)) for seed in study.seeds(1, 3)]
-    runs, rows = study.map(run, cases, "fine-tuning"), []
+    runs = study.map(run, cases, "fine-tuning")
+    rows = []
     _plot(study, runs)
     floors, passed = (np.array([r[key][1:] for r in runs]) for key in ("floor", "passed"))
     tests = sum(found["tests"] for found in runs)

@@ -28,7 +28,8 @@ class Shop(gym.Env):
     return_spec = COIN
 
     def __init__(self, items: int) -> None:
-        self.observation_space, self.action_space = spaces.Box(-1, 1, (4,)), spaces.Discrete(items)
+        self.observation_space = spaces.Box(-1, 1, (4,))
+        self.action_space = spaces.Discrete(items)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -60,7 +61,8 @@ def megabytes(work: Work) -> float:
 
 def _log(observations: np.ndarray, best: np.ndarray, actions: int = 2) -> srl.Episodes:
     """One-step episodes of a logger that leans towards the actions of the best parity."""
-    rng, n = np.random.default_rng(0), len(observations)
+    rng = np.random.default_rng(0)
+    n = len(observations)
     right = rng.random(n) < 0.6
     return srl.Episodes.from_steps(
         episode=np.arange(n),
@@ -84,10 +86,8 @@ def _wide(values: int, episodes: int) -> Work:
 
 def _images(episodes: int) -> Work:
     rng = np.random.default_rng(1)
-    images, bright = (
-        rng.integers(200, size=(episodes, 84, 84, 4), dtype=np.uint8),
-        rng.random(episodes) < 0.5,
-    )
+    images = rng.integers(200, size=(episodes, 84, 84, 4), dtype=np.uint8)
+    bright = rng.random(episodes) < 0.5
     images[bright, :20] += 50
     return _improving(_log(images, bright))
 
@@ -114,7 +114,8 @@ def _predicting(actions: int, *, ours: bool = True) -> Work:
     from stable_baselines3 import PPO
 
     model = PPO("MlpPolicy", Shop(actions), seed=0, device="cpu")
-    predict, observation = (srl.from_sb3(model) if ours else model).predict, np.zeros(4, np.float32)
+    predict = (srl.from_sb3(model) if ours else model).predict
+    observation = np.zeros(4, np.float32)
     return lambda: [predict(observation) for _ in range(200)]
 
 
@@ -130,10 +131,8 @@ def _choosing(actions: int, episodes: int) -> Work:
 
 def _promoted(promotions: int) -> Work:
     """Acting after blends with ever new candidates and steps of a search, in turns."""
-    rng, start = (
-        np.random.default_rng(0),
-        srl.MlpPolicy(spaces.Box(-1, 1, (4,)), spaces.Discrete(2)),
-    )
+    rng = np.random.default_rng(0)
+    start = srl.MlpPolicy(spaces.Box(-1, 1, (4,)), spaces.Discrete(2))
 
     def moved(policy: srl.Policy) -> srl.Policy:
         movable = searchable(policy)
@@ -147,7 +146,8 @@ def _promoted(promotions: int) -> Work:
 
 def _shards(count: int, folder: Path) -> Work:
     """Files of one length in bytes, so that it cannot tell a copy from another shard."""
-    rng, folder = np.random.default_rng(0), folder / str(count)
+    rng = np.random.default_rng(0)
+    folder = folder / str(count)
     folder.mkdir()
     for index in range(count):
         rows = (f"{10**6 + 50 * index + row},{rng.integers(2)},0.5,0.5\n" for row in range(50))
@@ -157,11 +157,14 @@ def _shards(count: int, folder: Path) -> Work:
 
 def growth(study: Study) -> bool:
     """Whether ten times the size takes at most 15 times the time and memory, and a few limits."""
-    n, rows, misses = study.size(2000, 10_000), [], []
+    n = study.size(2000, 10_000)
+    rows = []
+    misses = []
 
     def row(name: str, build: Callable[[int], Work], size: int, beside: str = "") -> list[float]:
         works = build(round(size / 10)), build(size)
-        (short, long), (little, much) = map(seconds, works), map(megabytes, works)
+        (short, long) = map(seconds, works)
+        (little, much) = map(megabytes, works)
         ratios = [f"{long / short:.1f}×", f"{much / little:.1f}×"]
         rows.append([name.format(f"{size:,}"), f"{long:.2f} s", f"{much:,.1f} MB", *ratios, beside])
         limit("the growth of its time", long / short, MOST_GROWTH)

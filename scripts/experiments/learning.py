@@ -12,9 +12,12 @@ from experiments.trials import Study
 from safe_rl.envs import exact_value
 from safe_rl.envs.marketing import expected_clicks
 
-SIMPLE, GRID = "SafeRL/SimpleGridworld-v0", "SafeRL/Gridworld-v0"
-CAR, MARKETING = "SafeRL/MountainCarRepeat-v0", "SafeRL/DigitalMarketing-v0"
-LAKE, LARGER_LAKE = "FrozenLake-v1", "FrozenLake-v1, a random 6×6 map"
+SIMPLE = "SafeRL/SimpleGridworld-v0"
+GRID = "SafeRL/Gridworld-v0"
+CAR = "SafeRL/MountainCarRepeat-v0"
+MARKETING = "SafeRL/DigitalMarketing-v0"
+LAKE = "FrozenLake-v1"
+LARGER_LAKE = "FrozenLake-v1, a random 6×6 map"
 BASELINE_VALUES = {SIMPLE: -9.12, CAR: -28.5, MARKETING: 0.0432}
 
 

@@ -16,7 +16,8 @@ from safe_rl.policies.sb3 import zoo
 from safe_rl.report import plots
 from safe_rl.search.ppo.settings import DEFAULTS
 
-LANDER, HOPPER = "LunarLander-v3", "Hopper-v5"
+LANDER = "LunarLander-v3"
+HOPPER = "Hopper-v5"
 INITIAL = {"rho_minus": "initial", "margin": "5%"}
 # The level, and the most steps that the default and "initial" should need.
 LEVELS = {
@@ -29,7 +30,9 @@ LEVELS = {
 }
 _IN_THE_ZOO = {"InvertedPendulum-v5": "InvertedPendulum-v2", HOPPER: "Hopper-v4"}
 _ZOO_RUN = 1_000_000  # the most steps that rl-zoo gives PPO on any of these
-_GIVE_UP, _SPACING, _EPISODES = 3_000_000, 1.07, 50
+_GIVE_UP = 3_000_000
+_SPACING = 1.07
+_EPISODES = 50
 
 
 def fresh_returns(env: str, policy: Any, episodes: int, seed: int) -> np.ndarray:
@@ -43,14 +46,18 @@ class Stopwatch:
     """Measures the running policy each time that the steps have grown by 7%, off the clock."""
 
     def __init__(self, env: str) -> None:
-        self.env, self.level, self._next = env, LEVELS[env][0], 1000.0
-        self._began, self.result = time.process_time(), [np.inf, 0.0]
+        self.env = env
+        self.level = LEVELS[env][0]
+        self._next = 1000.0
+        self._began = time.process_time()
+        self.result = [np.inf, 0.0]
 
     def is_over(self, policy: Any, steps: int) -> bool:
         """Whether the mean of 50 fresh episodes reaches the level. Six rule most policies out."""
         if steps < self._next:
             return False
-        paused, self._next = time.process_time(), _SPACING * steps
+        paused = time.process_time()
+        self._next = _SPACING * steps
         few = fresh_returns(self.env, policy, 6, 2 * steps)
         near = few.mean() + 3 * few.std(ddof=1) / np.sqrt(len(few)) >= self.level
         over = (
@@ -89,7 +96,8 @@ def zoo_ppo(env: str, seed: int) -> tuple[Any, int]:
 
     file = Path(importlib.util.find_spec("rl_zoo3").origin).with_name("hyperparams") / "ppo.yml"
     options = zoo.read_yaml(file)[_IN_THE_ZOO.get(env, env)]
-    envs, total = make_vec_env(env, options.pop("n_envs"), seed), int(options.pop("n_timesteps"))
+    envs = make_vec_env(env, options.pop("n_envs"), seed)
+    total = int(options.pop("n_timesteps"))
     if options.pop("normalize", False):
         envs = VecNormalize(envs, gamma=options["gamma"])
     for key, value in options.items():
@@ -129,12 +137,16 @@ def _plain_runs(study: Study, env: str, seeds: range) -> np.ndarray:
 
 def levels(study: Study) -> bool:
     """The medians over seeds, and their ratios to PPO's."""
-    rows, ratios, costs = [], [], []
+    rows = []
+    ratios = []
+    costs = []
     for env, (level, most, most_initial) in list(LEVELS.items())[: study.size(1, None)]:
         seeds = study.seeds(1, 5)
         few = study.seeds(1, 3) if env == LANDER else seeds  # these take over a million steps
         plain = _plain_runs(study, env, few)
-        row, met, ratio = [env, level, _steps(plain)], True, []
+        row = [env, level, _steps(plain)]
+        met = True
+        ratio = []
         plain = np.minimum(plain, _ZOO_RUN)  # PPO gets the benefit of the doubt
         for initial, limit in ((False, most), (True, most_initial)):
             if env == HOPPER and not initial:
@@ -150,7 +162,8 @@ def levels(study: Study) -> bool:
             ratios.append([steps for steps, _ in ratio])
             costs.append(ratio[0][1])
     default, initial = np.exp(np.log(ratios).mean(axis=0))
-    cost, met = np.exp(np.log(costs).mean()), default <= 4 and initial <= 2
+    cost = np.exp(np.log(costs).mean())
+    met = default <= 4 and initial <= 2
     cells = (f"{mean:.2f}×" for mean in (default, initial, cost))
     rows.append(["Geometric mean over PPO's, without Hopper", "", "", *cells, met])
     header = ["Environment", "Level", "PPO", "`SafePPO`", '`"initial"`, 5%', "Time a step"]

@@ -12,10 +12,12 @@ from experiments.trials import Study
 from safe_rl.envs.hazard_road import HazardRoad
 from safe_rl.report import plots
 
-ROAD, HOPPER = "SafeRL/HazardRoad-v0", "SafeRL/HopperSpeedLimit-v0"
+ROAD = "SafeRL/HazardRoad-v0"
+HOPPER = "SafeRL/HopperSpeedLimit-v0"
 COST = srl.Constraint("cost", at_most=1, limits=(0, 10))
 SPEEDING = srl.Constraint("cost", at_most=25, limits=(0, 250))
-_EPISODES, _FLOOR = 20_000, 12
+_EPISODES = 20_000
+_FLOOR = 12
 
 
 def driver(*probs: float) -> srl.Policy:
@@ -60,7 +62,8 @@ def _passes(pair: str, statistic: str, seeds: range) -> int:
 
 def power(study: Study) -> bool:
     """How often a candidate that is well inside a limit passes, on 500 episodes."""
-    rows, seeds = [], study.seeds(10, 200)
+    rows = []
+    seeds = study.seeds(10, 200)
     for pair, statistic in (("cautious", "mean"), ("bold", "mean"), ("cautious", "chance")):
         cases = [(pair, statistic, seeds[half::2]) for half in range(2)]
         rate = sum(study.map(_passes, cases, statistic)) / len(seeds)
@@ -79,11 +82,13 @@ def road_run(search: str, start: str, limited: bool, seed: int) -> np.ndarray:
         agent = srl.SafePPO("MlpPolicy", ROAD, _FLOOR, device="cpu", **options)
     else:
         agent = srl.Daedalus(_STARTS[start], ROAD, _FLOOR, search=search, **options)
-    road, rows = HazardRoad(), []
+    road = HazardRoad()
+    rows = []
     with warnings.catch_warnings(action="ignore"):
         history = agent.learn(total_episodes=_EPISODES).history
     for record in history:
-        policy, decision = record.policy, record.decision
+        policy = record.policy
+        decision = record.decision
         values = road.exact_value(policy, road.return_spec), road.exact_cost(policy)
         rows.append([record.episodes, *values, decision.tested, decision.passed, decision.deployed])
     return np.array(rows)
@@ -97,7 +102,8 @@ def hazards(study: Study) -> bool:
     )
     agents = [("gradient", "inside"), ("gradient", "outside"), ("cma", "inside")]
     agents += [("cma", "outside"), ("sb3", "outside")]
-    rows, found = [], {}
+    rows = []
+    found = {}
     for search, where in agents[: study.size(1, None)]:
         cases = [(search, where, True, seed) for seed in study.seeds(1, 5)]
         runs = found[search, where] = study.map(road_run, cases, f"{search} {where}")
@@ -133,7 +139,8 @@ def _figure(curves: dict[str, np.ndarray], best: float) -> Figure:
 def hopper_run(limited: bool, steps: int, seed: int) -> list[float]:
     """The mean return at the start, and the return, the cost and its standard error at the end."""
     options = {"margin": "5%", "constraints": [SPEEDING] * limited, "seed": seed, "device": "cpu"}
-    agent, means = srl.SafePPO("MlpPolicy", HOPPER, "initial", **options), []
+    agent = srl.SafePPO("MlpPolicy", HOPPER, "initial", **options)
+    means = []
     for more in (0, steps):
         with warnings.catch_warnings(action="ignore"):
             policy = agent.learn(more).policy
@@ -166,7 +173,8 @@ def costs(study: Study) -> bool:
     ]
     old, new = _PAIRS["cautious"]
     size = study.size(2000, 20_000)
-    data, rows = srl.collect(ROAD, old, size, seed=0, signals=["cost"], groups=["lane"]), []
+    data = srl.collect(ROAD, old, size, seed=0, signals=["cost"], groups=["lane"])
+    rows = []
     network = srl.MlpPolicy(new.observation_space, new.action_space, net_arch=(64, 64))
     for name, policy in (("a table", new), ("a network", srl.Mixture(new, network, 0.02))):
         times = speed.best_times(

@@ -14,7 +14,8 @@ from experiments import speed
 from experiments.trials import Study
 from safe_rl.estimators.trace import trace
 
-_GAMMA, _CELLS = 0.9, 9
+_GAMMA = 0.9
+_CELLS = 9
 
 
 def _confidence_sequence(study: Study) -> list[list]:
@@ -52,11 +53,13 @@ def _confidence_sequence(study: Study) -> list[list]:
 
 def _grid_value(env: Any, probs: np.ndarray) -> float:
     """Dynamic programming on the peer's own gridworld."""
-    after, rewards = np.zeros((_CELLS, 4), dtype=int), np.zeros((_CELLS, 4))
+    after = np.zeros((_CELLS, 4), dtype=int)
+    rewards = np.zeros((_CELLS, 4))
     for state, action in np.ndindex(after.shape):
         env.reset()
         env.state = state
-        rewards[state, action], after[state, action] = env.transition(action), env.state
+        rewards[state, action] = env.transition(action)
+        after[state, action] = env.state
     value = np.zeros(_CELLS)
     for _ in range(100):
         value = (probs * (rewards + _GAMMA * value[after])).sum(axis=1)
@@ -73,14 +76,18 @@ def _tutorial(seed: int, with_peer: bool) -> list[float]:
     from seldonian.seldonian_algorithm import SeldonianAlgorithm
     from seldonian.spec import createRLSpec
 
-    env, rng, rows = Gridworld(3), np.random.default_rng(seed), []
+    env = Gridworld(3)
+    rng = np.random.default_rng(seed)
+    rows = []
     for episode in range(1000):
         env.reset()
         while not env.terminal_state:
-            state, action = env.state, int(rng.integers(4))
+            state = env.state
+            action = int(rng.integers(4))
             rows.append((episode, state, action, env.transition(action)))
     episode, states, actions, rewards = np.array(rows).T
-    uniform, found = srl.TabularPolicy.from_probs(np.full((_CELLS, 4), 0.25)), {}
+    uniform = srl.TabularPolicy.from_probs(np.full((_CELLS, 4), 0.25))
+    found = {}
     chances = np.full(len(rows), 0.25)
 
     def ours() -> None:
@@ -129,7 +136,8 @@ def peers(study: Study) -> bool:
     runs = [_tutorial(seed, seed < study.size(1, 3)) for seed in study.seeds(10, 40)]
     ours, _, theirs, their_value = np.mean([run for run in runs if len(run) == 4], axis=0)
     values = np.array([run[1] for run in runs])
-    value, improved = values.mean(), np.mean(values > -0.24)  # the uniform policy is worth −0.249
+    value = values.mean()  # the uniform policy is worth −0.249
+    improved = np.mean(values > -0.24)
     rows = [
         *_confidence_sequence(study),
         speed.faster(

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 import safe_rl as srl
-from safe_rl.data.episodes import concatenate
+from safe_rl.data.joining import concatenate
 from safe_rl.envs.base import Domain
 from safe_rl.envs.gridworld import Gridworld, SimpleGridworld, around_pit, towards_goal
 
@@ -19,8 +19,10 @@ class TableDomain(Domain):
         self, chances: Any, rewards: Any, ends: Any, spec: srl.ReturnSpec, states: int = 1
     ):
         super().__init__()
-        self.chances, self.payoffs = np.array(chances, float), np.array(rewards, float)
-        self.ends, self.return_spec = np.array(ends, bool), spec
+        self.chances = np.array(chances, float)
+        self.payoffs = np.array(rewards, float)
+        self.ends = np.array(ends, bool)
+        self.return_spec = spec
         self.observation_space = spaces.Discrete(states)
         self.action_space = spaces.Discrete(len(self.chances))
 
@@ -95,11 +97,13 @@ _ENDINGS = TableDomain(
     srl.ReturnSpec(12, (-1, 1)),
 )
 _ALL_EQUAL = TableDomain([[0.5, 0.5]] * 4, [0, 1], [True] * 2, _COIN, states=12)
-_EVEN, _BASELINE = _always(0.5, 0.5), SimpleGridworld().baseline_policy()
+_EVEN = _always(0.5, 0.5)
+_BASELINE = SimpleGridworld().baseline_policy()
 _UNIFORM = _always(*[0.25] * 4, states=12)
 
 # On the full gridworld these two are worth −7 and 0.
-NEAR_BEHAVIOR, NEAR_CANDIDATE = around_pit(0.60695), around_pit(0.73566)
+NEAR_BEHAVIOR = around_pit(0.60695)
+NEAR_CANDIDATE = around_pit(0.73566)
 
 PROBLEMS = {
     "on-policy coin": Problem(_COINS, (_EVEN,), _EVEN, 400),

@@ -27,7 +27,8 @@ sys.exit(code)
 
 def write_shard(path: Path, index: int, episodes: int) -> None:
     """Ten-step episodes whose probabilities, and so whose samples, are all distinct."""
-    rng, rows = np.random.default_rng(index), 10 * episodes
+    rng = np.random.default_rng(index)
+    rows = 10 * episodes
     chance = rng.uniform(0.3, 0.7, rows)
     action = rng.random(rows) < chance
     columns = {
@@ -108,7 +109,8 @@ def scale(study: Study) -> bool:
             f"Default bound, {len(large):,} episodes in memory", "a tenth of them", *times, 12
         )
     ]
-    size, runs = study.size(5000, 100_000), []
+    size = study.size(5000, 100_000)
+    runs = []
     with tempfile.TemporaryDirectory() as scratch:
         for shards in (range(10), range(10, 100)):
             for index in shards:

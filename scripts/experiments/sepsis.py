@@ -18,7 +18,9 @@ from experiments.trials import Study
 from safe_rl.envs.base import Domain
 from safe_rl.search import tables
 
-_FIRST_END, _EPISODES, _MOST = 713, 20_000, 128_000
+_FIRST_END = 713
+_EPISODES = 20_000
+_MOST = 128_000
 
 
 class Sepsis(Domain):
@@ -32,8 +34,10 @@ class Sepsis(Domain):
         if not file.exists():
             sys.exit("icu-sepsis is not installed; run make peers")
         with np.load(file) as tables:
-            self.moves, self.start = tables["tx_mat"], tables["d_0"]
-            self.pay, usual = tables["r_mat"].max(axis=(0, 1)), tables["expert_policy"]
+            self.moves = tables["tx_mat"]
+            self.start = tables["d_0"]
+            self.pay = tables["r_mat"].max(axis=(0, 1))
+            usual = tables["expert_policy"]
         usual[_FIRST_END:] = 1 / usual.shape[1]
         self.clinicians = srl.TabularPolicy.from_probs(usual / usual.sum(axis=1, keepdims=True))
         self.observation_space, self.action_space = map(spaces.Discrete, usual.shape)
@@ -81,8 +85,10 @@ def _found() -> srl.Policy:
 
 def _tilted() -> srl.Policy:
     icu = simulator()
-    log, usual = icu.log(10_000, 1000), icu.clinicians
-    states, ones = log.observations.astype(int), np.ones(len(log.rewards))
+    log = icu.log(10_000, 1000)
+    usual = icu.clinicians
+    states = log.observations.astype(int)
+    ones = np.ones(len(log.rewards))
     pairs = states * icu.action_space.n + log.actions
     errors = tables.errors(states, log, ones)
     return usual.moved(30 * tables.tilt(pairs, usual.n_parameters, errors, ones))
@@ -115,7 +121,8 @@ def _needed(study: Study, name: str, estimator: str) -> float:
 def _needed_by_normality(policy: srl.Policy) -> float:
     """(z·σ / gain)², for σ the spread of (W − 1)·(G − the clinicians' value), untruncated."""
     icu = simulator()
-    log, usual = icu.log(40_000, 3000), icu.value(icu.clinicians)
+    log = icu.log(40_000, 3000)
+    usual = icu.value(icu.clinicians)
     log_ratios = policy.log_prob(log.observations, log.actions) - log.log_probs
     samples = np.expm1(np.add.reduceat(log_ratios, log.offsets[:-1])) * (log.returns - usual)
     return (stats.norm.isf(0.05) * samples.std() / (icu.value(policy) - usual)) ** 2
@@ -124,7 +131,8 @@ def _needed_by_normality(policy: srl.Policy) -> float:
 def sepsis(study: Study) -> bool:
     """`improve` on 20,000 episodes."""
     runs = np.array(study.map(improved, [(seed,) for seed in study.seeds(2, 20)], "improve"))
-    passes, gain = runs[:, 0].sum(), np.median(runs[:, 1])
+    passes = runs[:, 0].sum()
+    gain = np.median(runs[:, 1])
     rows = [
         ["Passes of `improve`", f"{passes:.0f} of {len(runs)}", passes >= 0.8 * len(runs)],
         ["Median true gain, with 0 for a refusal", f"{gain:.4f}", gain >= 0.005],
@@ -135,7 +143,9 @@ def sepsis(study: Study) -> bool:
 
 def episodes_needed(study: Study) -> bool:
     """By each estimator, to certify that a candidate is no worse than the clinicians."""
-    icu, rows, estimators = simulator(), [], ("auto", "budgeted", "stopped")
+    icu = simulator()
+    rows = []
+    estimators = ("auto", "budgeted", "stopped")
     for name in CANDIDATES:
         gain = icu.value(_candidate(name)) - icu.value(icu.clinicians)
         needed = [_needed(study, name, estimator) for estimator in estimators]

@@ -14,7 +14,8 @@ from experiments.deployment import PENDULUM, checkpoints
 from experiments.trials import Study
 
 ACROBOT = "Acrobot-v1"
-_GOOD_PAST, _DROP = 5000, 0.5
+_GOOD_PAST = 5000
+_DROP = 0.5
 _TIMED = 64  # episodes a turn: one whole block of the watch
 _TURNS = 10
 
@@ -37,7 +38,8 @@ def comparisons(study: Study) -> bool:
     ppo = functools.partial(PPO, "MlpPolicy", ACROBOT, n_steps=512, seed=0, device="cpu")
     settings = {"learning_rate": 1e-3, "policy_kwargs": {"net_arch": [64, 64]}}
     sac = functools.partial(SAC, "MlpPolicy", PENDULUM, seed=0, device="cpu", **settings)
-    rows, seeds = [], study.seeds(3, 20)
+    rows = []
+    seeds = study.seeds(3, 20)
     for env, make, stride, wanted, pairs in (
         (ACROBOT, ppo, 512, [(-95, -91), (-85, -81)], 600),
         (PENDULUM, sac, 100, [(-880, -780), (-200, 0)], 100),
@@ -66,7 +68,8 @@ def comparisons(study: Study) -> bool:
 
 def _delay(in_flight: bool, seed: int) -> float:
     """The episodes begun from the drop to the alarm; below 0 for a false alarm."""
-    watch, begun = srl.SafeDeployment(OLD, None, spec=COIN).watch(FLOOR), 0
+    watch = srl.SafeDeployment(OLD, None, spec=COIN).watch(FLOOR)
+    begun = 0
 
     def start() -> tuple[str, float]:
         nonlocal begun
@@ -120,7 +123,8 @@ def _predicting(algorithm: str, env_id: str, deterministic: bool, folder: str) -
     model = getattr(stable_baselines3, algorithm)("MlpPolicy", env_id, seed=0, device="cpu")
     policy = srl.from_sb3(model, deterministic=deterministic)
     live = srl.SafeDeployment(policy, path=Path(folder, f"{algorithm}{env_id}{deterministic}"))
-    observation, starts = gym.make(env_id).reset(seed=0)[0], np.zeros(1, dtype=bool)
+    observation = gym.make(env_id).reset(seed=0)[0]
+    starts = np.zeros(1, dtype=bool)
 
     def serve(server: srl.SafeDeployment, starts: np.ndarray | None) -> None:
         state = None

@@ -68,7 +68,8 @@ def twenty_step_log(episodes: int) -> tuple[srl.Policy, srl.Episodes]:
 
 def _bare_t_test(table: np.ndarray, data: srl.Episodes) -> float:
     ratios = np.log(table)[data.observations, data.actions] - data.log_probs
-    sums, starts = np.cumsum(ratios), data.offsets[:-1]
+    sums = np.cumsum(ratios)
+    starts = data.offsets[:-1]
     weights = np.exp(sums - np.repeat(sums[starts] - ratios[starts], data.lengths))
     x = np.add.reduceat(weights * data.rewards, starts)
     return x.mean() - stats.t.ppf(0.95, len(x) - 1) * x.std(ddof=1) / np.sqrt(len(x))
@@ -115,7 +116,8 @@ def _stepping(env: Any, steps: int) -> Callable[[], None]:
 
 
 def _collect_ours(env_id: str, episodes: int) -> list:
-    policy, sync = srl.baseline_policy(env_id), gym.make_vec(env_id, 64, "sync")
+    policy = srl.baseline_policy(env_id)
+    sync = gym.make_vec(env_id, 64, "sync")
     steps = len(srl.collect(env_id, policy, episodes, seed=0).rewards)
     times = best_times(
         lambda: srl.collect(env_id, policy, episodes, seed=0), _stepping(sync, 6400), repeats=3
@@ -130,7 +132,8 @@ def _collect_ours(env_id: str, episodes: int) -> list:
 
 
 def _collect_foreign(size: int, mode: str, episodes: int) -> list:
-    env, policy = gym.make_vec("CartPole-v1", size, mode), srl.baseline_policy("CartPole-v1")
+    env = gym.make_vec("CartPole-v1", size, mode)
+    policy = srl.baseline_policy("CartPole-v1")
     steps = len(srl.collect(env, policy, episodes, seed=0).rewards)
     times = best_times(
         lambda: srl.collect(env, policy, episodes, seed=0), _stepping(env, steps), repeats=3
@@ -175,7 +178,8 @@ def speed(study: Study) -> bool:
 
 def kfold(study: Study) -> bool:
     """The cost of cross-validation, on one worker."""
-    start, episodes = srl.baseline_policy(MARKETING), study.size(5000, 100_000)
+    start = srl.baseline_policy(MARKETING)
+    episodes = study.size(5000, 100_000)
     data = srl.collect(MARKETING, start, episodes, seed=0)
     srl.improve(start, data[:100], 0.0432, search="cma")  # so that neither pays for imports
     works = (

@@ -10,7 +10,8 @@ import safe_rl as srl
 from experiments.trials import Study
 
 ENVS = ("Taxi-v4", "CliffWalking-v1", "FrozenLake8x8-v1")
-HORIZON, _MOST_STEPS = 200, 2_000_000
+HORIZON = 200
+_MOST_STEPS = 2_000_000
 _FURTHEST = 0.9  # of the gap: a run ends there
 
 
@@ -37,7 +38,10 @@ def run(name: str, seed: int) -> list[float]:
         states = np.arange(env.observation_space.n)
         return exact_value(env, np.exp(agent.policy.distribution(states).table()))
 
-    first, last, best, half = value(), value(), exact_value(env, None), np.inf
+    first = value()
+    last = value()
+    best = exact_value(env, None)
+    half = np.inf
     while agent.num_timesteps < _MOST_STEPS and last - first < _FURTHEST * (best - first):
         with warnings.catch_warnings(action="ignore"):
             agent.learn(1)

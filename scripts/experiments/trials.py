@@ -51,7 +51,8 @@ class Study:
 
         A cell past the header's last says whether its row reached its target, and is not shown.
         """
-        rows, width = list(rows), len(header)
+        rows = list(rows)
+        width = len(header)
         lines = [header, ["---"] * width, *(row[:width] for row in rows)]
         text = "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
         archive.write_text(self.out / f"{name}.md", text)
