@@ -38,6 +38,8 @@ def build(args: argparse.Namespace, run_args: dict[str, Any]) -> tuple[SafeLearn
         raise ValueError(f"{arguments.flag_name(name)} does not go with --algo {args.algo}")
     if args.vec_normalize and not args.trained_agent:
         raise ValueError("--vec-normalize goes with -i and an SB3 model; leave it out")
+    if "log_interval" not in args.typed:
+        run_args["log_interval"] = None  # each algorithm has a default of its own
     config = _gather(args)
     if not args.trained_agent:
         env = _make_env(run_args, config)

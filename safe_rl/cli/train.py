@@ -61,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-i", "--trained-agent", help="a saved agent to train further, or a policy to start from")
     add("--resume", type=Path, metavar="RUN", help="finish an interrupted run, with its settings")
     add("-tb", "--tensorboard-log", help="a folder for TensorBoard's logs")
-    add("--log-interval", type=int, help="iterations between TensorBoard records")
+    add("--log-interval", type=int, default=1, help="iterations between TensorBoard records")
     add("--eval-freq", type=int, default=NOT_GIVEN, help="steps between runs of SB3's EvalCallback")
     add("--eval-episodes", type=int, default=5, help="episodes in each of those runs (default: 5)")
     add("--save-freq", type=int, default=NOT_GIVEN, help="steps between extra copies of the agent")
@@ -167,7 +167,7 @@ def _train_own_agent(
             total_timesteps=remaining.get("n_timesteps"),
             total_episodes=remaining.get("n_episodes"),
             callback=callbacks,
-            log_interval=1 if run_args["log_interval"] is None else run_args["log_interval"],
+            log_interval=run_args["log_interval"],
             reset_num_timesteps=not args.resume,
             progress_bar=args.progress,
         )

@@ -25,12 +25,7 @@ from safe_rl.policies.adjusted import AdjustedPolicy
 
 SIMPLE = "SafeRL/SimpleGridworld-v0"
 MODULES = ("safe_rl", "safe_rl.bounds", "safe_rl.envs", "safe_rl.estimators", "safe_rl.policies")
-HANDED_OUT = (
-    *("safe_rl.evaluation.Bound", "safe_rl.evaluation.UpperBound", "safe_rl.evaluation.RiskCurve"),
-    *("safe_rl.agents.staging.Trial", "safe_rl.agents.staging.Assignment"),
-    *("safe_rl.agents.deployment.Record", "safe_rl.agents.progress.Iteration"),
-    *("safe_rl.policies.base.Step", "safe_rl.gate.Rung", "safe_rl.report.plots.risk_plot"),
-)
+HANDED_OUT = ("safe_rl.report.plots.risk_plot",)
 COMMANDS = ("train", "enjoy", "deploy", "collect", "evaluate", "improve", "example")
 EVALUATE = "evaluate clicks.csv --column new --behavior old --horizon 1 --reward-range 0 1"
 
