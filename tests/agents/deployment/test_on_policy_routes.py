@@ -1,5 +1,7 @@
 """One on-policy test behind comparisons and staged rollouts: its labels, notes, seeds and tries."""
 
+import re
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -21,43 +23,43 @@ def verdict(live, route, candidate=BOLD, episodes=80):
     return live.propose(candidate, episodes, run_candidate=route == "run_candidate")
 
 
-def notes_on(decision, *openings):
-    """The notes that begin so, up to any counts of episodes."""
-    found = [note for note in decision.notes if note.startswith(openings)]
-    return [note.split(":")[0] for note in found]
+def shared_notes(decision):
+    """Every note, less the counts of clipped episodes and the sentence on who ran them."""
+    notes = [note for note in decision.notes if not note.startswith("The candidate ran these")]
+    return [re.sub(r": \d+ episodes from below, .*?%\)", "", note) for note in notes]
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("floor_is_the_least_return", [False, True], ids=["floor", "no floor"])
 @pytest.mark.parametrize(
-    ("options", "label", "clipped_to"),
+    ("spec", "label", "clipped_to"),
     [
-        ({"spec": WIDE}, "exact", None),
-        ({"spec": srl.ReturnSpec(1, return_range=(0, 1.4), clip=True)}, "exact", "[0, 1.4]"),
-        ({"spec": srl.ReturnSpec(1, seen=(0, 2))}, "conditional", "[-0.2, 2.2]"),
-        ({"spec": srl.ReturnSpec(1, seen=(0, 2), worst_return=-1)}, "exact", "[-1, 2.2]"),
+        (WIDE, "exact", None),
+        (srl.ReturnSpec(1, return_range=(0, 1.4), clip=True), "exact", "[0, 1.4]"),
+        (srl.ReturnSpec(1, seen=(0, 2)), "conditional", "[-0.2, 2.2]"),
+        (srl.ReturnSpec(1, seen=(0, 2), worst_return=-1), "exact", "[-1, 2.2]"),
     ],
     ids=["declared", "clipped", "measured", "worst return"],
 )
-def test_every_route_gives_the_same_labels_and_notes(route, options, label, clipped_to):
-    live = srl.SafeDeployment(EVEN, gamble(), 0.3, seed=0, **options)
-    decision = verdict(live, route)
+def test_every_route_gives_the_same_labels_and_notes(
+    route, floor_is_the_least_return, spec, label, clipped_to
+):
+    floor = spec.low if floor_is_the_least_return else 0.3
+    decision = verdict(srl.SafeDeployment(EVEN, gamble(), floor, spec=spec, seed=0), route)
     assert decision.passed
     assert decision.bound.label == label
-    assert not decision.certifies_nothing
+    assert decision.certifies_nothing == floor_is_the_least_return
+
     expected = ["The return sums the first 1 rewards, discounted by 1."]
     if clipped_to:
-        expected.append(f"What is certified is the return clipped to {clipped_to}")
-    assert notes_on(decision, "The return sums", "What is certified") == expected
+        origin = " The range comes from episodes that were not tested." if spec.automatic else ""
+        expected.append(f"What is certified is the return clipped to {clipped_to}.{origin}")
+    assert shared_notes(decision) == expected
+
     first_line = str(decision).splitlines()[0]
-    assert ("less than -0.2" in first_line and "3/n" in first_line) == (label == "conditional")
-
-
-@pytest.mark.parametrize("route", ROUTES)
-def test_every_route_says_that_a_floor_certifies_nothing(route):
-    decision = verdict(srl.SafeDeployment(EVEN, gamble(), 0, spec=WIDE, seed=0), route)
-    assert decision.passed
-    assert decision.certifies_nothing
-    assert not str(decision).startswith("PASSED")
+    assert first_line.startswith("NOTHING CERTIFIED" if floor_is_the_least_return else "PASSED")
+    states_the_condition = "less than -0.2" in first_line and "3/n" in first_line
+    assert states_the_condition == (label == "conditional" and not floor_is_the_least_return)
 
 
 @pytest.mark.parametrize("route", ROUTES)
