@@ -4,7 +4,7 @@ Both tell the watch, since the episodes that it has seen say nothing about the n
 """
 
 from safe_rl.agents.deployment.store import Store
-from safe_rl.agents.deployment.watch import monitor
+from safe_rl.agents.deployment.watch.editor import follow_new_policy, note_rollback
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
 
@@ -22,10 +22,10 @@ def apply_decision(store: Store, decision: Decision, *, action: str, candidate: 
         stack = (*stack, store.record.keep(passed))
     store.append_event(action, stack=stack, candidate=candidate.fingerprint, decision=decision)
     if isinstance(passed, Policy):
-        monitor.follow_new_policy(store)
+        follow_new_policy(store)
 
 
 def step_back(store: Store, *, note: str = "") -> None:
     """Replace the running policy by the one before it. No later rollback returns to it."""
     store.append_event("rollback", stack=store.stack_without(store.fingerprint), note=note)
-    monitor.note_rollback(store)
+    note_rollback(store)

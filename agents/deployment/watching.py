@@ -13,7 +13,7 @@ from safe_rl.agents.deployment.live_range import NOMINAL_EPISODES, live_spec
 from safe_rl.agents.deployment.reports import Signals
 from safe_rl.agents.deployment.simulator import Simulator
 from safe_rl.agents.deployment.store import Store
-from safe_rl.agents.deployment.watch.monitor import Monitor, read_state
+from safe_rl.agents.deployment.watch.editor import WatchEditor, read_state
 from safe_rl.agents.deployment.watch.state import WatchDocuments, WatchState, WatchTerms
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import SafetyGate
@@ -75,8 +75,8 @@ class Watch:
 
     def start(self) -> str:
         """Return a ticket for an episode of the running policy. Call this as the episode begins."""
-        with _changing(self._store) as monitor:
-            return monitor.start_episode()
+        with _changing(self._store) as editor:
+            return editor.start_episode()
 
     def takes(self, ticket: str) -> bool:
         """Return whether a ticket is this watch's, and is still to be reported.
@@ -102,25 +102,25 @@ class Watch:
         try:
             return self._report(ticket, outcome, signals)
         except reports.BelowRangeError:
-            with _changing(self._store) as monitor:
-                monitor.count_as_worst(ticket)
+            with _changing(self._store) as editor:
+                editor.count_as_worst(ticket)
             raise
 
     def _report(self, ticket: str, outcome: ArrayLike, signals: Signals | None) -> str:
-        with _changing(self._store) as monitor:
-            is_open = monitor.is_open(ticket)
-            if not is_open and not monitor.was_given_up(ticket):
+        with _changing(self._store) as editor:
+            is_open = editor.is_open(ticket)
+            if not is_open and not editor.was_given_up(ticket):
                 raise ValueError(
                     f"the ticket {ticket!r:.80} is unknown or has been used; report each episode "
                     "exactly once"
                 )
-            value = reports.episode_return(outcome, monitor.spec)
-            violation = reports.range_violation(value, monitor.spec)
-            reports.remember_if_outside(self._store.gate, value, monitor.spec)
+            value = reports.episode_return(outcome, editor.spec)
+            violation = reports.range_violation(value, editor.spec)
+            reports.remember_if_outside(self._store.gate, value, editor.spec)
             if not violation:
-                monitor.note_return(value)
+                editor.note_return(value)
             if is_open:
-                monitor.finish_episode(ticket, value=value, outcome=outcome, signals=signals)
+                editor.finish_episode(ticket, value=value, outcome=outcome, signals=signals)
         if violation:
             raise ValueError(f"{violation}. The episode has been recorded")
         if not is_open:
@@ -129,12 +129,12 @@ class Watch:
                 "watch a patience above the number of episodes that begin while one runs",
                 stacklevel=2,
             )
-        return _status(monitor.state)
+        return _status(editor.state)
 
     def cancel(self) -> None:
         """End the watch, and clear any alarm."""
-        with _changing(self._store) as monitor:
-            monitor.cancel()
+        with _changing(self._store) as editor:
+            editor.cancel()
 
 
 def _status(state: WatchState) -> str:
@@ -142,17 +142,17 @@ def _status(state: WatchState) -> str:
 
 
 @contextmanager
-def _changing(store: Store) -> Iterator[Monitor]:
+def _changing(store: Store) -> Iterator[WatchEditor]:
     """Yield the watch in a transaction, which also holds any rollback that its alarm calls for."""
     with store.record.transaction():
-        monitor = Monitor(store)
-        yield monitor
-        monitor.save()
-        if monitor.has_just_sounded and monitor.terms.rollback:
+        editor = WatchEditor(store)
+        yield editor
+        editor.save()
+        if editor.has_just_sounded and editor.terms.rollback:
             rollbacks.answer_alarm(
                 store,
-                watched=monitor.timeline.policy,
-                note=f"The watch sounded its alarm in period {monitor.state.period}.",
+                watched=editor.timeline.policy,
+                note=f"The watch sounded its alarm in period {editor.state.period}.",
             )
 
 
@@ -196,8 +196,8 @@ def ensure_watch(
         if _may_go_on(read_state(store), terms):  # another process was quicker
             return
         _check_within_range(terms, spec)
-        with _changing(store) as monitor:
-            monitor.begin(terms, spec)
+        with _changing(store) as editor:
+            editor.begin(terms, spec)
 
 
 def _may_go_on(state: WatchState, terms: WatchTerms) -> bool:

@@ -42,7 +42,7 @@ class Taken(ValueError):
     """A file exists already at the path of a new record."""
 
 
-class _ThreadState(threading.local):
+class _CommittedCount(threading.local):
     """How many entries had been committed when the calling thread's transaction began."""
 
     committed = 0
@@ -76,7 +76,7 @@ class Record:
         self._fill = fill
         self._projections: list[Projection[Any]] = []
         self._projections_lock = threading.Lock()  # held only while forks are postponed
-        self._thread = _ThreadState()
+        self._thread = _CommittedCount()
         self._stamp_when_read: ChangeStamp | None = None
 
     @classmethod

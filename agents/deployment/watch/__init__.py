@@ -2,5 +2,5 @@
 
 From the bottom up: `alarms.py` is the mathematics, `timeline.py` numbers episodes and says which
 are overdue, `state.py` reads and writes the record, `episodes.py` keeps the detectors up to date,
-and `monitor.py` makes one transaction's changes.
+and `editor.py` makes one transaction's changes.
 """

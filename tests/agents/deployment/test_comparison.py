@@ -20,6 +20,7 @@ from safe_rl import _parallel
 from safe_rl.bounds import lower_bound
 from safe_rl.data.collect.pairs import Pairs
 from safe_rl.data.collect.source import Source
+from safe_rl.env_checks import recipes
 from safe_rl.envs.gridworld import towards_goal
 from safe_rl.gate.sequential import OnPolicyTest
 
@@ -72,7 +73,8 @@ def pairs_of(env, policies=(RIGHT, LEFT), episodes=60):
 
 
 def paired_test(gate, spec, episodes):
-    return OnPolicyTest.start(gate, spec, delta=gate.spend(), max_episodes=episodes, paired=True)
+    delta = gate.spend()
+    return OnPolicyTest.start(gate.plan(), spec, delta=delta, max_episodes=episodes, paired=True)
 
 
 def by_arm(outcomes):
@@ -188,9 +190,7 @@ def test_bad_input_costs_no_delta():
 
 def zoo_run(name, gain, wrapper=None):
     """A CartPole run whose greedy policy balances well, or with a negative gain badly."""
-    env = srl.environment.recipes.make(
-        srl.environment.recipes.of("CartPole-v1", {"env_wrapper": wrapper})
-    )
+    env = recipes.make(recipes.of("CartPole-v1", {"env_wrapper": wrapper}))
     model = PPO("MlpPolicy", env, policy_kwargs={"net_arch": []})
     model.policy.action_net.weight.data[:] = 0
     model.policy.action_net.weight.data[1, 2:4] = gain

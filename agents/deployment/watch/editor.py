@@ -1,4 +1,4 @@
-"""`Monitor`: the changes that one transaction makes to a watch."""
+"""`WatchEditor`: the changes that one transaction makes to a watch."""
 
 import re
 import uuid
@@ -26,7 +26,7 @@ from safe_rl.data.returns import ReturnSpec
 _TICKET = re.compile(r"[0-9a-f]{32}-(?P<number>[0-9]{1,18})")
 
 
-class Monitor:
+class WatchEditor:
     """A watch, read at the start of a transaction. Change it through its methods, then `save` it.
 
     It sounds the alarm, and leaves any rollback to its caller.
@@ -215,9 +215,9 @@ def read_state(store: Store) -> WatchState:
 def follow_new_policy(store: Store) -> None:
     """Turn any watch to the policy that runs from now on. Call this inside a transaction."""
     if read_state(store).terms is not None:
-        monitor = Monitor(store)
-        monitor.start_afresh()
-        monitor.save()
+        editor = WatchEditor(store)
+        editor.start_afresh()
+        editor.save()
 
 
 def note_rollback(store: Store) -> None:
