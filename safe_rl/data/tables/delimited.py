@@ -11,7 +11,7 @@ import itertools
 import re
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _SEPARATORS = (",", ";", "\t", "|")
 _ANY_SPACE = r"\s+"  # pandas's own name for columns that are aligned by spaces
 _STAND_IN = "\x1f"  # ASCII's unit separator, in place of a separator of several characters
 _PARSER_ERRORS = (pd.errors.ParserError, pd.errors.ParserWarning)
+_BLOCK_CHARACTERS = 2**16  # scanned at a time: few enough to stay in the processor's cache
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
 # Asked for `str`, pandas makes a Python string of each cell. Asked for this type, it makes none.
 _ARROW_TEXT = pd.ArrowDtype(pa.large_string())
@@ -31,10 +32,18 @@ _ARROW_TEXT = pd.ArrowDtype(pa.large_string())
 
 @dataclass(frozen=True)
 class _Layout:
-    """A `_Layout` holds a file's separator, and the number of lines above its header."""
+    """A `_Layout` holds what is found out about a file before pandas parses it.
+
+    Attributes:
+        sep: The separator.
+        title_lines: The number of lines above the header.
+        may_have_spaces: Whether pandas must skip spaces after separators, which slows it by a
+            quarter. It is false only if the file is known to have no space at all.
+    """
 
     sep: str
     title_lines: int
+    may_have_spaces: bool = True
 
 
 def read_csv(
@@ -43,6 +52,8 @@ def read_csv(
     """Return at most `max_rows` rows of a file, each indexed by the number of rows above it."""
     with io.TextIOWrapper(file, dialect.encoding, newline="") as text:
         layout = _find_layout(text, dialect, usual_sep)
+        if isinstance(file, io.BufferedReader):  # a compressed file would be unpacked once more
+            layout = replace(layout, may_have_spaces=_has_spaces(text))
         if len(layout.sep) > 1 and layout.sep != _ANY_SPACE:
             frame = _parse_with_long_separator(text, dialect, layout, max_rows)
         else:
@@ -84,6 +95,14 @@ def _find_layout(text: IO[str], dialect: Dialect, usual_sep: str) -> _Layout:
     return layouts[dialect.header_among(headers)]
 
 
+def _has_spaces(text: IO[str]) -> bool:
+    text.seek(0)
+    while block := text.read(_BLOCK_CHARACTERS):
+        if " " in block:
+            return True
+    return False
+
+
 def _split(line: str, sep: str) -> list[str]:
     """Split a line roughly, without regard to quotes. That is enough to judge what it is."""
     cells = line.split() if sep == _ANY_SPACE else line.split(sep)
@@ -99,7 +118,7 @@ def _parse_with_long_separator(
     """
     text.seek(0)
     swapped = io.StringIO(text.read().replace(layout.sep, _STAND_IN), newline="")
-    swapped_layout = _Layout(_STAND_IN, layout.title_lines)
+    swapped_layout = replace(layout, sep=_STAND_IN)
     frame = _parse_allowing_stray_quotes(swapped, dialect, swapped_layout, max_rows)
     return frame.replace(_STAND_IN, layout.sep.replace("\\", r"\\"), regex=True)
 
@@ -153,7 +172,7 @@ def _parse(
             sep=layout.sep,
             quoting=quoting,
             index_col=False,
-            skipinitialspace=True,
+            skipinitialspace=layout.may_have_spaces,
             keep_default_na=False,  # "NA" and "None" are ids and labels like any other
             **options,
         )

@@ -141,6 +141,13 @@ def test_a_carriage_return_alone_can_end_the_rows_that_a_quote_swallows():
     assert read(path).fingerprint == CLEAN
 
 
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz"])
+def test_a_space_after_a_separator_is_skipped_however_late_it_comes(name):
+    frame = pd.DataFrame({"reward": np.arange(20_000) % 2, "action_prob": 0.5, "note": "plain"})
+    changed(frame, "note", {19_999: " plain"}).to_csv(name, index=False)
+    assert set(read(name).columns["note"]) == {"plain"}
+
+
 def test_commas_in_unquoted_text_do_not_choose_the_separator():
     assert read(write_unquoted(LOG.assign(note="a," * 30), ";")).fingerprint == CLEAN
 
