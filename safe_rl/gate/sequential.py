@@ -89,7 +89,7 @@ class OnPolicyTest:
     @classmethod
     def start(
         cls,
-        plan: TestPlan | SafetyGate,
+        plan: TestPlan,
         spec: ReturnSpec,
         *,
         delta: float,
@@ -109,8 +109,6 @@ class OnPolicyTest:
             pivots: For each constraint, any pivot that other episodes chose.
             least_episodes: Under a measured range, the episodes before which nothing passes.
         """
-        if isinstance(plan, SafetyGate):  # TRANSITIONAL
-            plan = plan.plan()
         pivots = pivots or [None] * len(plan.demands)
         tracks = tuple(
             Track.start(demand, demand.quantity(spec, pivot), paired=paired)
