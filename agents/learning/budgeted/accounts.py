@@ -9,7 +9,7 @@ import numpy as np
 from safe_rl import _checks
 from safe_rl.data.returns import ReturnSpec, Span
 from safe_rl.gate.mean_floor import MeanFloor
-from safe_rl.objectives.constraints import Constraint
+from safe_rl.objectives.constraints import STATISTICS, Constraint
 from safe_rl.objectives.statistics import RETURN, Total
 
 # The learner aims a third of the way from the best outcome to the limit, such as at a cost of 8
@@ -55,7 +55,8 @@ class Account:
     @property
     def is_yes_or_no(self) -> bool:
         """Whether an episode's outcome has only two values, as it has for a chance."""
-        return self.demand.constraint.statistic in ("chance", "quantile")
+        statistic = STATISTICS[self.demand.constraint.statistic]
+        return statistic.is_probability or statistic.bounds_a_share
 
     def outcome_of(self, total: float) -> float:
         """Return the outcome of an episode whose steps add up to `total`."""

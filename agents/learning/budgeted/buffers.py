@@ -8,7 +8,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
 from safe_rl import _trees
-from safe_rl.agents.learning.budgeted.lanes import Lanes
+from safe_rl.agents.learning.budgeted.lanes import SharedLanes
 
 # The arrays of a rollout buffer that have a row for each step and a column for each env.
 _SAMPLE_ARRAYS = (
@@ -29,7 +29,7 @@ _MEMORY_ARRAYS = ("hidden_states_pi", "cell_states_pi", "hidden_states_vf", "cel
 class StoreActionsTaken(BaseCallback):
     """Makes an off-policy learner store the action that was taken, not the one that it chose."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: SharedLanes) -> None:
         super().__init__()
         self._lanes = lanes
 
@@ -50,7 +50,7 @@ class KeepOwnSamples(BaseCallback):
     beside its own, and they are overwritten with copies of its own before each update.
     """
 
-    def __init__(self, lanes: Lanes, rng: np.random.Generator) -> None:
+    def __init__(self, lanes: SharedLanes, rng: np.random.Generator) -> None:
         super().__init__()
         self._lanes = lanes
         self._rng = rng

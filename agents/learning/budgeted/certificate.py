@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from safe_rl.agents.learning.budgeted import pilot
 from safe_rl.agents.learning.budgeted.accounts import Result, Score
-from safe_rl.agents.learning.budgeted.lanes import Lanes
+from safe_rl.agents.learning.budgeted.lanes import SharedLanes
 from safe_rl.agents.learning.budgeted.ledger import CERTIFIED, Episode
 from safe_rl.agents.learning.budgeted.referee import Referee
 from safe_rl.bounds import lower_bound
@@ -56,7 +56,7 @@ def certify(referee: Referee, env: VecEnv, episodes: int, rng: np.random.Generat
 def _returns(referee: Referee, env: VecEnv, count: int, rng: np.random.Generator) -> np.ndarray:
     """Return the returns of the first episodes to begin. The first to end would be the shortest."""
     sample = _Sample(referee)
-    lanes = Lanes(env, sample, rng)
+    lanes = SharedLanes(env, sample, rng)
     lanes.reset()
     returns: list[float] = []
     while len(returns) < count:

@@ -36,7 +36,7 @@ class Dealer(Protocol):
         """Enter what an episode earned."""
 
 
-class Lanes:
+class SharedLanes:
     """The episodes that are running in a VecEnv.
 
     Attributes:

@@ -40,7 +40,7 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class TrialForecast:
     """What the learner's latest episodes promise for a test.
 
     Attributes:
@@ -85,7 +85,7 @@ class TrialPlan:
 
 
 def plan_trial(
-    forecast: Forecast,
+    forecast: TrialForecast,
     clock: Clock,
     *,
     floors: np.ndarray,
@@ -127,7 +127,7 @@ def plan_trial(
 
 
 def _highest_floor(
-    forecast: Forecast, floors: np.ndarray, aim: float, most: float
+    forecast: TrialForecast, floors: np.ndarray, aim: float, most: float
 ) -> TrialPlan | None:
     """Plan for the highest floor up to `aim` that `most` episodes can be expected to certify."""
     if most < LEAST_EPISODES:

@@ -20,9 +20,9 @@ from safe_rl.agents.learning.budgeted.ledger import (
     Episode,
     worst_outcomes,
 )
-from safe_rl.agents.learning.budgeted.planning import Clock, Forecast, plan_trial
+from safe_rl.agents.learning.budgeted.planning import Clock, TrialForecast, plan_trial
 from safe_rl.agents.learning.budgeted.state import Certified, LearnerState
-from safe_rl.agents.learning.budgeted.trial import Trial
+from safe_rl.agents.learning.budgeted.trial import LearnerTrial
 from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import Decision, SafetyGate
@@ -60,7 +60,7 @@ class Referee:
         self.terms = state.conditions.terms(self.accounts)
         self.prices: Sequence[float] = self._prices()
         self._record = record
-        self._trial: Trial | None = None
+        self._trial: LearnerTrial | None = None
         self._recent: deque[Episode] = deque()  # the learner's, since its last test or restart
         self._recent_steps = 0
         self._streak: list[np.ndarray] = []  # the certified policy's, since any other's
@@ -244,7 +244,7 @@ class Referee:
             aim = level - pilot.margin_of(self.gate.options, conditions.span)
             aim = min(aim, conditions.highest_affordable_floor(self._n_envs))
         length = _LONGER_WHEN_SERVED * self._recent_steps / len(self._recent)
-        forecast = Forecast(
+        forecast = TrialForecast(
             outcomes=outcomes,
             specs=self._specs,
             delta=self.gate.next_delta / 2,  # the other half goes to stopping early
@@ -266,7 +266,7 @@ class Referee:
         self._forget_recent()
         if candidate.policy.fingerprint == self.certified.policy.fingerprint:
             return
-        self._trial = Trial(
+        self._trial = LearnerTrial(
             self.gate,
             candidate,
             plan,
@@ -284,7 +284,7 @@ class Referee:
         if (decision := trial.add(outcomes)) is not None:
             self._decide(trial, decision)
 
-    def _decide(self, trial: Trial, decision: Decision) -> None:
+    def _decide(self, trial: LearnerTrial, decision: Decision) -> None:
         self._trial = None
         returns = trial.returns
         if decision.passed:

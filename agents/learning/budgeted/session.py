@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from safe_rl import _trees
 from safe_rl.agents.learning.budgeted import environments
 from safe_rl.agents.learning.budgeted.buffers import KeepOwnSamples, StoreActionsTaken
-from safe_rl.agents.learning.budgeted.lanes import Lanes, replacing
+from safe_rl.agents.learning.budgeted.lanes import SharedLanes, replacing
 from safe_rl.agents.learning.budgeted.ledger import CERTIFIED
 from safe_rl.agents.learning.budgeted.referee import Referee
 from safe_rl.agents.learning.budgeted.weights import Learner
@@ -41,7 +41,7 @@ class Session:
         self._referee = referee
         self._after_step = after_step
         self._env = environments.raw_env(model)
-        self._lanes = Lanes(self._env, referee, rng)
+        self._lanes = SharedLanes(self._env, referee, rng)
         self._is_on_policy = isinstance(model, OnPolicyAlgorithm)
         self._own_samples = KeepOwnSamples(self._lanes, rng)
         self._has_begun = False

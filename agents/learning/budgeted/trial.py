@@ -22,7 +22,7 @@ _NOTE = "The candidate ran these episodes itself, and they are taken to be indep
 _NO_BETTER = "The candidate looks worse than the certified policy, so the test was given up."
 
 
-class Trial:
+class LearnerTrial:
     """One on-policy test, which spends its δ when it is made.
 
     Attributes:
