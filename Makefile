@@ -10,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-newest lint format docs wheel peers
 
 demo: $(READY)
-	$(BIN)/safe-rl train --algo daedalus --env SafeRL/SimpleGridworld-v0 --seed 0 -f logs -P
-	$(BIN)/safe-rl train --algo daedalus --env CartPole-v1 --seed 0 -f logs -P
+	$(BIN)/safe-rl train --algo safeppo --env CartPole-v1 --seed 0 -f logs -P
+	$(BIN)/safe-rl enjoy --algo safeppo --env CartPole-v1 -f logs --no-render
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile

@@ -111,9 +111,24 @@ assert main({command.split()}) == 1
 def test_the_layers_shown_are_those_that_are_enforced():
     tools = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]
     layers = tools["importlinter"]["contracts"][0]["layers"]
-    section = (DOCS / "development.md").read_text("utf-8").split("## Layers")[1].split("##")[0]
-    shown = [re.findall(r"\w+", cell) for cell in re.findall(r"^\| (`.*?) \|", section, re.M)]
-    assert shown == [layer.split(" | ") for layer in layers if not layer.startswith("_")]
+    [diagram] = blocks("development.md", "text")
+    shown = [re.findall(r"\w+", line[:40]) for line in diagram.splitlines()]
+    enforced = [[name for name in layer.split(" | ") if name[0] != "_"] for layer in layers]
+    assert [row for row in shown if row] == [row for row in enforced if row]
+
+
+def test_the_guide_names_files_that_exist_and_tables_that_take_what_it_says():
+    text = (DOCS / "development.md").read_text("utf-8").split("## The packages")[1]
+    folders = [ROOT, ROOT / "safe_rl", ROOT / "agents/learning/budgeted"]
+    for path in set(re.findall(r"`([\w/]+\.pyi?)`", text)) - {"safe_rl/bounds/markov.py"}:
+        assert any((folder / path).exists() for folder in folders), path
+    rows = re.findall(r"^\| A .*?`(\w+)`.* \| `(\w+)` in `(.*?)(?:/__init__)?\.py` \|", text, re.M)
+    assert len(rows) == 3
+    for kind, name, path in rows:
+        module = importlib.import_module(path.replace("/", "."))
+        table = getattr(module, name)
+        entries = table.values() if isinstance(table, dict) else table
+        assert all(isinstance(entry, getattr(module, kind)) for entry in entries)
 
 
 @pytest.mark.parametrize("suffix", PUBLIC_MODULES)

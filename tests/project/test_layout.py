@@ -48,8 +48,15 @@ def test_no_code_compares_the_name_of_a_bound_an_estimator_or_a_search():
 def test_only_the_gate_enters_what_is_spent_or_builds_a_decision():
     for file, tree in SOURCES.items():
         for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-            if re.search(r"(^Decision|^Check|budget\.enter)$", ast.unparse(call.func)):
+            if re.search(r"(^Decision|^Check|ledger\.enter(_decision)?)$", ast.unparse(call.func)):
                 assert file.startswith("safe_rl/gate/"), (file, call.lineno)
+
+
+def test_no_module_imports_a_private_name_of_another():
+    for file, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("safe_rl."):
+                assert not [a.name for a in node.names if re.match("_[^_]", a.name)], file
 
 
 def functions_of(thing):
