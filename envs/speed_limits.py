@@ -18,7 +18,7 @@ class SpeedLimit:
         super().__init__(**kwargs)
         self.speed_limit = speed_limit
         # A MuJoCo env is copied and pickled by calling its class again with these arguments.
-        self._ezpickle_args = (speed_limit,)
+        self._ezpickle_args: Any = (speed_limit,)
         self._ezpickle_kwargs = kwargs
 
     def step(self, action: Any) -> tuple[Any, ...]:
