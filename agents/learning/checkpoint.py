@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +44,7 @@ class Checkpoint:
 
     def save(self, path: PathLike) -> None:
         """Write the file. A bare name gets `.zip` added."""
+        _check_path(path)
         state = _progress_to_state(self.progress) | {
             "class": self.class_name,
             "gate": self.gate.to_state(compact=True),
@@ -50,11 +53,45 @@ class Checkpoint:
         }
         archive.save(path if Path(path).suffix else f"{path}.zip", "agent", state)
 
+    def reconfigured(self, learner_kwargs: dict[str, Any], device: str) -> "Checkpoint":
+        """Return the checkpoint with some of its learner's arguments replaced."""
+        before = self.settings.learner_kwargs or {}
+        search = self.search.configured(before | learner_kwargs, device)
+        if (search.options or {}) == before:
+            return self
+        # The user may have chosen the new values by the episodes that wait for a test. A candidate
+        # would then depend on those episodes, so they must not test it.
+        return dataclasses.replace(
+            self,
+            settings=dataclasses.replace(self.settings, learner_kwargs=search.options),
+            search=search,
+            progress=self.progress.without_untested(),
+        )
+
 
 def load(path: PathLike, *, custom_objects: CustomObjects | None, device: str) -> Checkpoint:
     """Read a file that `Checkpoint.save` wrote, in this format or an earlier one."""
+    _check_path(path)
+    if _is_sb3_model(archive.existing(path)):
+        raise ValueError(
+            f"{path} is a plain SB3 model; start an agent from it with SafePPO(path, env)"
+        )
     read = functools.partial(_from_state, custom_objects=custom_objects, device=device)
     return archive.load(path, {"agent": read})
+
+
+def _check_path(path: PathLike) -> None:
+    """Refuse an open file, which SB3's `save` and `load` would take."""
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path is a {type(path).__name__}; pass the name of a file")
+
+
+def _is_sb3_model(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as file:
+            return "_stable_baselines3_version" in file.namelist()
+    except (zipfile.BadZipFile, OSError, ValueError, RuntimeError):
+        return False  # `archive.load` says what is wrong with the file
 
 
 def _from_state(

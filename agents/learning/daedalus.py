@@ -1,28 +1,28 @@
 """Repeated safe policy improvement (thesis §5.5), with the interface of an SB3 model.
 
 `Daedalus` runs the env and keeps the state. What it does with each iteration's episodes is in
-`algorithm.py`.
+`algorithm.py`, and the lesser parts of SB3's interface are in `sb3_interface.py`.
 """
 
 import dataclasses
 import functools
 import math
 import warnings
-from typing import TYPE_CHECKING, ClassVar, Self
-
-import numpy as np
-from numpy.typing import ArrayLike
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import safe_rl
 from safe_rl import _checks, _console, _random
 from safe_rl import search as searches
-from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike, VecEnv
+from safe_rl._types import CustomObjects, EnvLike, PathLike, VecEnv
 from safe_rl.agents.learning import (
     certificate,
     checkpoint,
     holdout,
+    horizons,
     normalisation,
     pacing,
+    sb3_interface,
     setbacks,
     summary,
 )
@@ -33,6 +33,7 @@ from safe_rl.agents.learning.lineage import Tenure
 from safe_rl.agents.learning.monitoring import Monitor
 from safe_rl.agents.learning.normalisation import Normalisation
 from safe_rl.agents.learning.progress import Progress
+from safe_rl.agents.learning.recent_episodes import RecentEpisodes
 from safe_rl.agents.learning.settings import MAX_TEST_BYTES, AgentSettings
 from safe_rl.agents.learning.start import check_masks, starting_policy
 from safe_rl.data.collect.source import Source
@@ -45,20 +46,16 @@ from safe_rl.gate import GateOptions, SafetyGate
 from safe_rl.objectives.constraints import ConstraintsLike, wanted
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
-from safe_rl.policies.view import View
 from safe_rl.search.base import Search
 
 if TYPE_CHECKING:
-    from stable_baselines3.common.base_class import BaseAlgorithm
-    from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.type_aliases import MaybeCallback
-    from stable_baselines3.common.vec_env import VecNormalize
 
 # The public names of the classes that a saved agent is rebuilt as, whichever class loads it.
 _OWN_CLASSES = ("Daedalus", "Daedalus2", "SafePPO")
 
 
-class Daedalus:
+class Daedalus(sb3_interface.SB3Interface):
     """`Daedalus` runs a policy, and replaces it only with one that the gate has passed.
 
     Test episodes pile up until the training episodes predict a pass. They are then tested once and
@@ -81,7 +78,7 @@ class Daedalus:
             number beforehand, from the slack above the floor and from earlier verdicts.
         seed: One seed gives one result.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", returns are otherwise
-            clipped to a range that earlier episodes set.
+            clipped to a range that earlier episodes set, and an env may end its episodes itself.
         worst_return: With "auto", the least return that an episode can have. It makes the
             decisions exact, and a lower return is then an error.
         search: As in `improve`. "cma-kfold" turns into "cma" after the first pass. "sb3" takes
@@ -191,7 +188,7 @@ class Daedalus:
             n_envs=settings.n_envs,
             seed=_random.derive(settings.seed, "weights"),
         )
-        spec = source.spec(spec, worst_return)
+        spec = horizons.spec_for(source, spec, worst_return)
         size = pacing.first_size(settings, searcher, spec, source.observation_space)
         self._assemble(
             settings,
@@ -227,7 +224,7 @@ class Daedalus:
         self._progress = progress
         self._normalisation = normalisation
         self._source: Source | None = None
-        self._has_warned_of_stall = False
+        self._adviser = summary.Adviser(progress)
         self.settings = settings
         self.observation_space = progress.policy.observation_space
         self.action_space = progress.policy.action_space
@@ -242,6 +239,7 @@ class Daedalus:
         self._algorithm.search.check(self.policy)
         source.probe = self.settings.probe
         source.wanted = wanted(self.gate.constraints, source.observation_space)
+        source.ending_check = horizons.ending_check(source, self.spec, self.settings)
         self._source = source
 
     def _required_source(self) -> Source:
@@ -384,10 +382,8 @@ class Daedalus:
                 self._progress, episodes, remaining=remaining, n_jobs=self.n_jobs
             )
         self.monitor.learner = self._progress.figures
-        stall = summary.stall(self._progress, self.gate, self.settings)
-        if stall and not self._has_warned_of_stall:
-            warnings.warn(stall, stacklevel=3)
-        self._has_warned_of_stall = bool(stall)
+        for warning in self._adviser.news(self._progress, self.gate, self.settings):
+            warnings.warn(warning, stacklevel=3)
         return episodes
 
     def certify(self, episodes: int = 100) -> Bound:
@@ -420,52 +416,15 @@ class Daedalus:
         """Describe the run so far: its tests, what they certified, and the cause of any stall."""
         return summary.of_run(self._progress, self.gate, self.settings)
 
-    def predict(
-        self,
-        observation: Observation,
-        state: View | None = None,
-        episode_start: ArrayLike | None = None,
-        deterministic: bool = False,
-        action_masks: ArrayLike | None = None,
-        *,
-        rng: RngLike = None,
-    ) -> tuple[np.ndarray, View | None]:
-        """Draw actions from the running policy, and return them with its state, as SB3 does.
+    def _learner(self) -> Any:
+        return self._algorithm.search.learner(self.policy)
 
-        Args:
-            observation: One, or a batch, as the agent's env gives it, under any VecNormalize.
-                `agent.policy` always takes raw ones.
-            state: For a policy with memory, what the last call returned.
-            episode_start: Which rows begin an episode.
-            deterministic: Ignored with a warning.
-            action_masks: Which actions are allowed.
-            rng: A seed or a generator.
-        """
-        return self.policy.predict(
-            self._normalisation.raw(observation),
-            state=state,
-            episode_start=episode_start,
-            deterministic=deterministic,
-            action_masks=action_masks,
-            rng=rng,
-        )
-
-    @property
-    def logger(self) -> "Logger":
-        """The SB3 logger that the agent writes to."""
-        return self.monitor.logger
-
-    def set_logger(self, logger: "Logger") -> None:
-        """Choose the logger, whatever `tensorboard_log` says.
-
-        Args:
-            logger: One of SB3's.
-        """
-        self.monitor.use(logger)
-
-    def dump_logs(self) -> None:
-        """Write the last iteration's figures to the logger, as SB3's `LogEveryNTimesteps` asks."""
-        self.monitor.dump()
+    def _reseed(self, seed: int) -> None:
+        if seed != self.settings.seed:
+            self.settings = dataclasses.replace(self.settings, seed=seed)
+            self._algorithm = dataclasses.replace(self._algorithm, settings=self.settings)
+            # The seed steers the search, and may have been chosen by the episodes that wait.
+            self._progress = self._progress.without_untested()
 
     def get_env(self) -> VecEnv | None:
         """Return the env as an SB3 VecEnv, for callbacks, or None if the agent has no env."""
@@ -474,13 +433,14 @@ class Daedalus:
         own = self.monitor.training_env(self._source)  # which also starts to watch for changes
         return own if self._normalisation.env is None else self._normalisation.env
 
-    def set_env(self, env: EnvLike) -> None:
+    def set_env(self, env: EnvLike, force_reset: bool = True) -> None:
         """Give a loaded agent its env, or replace the env and drop any episodes awaiting a test.
 
         The floor and the range stay as they were measured.
 
         Args:
             env: Anything that `collect` takes.
+            force_reset: Has no effect, because every iteration begins with a reset.
         """
         env = normalisation.adapted(env, self._progress.start)
         had_an_env = self._source is not None
@@ -489,20 +449,20 @@ class Daedalus:
             self._progress = self._progress.in_another_env()
         self._normalisation = Normalisation.of(env, self._progress.start)
 
-    def to_sb3(self) -> "BaseAlgorithm":
-        """Return the running policy as a plain SB3 model; see `Policy.to_sb3`."""
-        return self.policy.to_sb3()
-
-    def get_vec_normalize_env(self) -> "VecNormalize | None":
-        """Return the env's VecNormalize, which gives what `predict` takes, or None."""
-        return self._normalisation.wrapper
-
-    def save(self, path: PathLike) -> None:
+    def save(
+        self,
+        path: PathLike,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
         """Write all that `load` needs to go on exactly.
 
         Args:
             path: The file; `.zip` is added to a bare name.
+            exclude: As in SB3. Only what is never saved may be named, such as the env.
+            include: As in SB3. Nothing can be added.
         """
+        sb3_interface.check_saved_names(exclude, include)
         saved = Checkpoint(
             class_name=type(self).__name__,
             settings=self.settings,
@@ -518,27 +478,37 @@ class Daedalus:
         cls,
         path: PathLike,
         env: EnvLike | None = None,
+        device: str = "auto",
         *,
         custom_objects: CustomObjects | None = None,
-        device: str = "auto",
+        print_system_info: bool = False,
+        force_reset: bool = True,
         n_jobs: int | None = None,
         probe: bool | None = None,
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
+        **changes: object,
     ) -> "Daedalus":
         """Read a saved agent, of the class that saved it.
 
         Args:
             path: The file.
             env: Needed to go on learning.
-            custom_objects: As in `load_policy`.
             device: Where a learner trains.
+            custom_objects: As in `load_policy`. Arguments of PPO among them count as `changes`.
+            print_system_info: Whether to print the versions that are in use.
+            force_reset: As in `set_env`.
             n_jobs: As in `collect`.
             probe: As in `collect`; by default, as it was saved.
             verbose: 1 prints a line for each decision.
             tensorboard_log: A folder for TensorBoard.
+            **changes: New arguments of PPO such as `learning_rate`, `seed` or `stats_window_size`.
         """
+        if print_system_info:
+            sb3_interface.show_system_info()
         saved = checkpoint.load(path, custom_objects=custom_objects, device=device)
+        asked = sb3_interface.LoadChanges.of(changes, custom_objects, saved.settings)
+        saved = saved.reconfigured(asked.learner_kwargs, device)
         settings = saved.settings
         if probe is not None:
             settings = dataclasses.replace(settings, probe=_checks.flag("probe", probe))
@@ -554,6 +524,8 @@ class Daedalus:
             verbose=verbose,
             tensorboard_log=tensorboard_log,
         )
+        agent.monitor.recent = RecentEpisodes(asked.stats_window_size)
+        agent.set_random_seed(asked.seed)
         if env is not None:
             agent.set_env(env)
         return agent

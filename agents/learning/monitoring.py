@@ -12,6 +12,7 @@ from safe_rl import _console
 from safe_rl.agents.learning import evaluators
 from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.agents.learning.lanes import Lanes
+from safe_rl.agents.learning.recent_episodes import RecentEpisodes
 from safe_rl.data.collect import rollout
 from safe_rl.data.collect.source import Source
 from safe_rl.data.episodes import Episodes
@@ -33,12 +34,14 @@ class Monitor:
         untold: While callbacks are told of steps, how many they have yet to hear of; else 0.
         listeners: Functions called with no arguments after each iteration.
         learner: The figures of the search's last call, under SB3's keys.
+        recent: The latest episodes' returns, lengths and successes.
     """
 
     def __init__(self, agent: Any) -> None:
         self.untold = 0
         self.listeners: list[Callable[[], None]] = []
         self.learner: dict[str, float] = {}
+        self.recent = RecentEpisodes()
         self._agent = agent
         self._logger: Any = None
         self._user_chose_logger = False
@@ -191,7 +194,9 @@ class Monitor:
                 n_jobs,
                 on_failure=on_failure,
                 on_infos=None if self._callback is None else infos.append,
+                successes=self.recent.successes,
             )
+        self.recent.add(fresh)
         if self._callback is not None:
             num_envs = self.training_env(source).num_envs
             self._lanes = self._lanes or Lanes(num_envs)
@@ -210,7 +215,7 @@ class Monitor:
                 _console.show(record)
 
         seconds = max(time.monotonic() - self._start_time, 1e-9)
-        self._figures = self.learner | _iteration_figures(record, fresh)
+        self._figures = self.learner | _iteration_figures(record, fresh) | self.recent.figures()
         self._figures["time/iterations"] = len(history)
         self._figures["time/fps"] = int((record.timesteps - self._start_timesteps) / seconds)
         self._figures["time/time_elapsed"] = int(seconds)

@@ -192,7 +192,11 @@ class Progress:
 
     def in_another_env(self) -> "Progress":
         """Return the progress without the episodes that could no longer test a policy."""
-        progress = self.with_running(self.running.afresh())
+        return self.with_running(self.running.afresh()).without_untested()
+
+    def without_untested(self) -> "Progress":
+        """Return the progress without the test set and the pending episodes."""
+        progress = self
         for part in (self.test, *self.pending):
             if part is not None:
                 progress = progress.with_range_widened(part)

@@ -3,7 +3,9 @@
 from typing import Any, TypedDict, Unpack
 
 from safe_rl._types import EnvLike, PathLike
+from safe_rl.agents.learning import sb3_interface
 from safe_rl.agents.learning.daedalus import Daedalus
+from safe_rl.agents.learning.recent_episodes import RecentEpisodes
 from safe_rl.data.returns import SpecLike
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.gate import GateOptions
@@ -42,6 +44,12 @@ class SafePPOKeywords(TypedDict, total=False):
     max_grad_norm: float
     target_kl: float | None
 
+    # These can only have PPO's defaults.
+    use_sde: bool
+    sde_sample_freq: int
+    rollout_buffer_class: None
+    rollout_buffer_kwargs: None
+
 
 class _DefaultMargin(str):
     """A `_DefaultMargin` can be told apart from an equal margin that the user passed."""
@@ -56,7 +64,7 @@ class SafePPO(Daedalus):
     Args:
         policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy" or such a class, to start from scratch;
             or a trained PPO, MaskablePPO, A2C or TRPO model, its zip or its rl-zoo run.
-        env: Anything that `collect` takes. It needs a time limit.
+        env: Anything that `collect` takes. It needs a time limit, or must end its episodes itself.
         rho_minus: As in `Daedalus`.
         delta: The chance that a test passes a policy that falls short.
         constraints: As in `Daedalus`.
@@ -71,6 +79,8 @@ class SafePPO(Daedalus):
         device: Where the learner trains. Policies act on the CPU.
         verbose: 1 prints a line for each decision.
         tensorboard_log: A folder for TensorBoard.
+        stats_window_size: How many episodes `ep_info_buffer` holds, and the logger's mean return
+            covers. By default the first is 100, and the second an iteration's.
         **options: Any other option of `Daedalus`; and arguments of PPO, as if in `learner_kwargs`.
 
     Examples:
@@ -101,11 +111,13 @@ class SafePPO(Daedalus):
         device: str = "auto",
         verbose: int = 0,
         tensorboard_log: PathLike | None = None,
+        stats_window_size: int | None = None,
         **options: Unpack[SafePPOKeywords],
     ) -> None:
-        agent_options: dict[str, Any] = dict(options)
+        recent = RecentEpisodes(stats_window_size)
+        agent_options = sb3_interface.without_unusable(options)
         ppo_options = {key: agent_options.pop(key) for key in options if key in settings.DEFAULTS}
-        learner_kwargs = learner_kwargs or {}
+        learner_kwargs = sb3_interface.without_unusable(learner_kwargs or {})
         if twice := ppo_options.keys() & learner_kwargs.keys():
             raise ValueError(f"{min(twice)} is also in learner_kwargs; pass it once")
         if unknown := agent_options.keys() - SafePPOKeywords.__annotations__.keys():
@@ -135,3 +147,4 @@ class SafePPO(Daedalus):
             tensorboard_log=tensorboard_log,
             **agent_options,
         )
+        self.monitor.recent = recent

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from safe_rl.agents.learning import holding
+from safe_rl.agents.learning import holding, long_episodes
 from safe_rl.agents.learning.progress import Progress
 from safe_rl.agents.learning.settings import AgentSettings
 from safe_rl.gate import Decision, SafetyGate
@@ -32,7 +32,29 @@ def of_run(progress: Progress, gate: SafetyGate, settings: AgentSettings) -> str
     # A run in which nothing has passed is explained however short it is.
     patience = _PATIENCE if any(decisions) else min(len(decisions), _PATIENCE)
     lines.append(stall(progress, gate, settings, patience))
-    return "\n".join(lines).strip()
+    lines.append(long_episodes.advice(progress))
+    return "\n".join(line for line in lines if line).strip()
+
+
+class Adviser:
+    """An `Adviser` picks the warnings of a run: one for each stall, and one for long episodes."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._is_stalled = False
+        # An agent that is loaded with long episodes has been warned before it was saved.
+        self._has_told_of_length = bool(long_episodes.advice(progress))
+
+    def news(self, progress: Progress, gate: SafetyGate, settings: AgentSettings) -> list[str]:
+        """Return the warnings that are due after an iteration, and have not been given yet."""
+        due = []
+        if not self._has_told_of_length and (advice := long_episodes.advice(progress)):
+            self._has_told_of_length = True
+            due.append(advice)
+        why_stalled = stall(progress, gate, settings)
+        if why_stalled and not self._is_stalled:
+            due.append(why_stalled)
+        self._is_stalled = bool(why_stalled)
+        return due
 
 
 def _on_the_tests(decisions: Sequence[Decision], gate: SafetyGate) -> list[str]:

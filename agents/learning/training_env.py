@@ -125,6 +125,18 @@ class _Copies(DummyVecEnv):
         self._owner.before_play()
         return super().step_wait()
 
+    def render(self, mode: str | None = None) -> Any:
+        if mode is not None and self.render_mode is None:
+            raise ValueError(
+                "the env has no render_mode; give the agent gymnasium.make(id, "
+                "render_mode='rgb_array') in place of the id"
+            )
+        try:
+            return super().render(mode)
+        except gym.error.ResetNeeded:  # every episode so far was played in a copy
+            self.reset()
+            return super().render(mode)
+
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         playing = self._owner.source.kept or self.envs
         return [playing[0].get_wrapper_attr(attr_name) for _ in self._get_target_envs(indices)]

@@ -19,5 +19,6 @@ Whether its episodes are independent:
 
 Tools for those checks:
     reach           Walking through the objects that an env refers to
+    drawing         Telling what an env holds only in order to render
     generators      Finding, saving and reseeding random generators
 """

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from safe_rl.env_checks import generators, reach, wrappers
+from safe_rl.env_checks import drawing, generators, reach, wrappers
 from safe_rl.env_checks.reach import Path
 
 Description = dict[Path, Hashable]
@@ -136,16 +136,23 @@ def _describe_roots(roots: Sequence[Any], prefix: Path) -> Description:
 def _relevant_parts(thing: Any) -> dict[Hashable, Any]:
     """Return the references of `thing` that an env's behaviour can depend on.
 
-    That leaves out the agent that trains in the env, its callbacks, and what we put on the env.
+    That leaves out the agent that trains in the env, its callbacks, what we put on the env, and
+    what the env draws with. The last is None until the first frame, so None is left out too.
     """
     if wrappers.is_a(thing, "Daedalus") or wrappers.is_a(thing, "BaseCallback"):
+        return {}
+    if wrappers.is_a(thing, "PassiveEnvChecker"):  # it only notes which calls it has checked
         return {}
     parts = reach.parts(thing)
     if isinstance(thing, types.FunctionType):
         # A function that reads `self.steps` does not depend on a global variable named `steps`.
         unused = set(thing.__code__.co_names) - _global_names(thing.__code__)
         return {name: part for name, part in parts.items() if name not in unused}
-    return {name: part for name, part in parts.items() if not str(name).startswith("_safe_rl")}
+    return {
+        name: part
+        for name, part in parts.items()
+        if not (part is None or drawing.is_for_drawing(part) or str(name).startswith("_safe_rl"))
+    }
 
 
 @functools.lru_cache(maxsize=4096)  # disassembling is slow, and the size is arbitrary

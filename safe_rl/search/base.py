@@ -100,6 +100,10 @@ class Search(ABC):
     def check(self, policy: Policy) -> None:  # noqa: B027
         """Raise `ValueError` if the search cannot start from this policy."""
 
+    def learner(self, policy: Policy) -> Any:
+        """Return the SB3 model that trains from this kind of policy, or None if there is none."""
+        return None
+
     def window(self, train: Episodes) -> int | None:
         """Return how many of the latest steps to learn from, or None to let the agent choose."""
         return None

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, cg, splu
 
+from safe_rl.data.collect.open_ended import WHOLE_EPISODES
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.offsets import sums_to_go
 
@@ -56,7 +57,9 @@ def advantages(
             behaviour policy.
         rng: For the random features.
     """
-    time_left = (1 - data.steps / data.spec.horizon)[:, None]
+    # Without a time limit, the horizon is so far off that the time left would hardly vary.
+    duration = data.lengths.max() if WHOLE_EPISODES in data.assumptions else data.spec.horizon
+    time_left = (1 - data.steps / duration)[:, None]
     is_one_hot = sparse.issparse(inputs) and inputs.nnz <= 2 * len(time_left)
     if is_one_hot or inputs.shape[1] <= _MOST_SOLVED:
         fit = _exact_regression(_features(inputs, time_left, rng))

@@ -8,6 +8,7 @@ From the top down:
     probing     Carries out that probe
     replays     Plays an env from one seed repeatedly, and compares the plays
     playing     The loop that steps the copies with a policy
+    open_ended  Stops that loop if an env without a time limit never ends its episodes
     recording   Sorts the steps of that loop into episodes
     drivers     One stepping interface over plain envs, vector envs and SB3's VecEnv
 """

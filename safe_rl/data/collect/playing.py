@@ -4,7 +4,9 @@ This is the hot path of `collect`, so each tick makes as few calls as it can. A 
 of all the envs together.
 """
 
+import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 from safe_rl import _trees
 from safe_rl._trees import Tree
 from safe_rl.data.collect.drivers import LAST_OBSERVATION, Driver, MissingInfoKey, Pool
+from safe_rl.data.collect.open_ended import EndingCheck
 from safe_rl.data.collect.recording import Ending, Played, TickSteps, sort_into_episodes
 from safe_rl.data.signals import Wanted
 from safe_rl.policies.base import Policy
@@ -30,6 +33,8 @@ def play(
     rng: np.random.Generator,
     wanted: Wanted,
     with_infos: bool = False,
+    last_successes: int = 0,
+    ending_check: EndingCheck | None = None,
     on_failure: Callable[[Played | None], None] | None = None,
 ) -> Played:
     """Play a fixed number of whole episodes.
@@ -43,6 +48,9 @@ def play(
         rng: The generator from which the actions are drawn.
         wanted: The keys of the envs' infos to keep as columns.
         with_infos: Whether also to keep a copy of each step's whole info.
+        last_successes: For how many of the last episodes to keep any `info["is_success"]`.
+        ending_check: For an env without a time limit. Its error is not passed to `on_failure`,
+            since the episodes that had finished are only the short ones.
         on_failure: If an env raises an error, this is called with the episodes that had finished,
             or with None if none had. The error is then raised again.
     """
@@ -81,6 +89,10 @@ def play(
             raise
         recorder.record_step(choices, rewards, observations)
         schedule.advance(terminated, truncated, is_first)
+        if last_successes and schedule.endings and schedule.endings[-1].end_tick == schedule.tick:
+            recorder.record_successes(first_episode=episodes - last_successes)
+        if ending_check is not None:
+            ending_check.check(schedule.tick - schedule.first_ticks[schedule.rows])
 
 
 class _Schedule:
@@ -231,6 +243,7 @@ class _Recorder:
         self._signals = wanted.signals
         self._with_infos = with_infos
         self._ticks: list[TickSteps] = []
+        self._successes: dict[int, Any] = {}  # by the episode's number
         self._groups = {name: np.empty(schedule.episodes, dtype=object) for name in wanted.groups}
 
     def record_groups(self) -> None:
@@ -258,6 +271,16 @@ class _Recorder:
                 columns["infos"][index].setdefault(LAST_OBSERVATION, final)
         self._ticks.append((schedule.playing, schedule.tick, columns))
 
+    def record_successes(self, first_episode: int) -> None:
+        """Keep any `is_success` of the episodes that have just ended, from `first_episode` on."""
+        ended = self._schedule.endings[-1].episodes
+        for episode in ended[ended >= first_episode].tolist():
+            row = np.array([episode % self._driver.size])
+            with contextlib.suppress(MissingInfoKey):
+                (success,) = self._driver.info("is_success", row)
+                if success is not None:
+                    self._successes[episode] = copy.copy(success)
+
     def record_interrupted_step(self, choices: dict[str, Any]) -> None:
         """Keep the episodes that ended in a tick at which a later env raised an error."""
         if not isinstance(self._driver, Pool):
@@ -274,9 +297,11 @@ class _Recorder:
     def ended_episodes(self) -> Played:
         """Return the episodes that have ended. Nothing more can be recorded afterwards."""
         schedule = self._schedule
-        return sort_into_episodes(
+        played = sort_into_episodes(
             self._ticks, schedule.endings, self._groups, all_ended=schedule.finished
         )
+        successes = tuple(self._successes[episode] for episode in sorted(self._successes))
+        return dataclasses.replace(played, successes=successes)
 
     def salvage(self) -> Played | None:
         """Return the episodes that had ended before an env's error, or None if none had."""

@@ -27,12 +27,14 @@ class Played:
         offsets: Episode i has the rows `offsets[i]:offsets[i + 1]`.
         columns: The episodes' arrays, under the names of the fields of `Episodes`.
         infos: Each step's whole info, or None if that was not asked for.
+        successes: The `info["is_success"]` of the last episodes' last steps, if that was asked for.
     """
 
     numbers: np.ndarray
     offsets: np.ndarray
     columns: dict[str, Any]
     infos: np.ndarray | None
+    successes: tuple[Any, ...] = ()
 
 
 class Ending(NamedTuple):

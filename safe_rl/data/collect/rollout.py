@@ -6,6 +6,7 @@ number. So the result is the same on any number of workers.
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from safe_rl import _checks, _parallel, _random, _trees, identity
 from safe_rl._types import EnvLike
 from safe_rl.data import behavior, ranges
+from safe_rl.data.collect.open_ended import WHOLE_EPISODES
 from safe_rl.data.collect.playing import play
 from safe_rl.data.collect.recording import Played
 from safe_rl.data.collect.source import Source
@@ -127,6 +129,7 @@ def draw(
     *,
     on_failure: Callable[[Episodes], None] | None = None,
     on_infos: Callable[[np.ndarray], None] | None = None,
+    successes: deque[Any] | None = None,
 ) -> Episodes:
     """Collect episodes as `collect` does, from a source and a spec that have been prepared.
 
@@ -135,6 +138,7 @@ def draw(
             if any had, and the error is then raised again. With several copies of the env, those
             episodes favour short ones, so they must not be tested.
         on_infos: This is called with each step's whole info, in the order of the episodes' rows.
+        successes: A queue with a `maxlen`, which gets the last episodes' `info["is_success"]`.
     """
     episodes = _checks.count("the number of episodes", episodes)
     if episodes > MAX_EPISODES:
@@ -144,6 +148,9 @@ def draw(
 
     size = source.block or episodes
     blocks = [range(start, min(start + size, episodes)) for start in range(0, episodes, size)]
+    last_successes = 0
+    if successes is not None and not source.is_trusted:  # no trusted env reports any
+        last_successes = successes.maxlen or episodes
     play_block = functools.partial(
         _play_block,
         source=source,
@@ -151,6 +158,7 @@ def draw(
         seed=seed,
         spec=spec,
         with_infos=on_infos is not None,
+        last_successes=last_successes,
         salvage=on_failure is not None,
     )
     in_parallel = len(blocks) > 1 and source.runs_in_workers
@@ -167,6 +175,8 @@ def draw(
         source.prober.check_other_actions(source, policy, data, seed)
         if on_infos is not None:
             on_infos(np.concatenate([result.infos for result in results]))
+        if successes is not None:
+            successes.extend(success for result in results for success in result.successes)
         return data
 
     # The env's error is raised outside the handler, so that `_EnvFailed` is not in its traceback.
@@ -222,11 +232,13 @@ class _BlockResult:
         episodes: The block's episodes.
         turns: For each episode, how many episodes its copy of the env had played before it.
         infos: Each step's whole info, or None if that was not asked for.
+        successes: As in `Played`.
     """
 
     episodes: Episodes
     turns: np.ndarray
     infos: Any
+    successes: tuple[Any, ...]
 
 
 class _EnvFailed(Exception):
@@ -245,6 +257,7 @@ def _play_block(
     spec: ReturnSpec,
     action_stream: str = "actions",
     with_infos: bool = False,
+    last_successes: int = 0,
     salvage: bool = False,
 ) -> _BlockResult:
     """Play the episodes `block`. With `salvage`, an env's error is raised inside `_EnvFailed`."""
@@ -263,7 +276,9 @@ def _play_block(
             assumptions=assumptions,
         )
         turns = played.numbers // driver.size
-        return _BlockResult(episodes=episodes, turns=turns, infos=played.infos)
+        return _BlockResult(
+            episodes=episodes, turns=turns, infos=played.infos, successes=played.successes
+        )
 
     try:
         with source.open(block, env_seed) as (driver, assumptions):
@@ -276,6 +291,8 @@ def _play_block(
                 rng=rng,
                 wanted=source.wanted,
                 with_infos=with_infos,
+                last_successes=last_successes,
+                ending_check=source.ending_check,
                 on_failure=salvaged.append if salvage else None,
             )
     except Exception as error:
@@ -304,7 +321,9 @@ def _as_episodes(
     truncated = columns.pop("truncated")
 
     assumptions = [*assumptions, *source.prober.assumptions(source)]
-    if (~terminated & (np.diff(played.offsets) < spec.horizon)).any():
+    if source.ending_check is not None:
+        assumptions.append(WHOLE_EPISODES)
+    elif (~terminated & (np.diff(played.offsets) < spec.horizon)).any():
         assumptions.append(_ENDED_EARLY)
     roles = dict.fromkeys(source.wanted.signals, SIGNAL)
     roles |= dict.fromkeys(source.wanted.groups, GROUP)

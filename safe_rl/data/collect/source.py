@@ -1,6 +1,5 @@
 """`Source`: whatever a user passes as an env, made ready for drawing episodes from."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,20 @@ import gymnasium as gym
 
 from safe_rl import _checks
 from safe_rl.data.collect import drivers
+from safe_rl.data.collect.open_ended import EndingCheck
 from safe_rl.data.collect.prober import Prober
 from safe_rl.data.returns import ReturnSpec, SpecLike, of_env
 from safe_rl.data.signals import Wanted
-from safe_rl.env_checks import conditions, costs, independence, infos, noise, recipes, wrappers
+from safe_rl.env_checks import (
+    conditions,
+    costs,
+    drawing,
+    independence,
+    infos,
+    noise,
+    recipes,
+    wrappers,
+)
 from safe_rl.policies.base import Policy
 
 # An env from one of these modules, under no other wrappers than those that `gym.make` adds, is
@@ -51,6 +60,7 @@ class Source:
         is_trusted: Whether every copy is of a trusted env, which needs no checks of independence.
         conditions: The env's wrappers and arguments, which its episodes keep.
         wanted: The keys of the env's `info` that its episodes keep.
+        ending_check: Set by an agent whose env has no time limit, and so must end its episodes.
         prober: What the probe for state that outlives a reset has found so far.
         kept: The copies that play every block, once `keep_copies` has been called.
     """
@@ -61,6 +71,7 @@ class Source:
         self.probe = _checks.flag("probe", probe)
         self.prober = Prober()
         self.wanted = Wanted()
+        self.ending_check: EndingCheck | None = None
         self.kept: list[gym.Env] = []
         self._recipe = policy.env_recipe if policy else None
 
@@ -84,7 +95,7 @@ class Source:
         self._steps_as_arrays = self._deep_copies and hasattr(self.env.unwrapped, "vectorised")
         self._factory: Callable[[], Any] | None = None
         if self._deep_copies:
-            self._factory = functools.partial(copy.deepcopy, self.env)
+            self._factory = functools.partial(drawing.copy_without_screen, self.env)
         elif is_single:
             self._factory = factory
 

@@ -104,6 +104,10 @@ class PPOSearch(Search):
         if self._learner is None:
             self._learner = self._new_learner(policy)
 
+    def learner(self, policy: Policy) -> Any:
+        self.check(policy)
+        return self._learner
+
     def _new_learner(self, policy: Policy) -> Any:
         from safe_rl.search.ppo import model
 

@@ -241,7 +241,6 @@ def spaces_env(observations, actions=TWO):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: srl.SafePPO("MlpPolicy", gym.make("Hopper-v5").unwrapped), "no time limit"),
         (spaces_env(spaces.Tuple([TWO, TWO])), "PPO cannot build.*Tuple"),
         (spaces_env(spaces.Dict({"a": BOX})), "MultiInputPolicy"),
         (spaces_env(spaces.Discrete(3, start=1)), "numbers observations from 0"),
