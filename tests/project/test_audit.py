@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from experiments import audit, audit_floors
+from experiments import audit, audit_budget, audit_floors
 from experiments.problems import PROBLEMS, TRAPS
 from helpers import assert_mean
 
@@ -52,3 +52,11 @@ def test_an_agent_that_sets_its_own_range_floor_and_sizes_keeps_its_error_rate()
     for agent, held in ((sound, True), (lax, False)):
         tests, _, false, *_ = audit_floors.floor_trials("all arms equal", agent, range(4))
         assert audit.within_delta(false, tests) == held
+
+
+def test_a_learner_just_below_its_floor_is_rarely_promoted():
+    for delta, held in ((0.05, True), (0.9, False)):
+        runs = [audit_budget.promotions(8, delta, seed, 2000) for seed in range(8)]
+        tests, passes = np.sum(runs, axis=0)
+        assert tests >= 8
+        assert audit.within_delta(passes, tests) == held

@@ -140,11 +140,16 @@ class Score:
         return bonus
 
     def result(self) -> Result:
-        """Return what the episode earned. A signal outside its declared limits is an error."""
+        """Return what the episode has earned so far."""
         outcomes = [self._return]
         for account, total in zip(self._accounts, self._totals, strict=True):
-            outcomes.append(account.outcome_of(account.total.checked(np.array([total]))[0]))
+            outcomes.append(account.outcome_of(total))
         return Result(outcomes=np.array(outcomes), span=(self._lowest, self._highest))
+
+    def check_limits(self) -> None:
+        """Refuse a finished episode whose signal has summed to outside its declared limits."""
+        for account, total in zip(self._accounts, self._totals, strict=True):
+            account.total.checked(np.array([total]))
 
 
 def _signal(info: Mapping[str, Any], name: str) -> float:

@@ -71,6 +71,22 @@ class Conditions:
         """The width of `seen`, of which a margin in per cent is a share."""
         return self.seen[1] - self.seen[0]
 
+    @property
+    def worst_return(self) -> float:
+        """The return that an unfinished episode counts as.
+
+        A range that the user clips returns to says nothing of how low they can be. The budget is on
+        raw returns, so it then also expects the lowest that has been seen.
+        """
+        if self.spec.clip and not self.spec.automatic:
+            return min(self.spec.low, self.seen[0])
+        return self.spec.low
+
+    @property
+    def is_worst_measured(self) -> bool:
+        """Whether an episode could still return less than `worst_return`."""
+        return self.spec.clip and self.spec.worst_return is None
+
     def seeing(self, span: Span) -> "Conditions":
         """Return the conditions after an episode whose running totals had this span."""
         seen = ranges.hull(self.seen, span)
@@ -90,7 +106,7 @@ class Conditions:
 
     def terms(self, accounts: Sequence[Account]) -> Terms:
         """Return the terms for an episode that begins now."""
-        worst = self.spec.low
+        worst = self.worst_return
         if self.floor is None:
             rows = [(worst, np.inf, worst)]
         else:
@@ -107,8 +123,8 @@ class Conditions:
 
     def highest_affordable_floor(self, n_envs: int) -> float:
         """Return the highest floor under which the budget still lets every env's learner play."""
-        budget = self.budgets[0].in_units(self.seen[1] - self.spec.low)
-        return self.spec.low + _MOST_RESERVED * budget / n_envs
+        budget = self.budgets[0].in_units(self.seen[1] - self.worst_return)
+        return self.worst_return + _MOST_RESERVED * budget / n_envs
 
 
 def check_pays_for(terms: Terms, accounts: Sequence[Account], episodes: int = 1) -> None:

@@ -54,6 +54,7 @@ class KeepOwnSamples(BaseCallback):
         super().__init__()
         self._lanes = lanes
         self._rng = rng
+        self.has_filled_a_rollout = False
         self._is_own: list[np.ndarray] = []
         self._stale_steps = 0
 
@@ -70,6 +71,7 @@ class KeepOwnSamples(BaseCallback):
         return True
 
     def _on_rollout_end(self) -> None:
+        self.has_filled_a_rollout = True
         is_own = np.array(self._is_own)
         is_own[: self._stale_steps] = False
         overwrite_foreign_samples(self.locals["rollout_buffer"], is_own, self._rng)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from safe_rl.agents.learning.budgeted import pilot
+from safe_rl.agents.learning.budgeted import environments, pilot
 from safe_rl.agents.learning.budgeted.accounts import Result, Score
 from safe_rl.agents.learning.budgeted.lanes import SharedLanes
 from safe_rl.agents.learning.budgeted.ledger import CERTIFIED, Episode
@@ -13,6 +13,7 @@ from safe_rl.agents.learning.budgeted.referee import Referee
 from safe_rl.bounds import lower_bound
 from safe_rl.data import ranges
 from safe_rl.data.returns import ReturnSpec
+from safe_rl.env_checks import independence
 from safe_rl.evaluation.results import Bound, Clipping
 
 
@@ -57,15 +58,18 @@ def _returns(referee: Referee, env: VecEnv, count: int, rng: np.random.Generator
     """Return the returns of the first episodes to begin. The first to end would be the shortest."""
     sample = _Sample(referee)
     lanes = SharedLanes(env, sample, rng)
-    lanes.reset()
     returns: list[float] = []
-    while len(returns) < count:
-        lanes.deal()
-        lanes.step()
-        for episode in sample.episodes[len(returns) : count]:
-            if episode.outcomes is None:
-                break
-            returns.append(episode.outcomes[0])
+    with environments.own_noise(env, rng):
+        lanes.reset()
+        while len(returns) < count:
+            lanes.deal()
+            lanes.step()
+            for episode in sample.episodes[len(returns) : count]:
+                if episode.outcomes is None:
+                    break
+                returns.append(episode.outcomes[0])
+    turns = [episode.turn for episode in sample.episodes[:count]]
+    independence.check_unrelated(np.array(returns), np.array(turns))
     return np.array(returns)
 
 

@@ -20,7 +20,7 @@ _LIBRARIES = ("stable_baselines3", "sb3_contrib")
 
 def folder_of(path: Path) -> Path:
     """Return the folder that goes with an agent's file."""
-    return path.with_suffix(".learner")
+    return path.with_name(path.name.removesuffix(".zip") + ".learner")
 
 
 def library_algorithm_of(model: BaseAlgorithm) -> list[str]:
@@ -84,6 +84,9 @@ def load_model(
     model = kind.load(archive.existing(folder / _MODEL), env=env, device=device)
     if isinstance(model, OffPolicyAlgorithm) and (folder / _REPLAY_BUFFER).exists():
         model.load_replay_buffer(folder / _REPLAY_BUFFER)
+        assert model.replay_buffer is not None
+        if (saved := model.replay_buffer.n_envs) != model.n_envs:
+            raise ValueError(f"the replay buffer is for {saved} envs; load the agent with as many")
     return model
 
 

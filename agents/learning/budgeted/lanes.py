@@ -57,6 +57,7 @@ class SharedLanes:
         self._step_async = env.step_async
         self._step_wait = env.step_wait
         self._scores: dict[int, Score] = {}
+        self._turns = [0] * env.num_envs
         self._observations: Any = None
         self._memories: dict[int, Any] = {}
 
@@ -78,7 +79,18 @@ class SharedLanes:
         """Begin an episode in each lane that has none."""
         for lane, running in enumerate(self.episodes):
             if running is None:
-                self.episodes[lane], self._scores[lane] = self._dealer.begin()
+                episode, self._scores[lane] = self._dealer.begin()
+                episode.turn = self._turns[lane]
+                self._turns[lane] += 1
+                self.episodes[lane] = episode
+
+    def results_so_far(self) -> dict[Episode, Result]:
+        """Return what each running episode has earned."""
+        return {
+            episode: self._scores[lane].result()
+            for lane, episode in enumerate(self.episodes)
+            if episode is not None
+        }
 
     def step(self, learner_actions: np.ndarray | None = None) -> VecEnvStepReturn:
         """Step every lane, and return the result with the rewards that the learner should see.
@@ -117,6 +129,7 @@ class SharedLanes:
         return observations, rewards, dones, infos
 
     def _finish(self, lane: int, episode: Episode, info: dict[str, Any]) -> None:
+        self._scores[lane].check_limits()
         result = self._scores[lane].result()
         if episode.policy is not None:
             info.pop("episode", None)  # Monitor's figures, which SB3 would log as the learner's

@@ -55,7 +55,8 @@ class Episode:
         terms: The terms that were in force when it began.
         steps: How many steps it has taken.
         outcomes: Its outcome in each account, or None while it runs.
-        finished: False if it was cut short by an error. Its outcomes are then the worst ones.
+        finished: False if it was cut short by an error. It then counts as the worst, or worse.
+        turn: How many episodes its env had played before it, since the last reset.
     """
 
     actor: str
@@ -64,6 +65,7 @@ class Episode:
     steps: int = 0
     outcomes: np.ndarray | None = None
     finished: bool = False
+    turn: int = 0
 
 
 def debt_after(debt: np.ndarray, terms: Terms, outcomes: np.ndarray) -> np.ndarray:
@@ -118,14 +120,19 @@ class Ledger:
         self._numbers.extend(terms.budgets - self.debt)
         return episode
 
-    def empty_balance(self, terms: Terms) -> None:
-        """Raise the debt to the budgets, for episodes that may have run and left no record."""
-        self.debt = np.maximum(self.debt, np.where(np.isinf(terms.budgets), 0.0, terms.budgets))
+    def drop_running(self) -> None:
+        """Leave out the episodes that have not ended."""
+        self.unsettled = deque(each for each in self.unsettled if each.outcomes is not None)
+
+    def assume_debt(self, debt: np.ndarray) -> None:
+        """Raise the debt to so much where that is finite, for episodes that left no record."""
+        self.debt = np.maximum(self.debt, np.where(np.isinf(debt), 0.0, debt))
 
     def backdate(self, terms: Terms) -> None:
         """Apply the first terms of the return's account to the episodes that measured them."""
         columns = self.columns()
         running = list(self.unsettled)
+        debt_before = self.debt
         self.debt = np.zeros_like(self.debt)
         self.unsettled.clear()
         self._numbers = array.array("d")
@@ -145,6 +152,7 @@ class Ledger:
             )
             self.unsettled.append(episode)
             self.settle_next()
+        self.debt[1:] = debt_before[1:]
         for episode in running:
             episode.terms = _with_first_account(episode.terms, terms)
         self.unsettled.extend(running)

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from safe_rl.agents.learning.budgeted.ledger import ACTORS, CERTIFIED, LEARNER, Ledger
+from safe_rl.agents.learning.budgeted import refills
+from safe_rl.agents.learning.budgeted.ledger import ACTORS, CERTIFIED, LEARNER, Ledger, Terms
 from safe_rl.agents.learning.budgeted.state import LearnerState
+from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import GateOptions
 from safe_rl.gate.floors import Tally
 from safe_rl.objectives.constraints import BEST
@@ -44,7 +46,9 @@ def _actors(ledger: Ledger) -> list[str]:
     return settled + [episode.actor for episode in ledger.unsettled]
 
 
-def conclude(state: LearnerState, options: GateOptions) -> bool:
+def conclude(
+    state: LearnerState, options: GateOptions, terms: Terms, specs: Sequence[ReturnSpec]
+) -> bool:
     """Set the first floor if the pilot is complete, and return whether it is."""
     columns = state.ledger.columns()
     actors = np.array(ACTORS)[columns["actor"]]
@@ -52,20 +56,30 @@ def conclude(state: LearnerState, options: GateOptions) -> bool:
     if is_start.sum() < EPISODES:
         return False
     outcomes = columns["outcomes"][is_start]
-    level = level_of(outcomes[:, 0])
-    learner_returns = columns["outcomes"][actors == LEARNER, 0]
+    learner_returns = list(columns["outcomes"][actors == LEARNER, 0])
+    set_first_floor(state, options, level=level_of(outcomes[:, 0]), learner_returns=learner_returns)
+    suspended = frozenset(
+        place
+        for place in range(1, len(specs))
+        if refills.is_shown_below(outcomes[:, place], terms.floors[place], specs[place])
+    )
+    state.conditions = replace(state.conditions, suspended=suspended)
+    return True
+
+
+def set_first_floor(
+    state: LearnerState, options: GateOptions, *, level: float, learner_returns: list[float]
+) -> None:
+    """Set the floor from the starting policy's level, and from any episodes that went first."""
     if options.moves:
         # No episode of the learner's is below this floor, so none of them needed paying for.
-        lowest = learner_returns.min(initial=level)
-        floor = float(lowest) - margin_of(options, state.conditions.span)
-        floor = max(floor, state.conditions.spec.low)
+        lowest = float(min([level, *learner_returns]))
+        floor = lowest - margin_of(options, state.conditions.span)
+        floor = max(floor, state.conditions.worst_return)
     else:
         floor = float(options.rho_minus)
-    is_outside = outcomes.mean(axis=0) < columns["floors"][-1]
-    suspended = frozenset(int(place) for place in np.flatnonzero(is_outside) if place > 0)
-    state.conditions = replace(state.conditions, floor=floor, suspended=suspended)
-    learner_level = level_of(learner_returns) if len(learner_returns) else level
+    state.conditions = replace(state.conditions, floor=floor)
+    learner_level = level_of(learner_returns) if learner_returns else level
     state.lineage[0] = replace(
         state.lineage[0], floor=floor, level=level, learner_level=learner_level
     )
-    return True

@@ -21,6 +21,9 @@ _SHARE_FOR_TESTS = 0.3
 _SHARE_SO_FAR = 0.18
 # A test is given this many times the episodes that its forecast needs, which is an average.
 _FORECAST_ROOM = 1.3
+# A call with less than this share of the steps so far is taken for one of many, so a test may run
+# on into the next.
+_ONE_OF_MANY_CALLS = 0.25
 _SIZE_GRID = 1.15  # the factor between the sizes of a test that are tried in a forecast
 
 
@@ -29,11 +32,13 @@ class Clock:
     """How far a call of `learn` has come, in steps of the env since the agent was made.
 
     Attributes:
+        start: The step at which the call began.
         now: The steps so far.
         end: The step at which the call ends.
         in_tests: How many of the steps so far went to tests.
     """
 
+    start: int
     now: int
     end: int
     in_tests: int
@@ -119,7 +124,9 @@ def plan_trial(
     if clock.in_tests > _SHARE_SO_FAR * clock.now or max(gain, aim - floors[0]) < least_gain:
         return None
     # Half of what is left stays for later tests, and no test is long beside the run so far.
-    most = min(ration / 2, until_end, max(clock.now / length / 2, LEAST_EPISODES))
+    most = min(ration / 2, max(clock.now / length / 2, LEAST_EPISODES))
+    if clock.end - clock.start > _ONE_OF_MANY_CALLS * clock.end:
+        most = min(most, until_end)
     plan = _highest_floor(forecast, floors, aim, most)
     if plan is None or max(gain, plan.floor - floors[0]) < least_gain:
         return None

@@ -4,9 +4,9 @@ The referee never touches the env. It hands out episodes with `begin`, and is to
 """
 
 import warnings
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -20,28 +20,31 @@ from safe_rl.agents.learning.budgeted.ledger import (
     Episode,
     worst_outcomes,
 )
-from safe_rl.agents.learning.budgeted.planning import Clock, TrialForecast, plan_trial
+from safe_rl.agents.learning.budgeted.planning import Clock
+from safe_rl.agents.learning.budgeted.scouting import Scout
 from safe_rl.agents.learning.budgeted.state import Certified, LearnerState
 from safe_rl.agents.learning.budgeted.trial import LearnerTrial
 from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate.floors import Floor
-from safe_rl.objectives.constraints import BEST
 from safe_rl.policies import Policy
 
-# The learner is judged by its last ten episodes, or by more if those are short. More episodes would
-# be steadier, but would lag behind a learner that improves.
-_RECENT_EPISODES = 10
-_RECENT_STEPS = 1000
-_LEAST_RECENT = 5
-_PLAN_EVERY = 200  # steps: a forecast costs about as much as ten steps of a small learner
-# A test before the last is worth its steps once a level has risen by this share of the span.
-_LEAST_GAIN = 0.05
-# A served policy often lasts longer than the learner that explores, if the horizon allows.
-_LONGER_WHEN_SERVED = 1.25
 # So many certified episodes in a row with no debt to pay mean that no learner will ever fit in.
 _STARVED = 100
+# The state is stored again whenever a budget has grown by this factor. So after a kill, the debt
+# that went unrecorded is at most this many times the stored budget.
+UNRECORDED_GROWTH = 1.05
+
+
+class Hooks(Protocol):
+    """What the referee tells whoever steps the env."""
+
+    def before_trial(self) -> None:
+        """Raise an error if the env's episodes have shown that they are not independent."""
+
+    def after_restart(self) -> None:
+        """Note that the learner has been given other weights."""
 
 
 class Referee:
@@ -59,13 +62,13 @@ class Referee:
         self.accounts = accounts_of(gate.options.constraints, state.conditions.spec)
         self.terms = state.conditions.terms(self.accounts)
         self.prices: Sequence[float] = self._prices()
-        self._record = record
+        self._store = record
         self._trial: LearnerTrial | None = None
-        self._recent: deque[Episode] = deque()  # the learner's, since its last test or restart
-        self._recent_steps = 0
+        self._recorded_terms = self.terms
+        self._scout = Scout()
         self._streak: list[np.ndarray] = []  # the certified policy's, since any other's
+        self._start = 0
         self._end = 0
-        self._next_plan = 0
         self._is_dealing = False
 
     @property
@@ -74,16 +77,17 @@ class Referee:
         return self.state.lineage[-1]
 
     @property
-    def is_out_of_steps(self) -> bool:
-        """Whether the steps of this call of `learn` are used up."""
-        return self.state.steps >= self._end
+    def steps_left(self) -> int:
+        """The steps that this call of `learn` has left, which is negative once it has run over."""
+        return self._end - self.state.steps
 
-    def open(self, steps: int, learner: weights.Learner, on_restart: Callable[[], None]) -> None:
+    def open(self, steps: int, learner: weights.Learner, hooks: Hooks) -> None:
         """Begin a call of `learn` that has so many steps."""
         self._learner = learner
         self._n_envs = learner.model.n_envs
+        self._start = self.state.steps
         self._end = self.state.steps + steps
-        self._on_restart = on_restart
+        self._hooks = hooks
         self._is_dealing = True
         self._streak = []
 
@@ -91,23 +95,32 @@ class Referee:
         """Give every further episode of this call to the certified policy."""
         self._is_dealing = False
 
-    def close(self, *, after_error: bool) -> None:
-        """End a call of `learn`, and settle the episodes that were still running.
+    def close(self) -> None:
+        """End a call of `learn`. The episodes that only filled the envs at its end are left out."""
+        ledger = self.state.ledger
+        ledger.drop_running()
+        while (settled := ledger.settle_next()) is not None:
+            self._after(settled)
 
-        After an error they count as the worst, and a test that lost one is over. Otherwise they are
-        the certified policy's, and are left out.
+    def close_after_error(self, so_far: Mapping[Episode, Result]) -> None:
+        """End a call that failed. Its running episodes count as the worst, or as what they lost.
+
+        Args:
+            so_far: What each running episode had earned.
         """
         ledger = self.state.ledger
         self._is_dealing = False
-        for episode in [each for each in ledger.unsettled if each.outcomes is None]:
-            if episode.steps and (after_error or episode.actor != CERTIFIED):
-                episode.outcomes = worst_outcomes(episode.terms, self.terms.worst)
-            else:
-                ledger.unsettled.remove(episode)
-        if after_error and self._trial is not None:
-            self._decide(self._trial, self._trial.cancel())
+        for episode, result in so_far.items():
+            if episode.steps:
+                worst = worst_outcomes(episode.terms, self.terms.worst)
+                episode.outcomes = np.minimum(worst, result.outcomes)
+        for result in so_far.values():
+            self.set_conditions(self.state.conditions.seeing(result.span))
+        ledger.drop_running()
         while ledger.settle_next() is not None:
             pass
+        if self._trial is not None:
+            self._decide(self._trial, self._trial.cancel())
 
     def begin(self) -> tuple[Episode, Score]:
         """Choose who plays the next episode, and enter it in the ledger."""
@@ -139,11 +152,11 @@ class Referee:
         has_something_to_regain = self.certified.has_passed or not self.state.starts_untrained
         if not has_something_to_regain or restarts.refills < restarts.patience:
             return
-        if restarts.is_due(self._recent_outcomes(), self.terms):
+        if restarts.is_due(self._scout.outcomes, self.terms):
             weights.restore(self._learner.model, self.certified.weights)
-            self._on_restart()
+            self._hooks.after_restart()
             restarts.note_restart()
-            self._forget_recent()
+            self._scout.forget()
 
     def count(self, steps: int) -> None:
         """Count steps that have been taken in the env."""
@@ -159,6 +172,20 @@ class Referee:
             self._trial.see_return(result.outcomes[0])
         while (settled := self.state.ledger.settle_next()) is not None:
             self._after(settled)
+        if self._has_outgrown_its_record():
+            self._record(None)
+
+    def _has_outgrown_its_record(self) -> bool:
+        """Return whether a kill now would forget a loss, or more debt than loading assumes."""
+        terms = self.terms
+        recorded = self._recorded_terms
+        has_new_budget = np.isinf(recorded.budgets) != np.isinf(terms.budgets)
+        has_larger_budget = terms.budgets > UNRECORDED_GROWTH * recorded.budgets
+        return bool((has_new_budget | has_larger_budget | (terms.worst < recorded.worst)).any())
+
+    def _record(self, decision: Iteration | None) -> None:
+        self._recorded_terms = self.terms
+        self._store(decision)
 
     def set_conditions(self, conditions: Conditions) -> None:
         """Put new conditions in force, for the episodes that begin from now on."""
@@ -181,7 +208,7 @@ class Referee:
 
     def _after_pilot(self) -> None:
         state = self.state
-        if not pilot.conclude(state, self.gate.options):
+        if not pilot.conclude(state, self.gate.options, self.terms, self._specs):
             return
         self.set_conditions(state.conditions)
         state.ledger.backdate(self.terms)
@@ -199,8 +226,8 @@ class Referee:
         self.prices = self._prices()
         if not state.ledger.debt.any():
             state.restarts.refills = 0
-        self._remember(episode)
-        if self._is_dealing and self._trial is None and state.steps >= self._next_plan:
+        self._scout.add(outcomes, episode.steps)
+        if self._is_dealing and self._trial is None and state.conditions.floor is not None:
             self._consider_a_trial()
 
     def _prices(self) -> list[float]:
@@ -211,20 +238,6 @@ class Referee:
             for account, multiplier in zip(self.accounts, self.state.multipliers, strict=True)
         ]
 
-    def _remember(self, episode: Episode) -> None:
-        recent = self._recent
-        recent.append(episode)
-        self._recent_steps += episode.steps
-        while len(recent) > _RECENT_EPISODES and self._recent_steps > _RECENT_STEPS:
-            self._recent_steps -= recent.popleft().steps
-
-    def _recent_outcomes(self) -> list[np.ndarray]:
-        return [each.outcomes for each in self._recent if each.outcomes is not None]
-
-    def _forget_recent(self) -> None:
-        self._recent.clear()
-        self._recent_steps = 0
-
     @property
     def _specs(self) -> list[ReturnSpec]:
         return [self.state.conditions.spec, *(account.outcome.spec for account in self.accounts)]
@@ -232,38 +245,23 @@ class Referee:
     def _consider_a_trial(self) -> None:
         state = self.state
         conditions = state.conditions
-        if conditions.floor is None or len(self._recent) < _LEAST_RECENT:
-            return
-        self._next_plan = state.steps + _PLAN_EVERY
-        outcomes = np.array(self._recent_outcomes())
-        if (outcomes.mean(axis=0) <= self.terms.floors).any():
-            return
-        level = pilot.level_of(outcomes[:, 0])
-        aim = conditions.floor
-        if self.gate.options.rho_minus == BEST:
-            aim = level - pilot.margin_of(self.gate.options, conditions.span)
-            aim = min(aim, conditions.highest_affordable_floor(self._n_envs))
-        length = _LONGER_WHEN_SERVED * self._recent_steps / len(self._recent)
-        forecast = TrialForecast(
-            outcomes=outcomes,
-            specs=self._specs,
-            delta=self.gate.next_delta / 2,  # the other half goes to stopping early
-            episode_steps=min(length, conditions.spec.horizon),
+        clock = Clock(
+            start=self._start, now=state.steps, end=self._end, in_tests=state.steps_in_tests
         )
-        plan = plan_trial(
-            forecast,
-            Clock(now=state.steps, end=self._end, in_tests=state.steps_in_tests),
+        plan = self._scout.plan(
+            state,
+            self.gate,
+            clock,
             floors=self.terms.floors,
-            aim=aim,
-            least_gain=_LEAST_GAIN * conditions.span,
-            # Any policy within the limits is a gain over a starting one that is outside them.
-            gain=np.inf if conditions.suspended else level - self.certified.learner_level,
+            specs=self._specs,
             n_envs=self._n_envs,
         )
         if plan is None:
             return
+        self._hooks.before_trial()
         candidate = weights.freeze(self._learner)
-        self._forget_recent()
+        level = self._scout.level
+        self._scout.forget()
         if candidate.policy.fingerprint == self.certified.policy.fingerprint:
             return
         self._trial = LearnerTrial(
@@ -281,7 +279,7 @@ class Referee:
         trial = self._trial
         if trial is None or episode.policy is not trial.candidate.policy:
             return  # it was still running when its test ended
-        if (decision := trial.add(outcomes)) is not None:
+        if (decision := trial.add(outcomes, episode.turn)) is not None:
             self._decide(trial, decision)
 
     def _decide(self, trial: LearnerTrial, decision: Decision) -> None:
@@ -302,9 +300,18 @@ class Referee:
             self.set_conditions(
                 replace(self.state.conditions, floor=trial.plan.floor, suspended=frozenset())
             )
+        else:
+            self._scout.note_refusal(trial.learner_level, self.state.steps)
         self._enter(decision, mean_return=returns.mean)
 
-    def _enter(self, decision: Decision, *, mean_return: float, went_back: bool = False) -> None:
+    def _enter(
+        self,
+        decision: Decision,
+        *,
+        mean_return: float,
+        went_back: bool = False,
+        floor_reset: bool = False,
+    ) -> None:
         record = Iteration(
             episodes=len(self.state.ledger),
             timesteps=self.state.steps,
@@ -312,6 +319,7 @@ class Referee:
             policy=self.certified.policy,
             decision=decision,
             went_back=went_back,
+            floor_reset=floor_reset,
         )
         self.state.history.append(record)
         self._record(record)
@@ -327,8 +335,9 @@ class Referee:
         )
         if not failing:
             return
-        means = np.mean(self._streak, axis=0)
-        episodes = len(self._streak)
+        streak = np.array(self._streak)
+        means = streak.mean(axis=0)
+        episodes = len(streak)
         self._streak = []
         if not self.certified.has_passed and 0 not in failing:
             suspended = state.conditions.suspended | set(failing)
@@ -336,6 +345,8 @@ class Referee:
             self._warn_of(frozenset(failing))
         elif self.certified.has_passed and (0 not in failing or state.lineage[-2].level > means[0]):
             self._go_back(mean_return=float(means[0]), episodes=episodes)
+        elif self.gate.options.moves and not any(_moved_the_floor(each) for each in state.history):
+            self._measure_floor_again(streak[:, 0])
         else:
             which = "certified" if self.certified.has_passed else "starting"
             raise ValueError(
@@ -359,6 +370,19 @@ class Referee:
         self.set_conditions(replace(conditions, floor=self.certified.floor))
         self._enter(gate.decline(conditions.spec, why), mean_return=mean_return, went_back=True)
 
+    def _measure_floor_again(self, returns: np.ndarray) -> None:
+        """Replace the first floor, which rested on a few lucky episodes of the starting policy."""
+        if self._trial is not None:
+            self._decide(self._trial, self._trial.cancel())
+        conditions = self.state.conditions
+        gate = self.gate.at(Floor(value=conditions.floor), conditions.spec)
+        why = f"The starting policy's last {len(returns)} episodes show that its first were lucky."
+        level = pilot.level_of(returns)
+        pilot.set_first_floor(self.state, self.gate.options, level=level, learner_returns=[])
+        self.set_conditions(self.state.conditions)
+        decision = gate.decline(conditions.spec, why)
+        self._enter(decision, mean_return=float(returns.mean()), floor_reset=True)
+
     def _warn_of(self, suspended: frozenset[int]) -> None:
         for place in sorted(suspended):
             constraint = self.accounts[place - 1].demand.constraint
@@ -367,3 +391,7 @@ class Referee:
                 "that limit: nothing is promised for it until a policy has passed",
                 stacklevel=2,
             )
+
+
+def _moved_the_floor(record: Iteration) -> bool:
+    return record.decision.passed or record.floor_reset

@@ -18,6 +18,11 @@ _FALSE_BLAME = 0.001
 FIRST_PATIENCE = 10
 
 
+def is_shown_below(outcomes: np.ndarray, floor: float, spec: ReturnSpec) -> bool:
+    """Return whether an upper bound on the mean of these outcomes is below the floor."""
+    return upper_bound(outcomes.clip(spec.low, spec.high), _FALSE_BLAME, high=spec.high) < floor
+
+
 def accounts_not_refilled(
     streak: Sequence[np.ndarray], terms: Terms, specs: Sequence[ReturnSpec], debt: np.ndarray
 ) -> list[int]:
@@ -37,8 +42,7 @@ def accounts_not_refilled(
         floor = terms.floors[place]
         if not debt[place] or rows[:, place].mean() > floor:
             continue
-        samples = rows[:, place].clip(spec.low, spec.high)
-        if len(rows) >= _LONG_STREAK or upper_bound(samples, _FALSE_BLAME, high=spec.high) < floor:
+        if len(rows) >= _LONG_STREAK or is_shown_below(rows[:, place], floor, spec):
             failing.append(place)
     return failing
 
@@ -59,9 +63,9 @@ class Restarts:
     patience: int = FIRST_PATIENCE
     count: int = 0
 
-    def is_due(self, recent: Sequence[np.ndarray], terms: Terms) -> bool:
+    def is_due(self, recent: np.ndarray, terms: Terms) -> bool:
         """Return whether a learner whose latest episodes had these outcomes is below a floor."""
-        if not recent:
+        if not len(recent):
             return False
         is_short = np.mean(recent, axis=0) < terms.floors
         return bool((is_short & np.isfinite(terms.budgets)).any())

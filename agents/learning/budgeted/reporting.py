@@ -73,10 +73,14 @@ def summary(referee: Referee) -> str:
     ]
     if not referee.certified.has_passed:
         lines.append("No policy is certified: the starting one stands in, untested.")
-    if state.conditions.spec.conditional:
+    if not referee.gate.tests:
         lines.append(
-            f"The budget and the passes assume that no episode can return less than "
-            f"{terms.worst[0]:.5g}, which was only measured. Pass worst_return= if you know it."
+            "A test needs a learner above the floor, and a run of some 70 episodes or more."
+        )
+    if state.conditions.is_worst_measured:
+        lines.append(
+            f"The budget assumes that no episode can return less than "
+            f"{terms.worst[0]:.5g}, which was only measured. Declare the worst return if you can."
         )
     for place in sorted(state.conditions.suspended):
         constraint = referee.accounts[place - 1].demand.constraint

@@ -19,7 +19,7 @@ from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLik
 from safe_rl.agents.learning.budgeted import certificate, environments, files, reporting, weights
 from safe_rl.agents.learning.budgeted.budget import Budget, Conditions, check_pays_for
 from safe_rl.agents.learning.budgeted.ledger import Ledger
-from safe_rl.agents.learning.budgeted.referee import Referee
+from safe_rl.agents.learning.budgeted.referee import UNRECORDED_GROWTH, Referee
 from safe_rl.agents.learning.budgeted.session import Session
 from safe_rl.agents.learning.budgeted.state import Certified, LearnerState
 from safe_rl.agents.learning.iteration import Iteration
@@ -133,6 +133,11 @@ class SafeLearner:
             budgets=_budgets(loss_budget, constraint_budgets, options, model.n_envs),
         )
         self._deterministic = _checks.flag("deterministic", deterministic)
+        if not deterministic and not weights.can_sample(model):
+            raise ValueError(
+                f"a {type(model).__name__} has no distribution over actions to certify; leave "
+                "deterministic=False out"
+            )
         self._algorithm = files.library_algorithm_of(model)
         start = weights.freeze(weights.Learner(model, self._deterministic))
         state = LearnerState(
@@ -244,7 +249,7 @@ class SafeLearner:
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Take that many more steps in the env, and then finish the uncertified episodes.
+        """Take that many more steps in the env, and then finish the episodes that are running.
 
         Every step counts, whoever takes it. The last test is timed to end with them, so one long
         call certifies more than many short ones.
@@ -351,13 +356,16 @@ class SafeLearner:
         """Return the certified policy's action, and the state for the next call.
 
         Args:
-            observation: One, or a batch. It is raw: the policy holds its own frozen statistics.
+            observation: One, or a batch. It is as the model's env gives it, under any VecNormalize.
+                `agent.policy` always takes raw ones.
             state: For a policy with memory, what the last call returned.
             episode_start: Which rows begin an episode.
             deterministic: Changes nothing, since the policy acts as it was tested.
             action_masks: Which actions are allowed.
             rng: A seed or a generator.
         """
+        if getattr(self.policy, "statistics", None) is not None:
+            observation = environments.unnormalised(self.model, observation)
         return self.policy.predict(
             observation,
             state=state,
@@ -465,7 +473,7 @@ class SafeLearner:
         agent._algorithm = content["algorithm"]
         agent._attach(model, state, gate, file if keep_saving else None, verbose)
         if content["was_learning"]:
-            state.ledger.empty_balance(agent._referee.terms)
+            state.ledger.assume_debt(UNRECORDED_GROWTH * agent._referee.terms.budgets)
         return agent
 
 

@@ -1,6 +1,7 @@
 """One call of `learn`: SB3's own loop, on an env whose episodes the referee hands out."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
@@ -44,36 +45,55 @@ class Session:
         self._lanes = SharedLanes(self._env, referee, rng)
         self._is_on_policy = isinstance(model, OnPolicyAlgorithm)
         self._own_samples = KeepOwnSamples(self._lanes, rng)
+        self._rng = rng
+        self._noise = ExitStack()
         self._has_begun = False
         self._actions: np.ndarray | None = None
 
     def run(self, total_timesteps: int, callback: MaybeCallback, **options: object) -> None:
-        """Learn, and then play the uncertified episodes that are still running to their end."""
+        """Learn, and then play the episodes that are still running to their end."""
         users = _as_list(callback)
         environments.check_evaluated_elsewhere(users, self._env)
         own = self._own_samples if self._is_on_policy else StoreActionsTaken(self._lanes)
         callbacks = CallbackList([own, *users])
         assert self._model.env is not None
         self._model.set_env(self._model.env, force_reset=True)
-        self._referee.open(
-            total_timesteps, self._learner, on_restart=self._own_samples.forget_samples
+        self._referee.open(total_timesteps, self._learner, hooks=self)
+        guarded = replacing(
+            self._env, reset=self._reset, step_async=self._step_async, step_wait=self._step_wait
         )
         try:
-            with replacing(
-                self._env, reset=self._reset, step_async=self._step_async, step_wait=self._step_wait
-            ):
+            with self._noise, guarded:
+                self._noise.enter_context(environments.own_noise(self._env, self._rng))
                 try:
                     self._model.learn(total_timesteps, callbacks, **options)  # type: ignore[arg-type]
-                    has_ended = True
                 except _OutOfSteps:
-                    has_ended = False
+                    callbacks.on_training_end()
                 self._play_out()
-            if not has_ended:
-                callbacks.on_training_end()
+                self._referee.close()
         except BaseException:
-            self._referee.close(after_error=True)
+            self._referee.close_after_error(self._lanes.results_so_far())
             raise
-        self._referee.close(after_error=False)
+
+    def before_trial(self) -> None:
+        """Refuse an env that has been reseeding itself, before a test can rest on its episodes."""
+        self._noise.close()
+        self._noise.enter_context(environments.own_noise(self._env, self._rng))
+
+    def after_restart(self) -> None:
+        """Keep an on-policy learner from training on what its earlier weights did."""
+        self._own_samples.forget_samples()
+
+    @property
+    def _is_out_of_steps(self) -> bool:
+        """Whether to stop. As in SB3, a short call runs over to give its learner an update."""
+        overrun = 0
+        if (
+            isinstance(self._model, OnPolicyAlgorithm)
+            and not self._own_samples.has_filled_a_rollout
+        ):
+            overrun = self._model.n_steps * self._env.num_envs
+        return self._referee.steps_left + overrun <= 0
 
     def _reset(self) -> VecEnvObs:
         if self._has_begun:
@@ -84,7 +104,7 @@ class Session:
         return self._lanes.observations
 
     def _step_async(self, actions: np.ndarray) -> None:
-        if self._referee.is_out_of_steps:
+        if self._is_out_of_steps:
             raise _OutOfSteps
         self._actions = actions
 
@@ -104,7 +124,7 @@ class Session:
     def _prepare_next_step(self) -> bool:
         """Begin episodes, and play until the learner has a step to see. Return whether any were."""
         has_played = False
-        while not self._referee.is_out_of_steps:
+        while not self._is_out_of_steps:
             self._lanes.deal()
             if self._lanes.learner_plays or not self._is_on_policy:
                 break
@@ -119,13 +139,15 @@ class Session:
             self._after_step()
 
     def _play_out(self) -> None:
-        """End the uncertified episodes, which would otherwise count as the worst.
+        """Play the episodes that are running to their end, so that each has a true return.
 
         The learner has stopped, so the certified policy takes over the rest of its episodes.
         """
         self._referee.stop_dealing()
         lanes = self._lanes
-        while any(each is not None and each.actor != CERTIFIED for each in lanes.episodes):
+        running = [each for each in lanes.episodes if each is not None]
+        begun = [each for each in running if each.steps or each.actor != CERTIFIED]
+        while any(each.outcomes is None for each in begun):
             lanes.deal()
             for episode in lanes.episodes:
                 if episode is not None and episode.policy is None:

@@ -5,6 +5,7 @@ import numpy as np
 from safe_rl.agents.learning.budgeted.planning import LEAST_EPISODES, TrialPlan
 from safe_rl.agents.learning.budgeted.weights import Frozen
 from safe_rl.data.returns import ReturnSpec
+from safe_rl.env_checks import independence
 from safe_rl.gate import Decision, SafetyGate
 from safe_rl.gate.arm_outcomes import Outcomes, normalised
 from safe_rl.gate.floors import Floor, Tally
@@ -58,6 +59,7 @@ class LearnerTrial:
             least_episodes=LEAST_EPISODES,
         )
         self._outcomes: list[np.ndarray] = []
+        self._turns: list[int] = []
         self._lowest_return = np.inf
 
     @property
@@ -76,9 +78,10 @@ class LearnerTrial:
         """Note any episode's return. A loss below a measured range then counts in full."""
         self._lowest_return = min(self._lowest_return, value)
 
-    def add(self, outcomes: np.ndarray) -> Decision | None:
+    def add(self, outcomes: np.ndarray, turn: int) -> Decision | None:
         """Add the next of its episodes in start order, and return the verdict if there is one."""
         self._outcomes.append(outcomes)
+        self._turns.append(turn)
         count = len(self._outcomes)
         if count < min(_GROWTH * self._test.episodes, self.plan.episodes):
             return None
@@ -90,6 +93,7 @@ class LearnerTrial:
             return None
         if self.returns.mean < self._level_to_match:
             return self._conclude(cancelled=True)
+        independence.check_unrelated(np.array(self._outcomes)[:, 0], np.array(self._turns))
         return self._conclude(cancelled=False)
 
     def cancel(self) -> Decision:

@@ -14,7 +14,7 @@ from stable_baselines3.common.save_util import (
 )
 
 from safe_rl.policies import Policy
-from safe_rl.policies.sb3 import from_sb3
+from safe_rl.policies.sb3 import from_sb3, outputs
 
 _NORMALISER_STATISTICS = ("obs_rms", "ret_rms")
 _ROUNDING = 1e-4  # of float32 weights, and of the factorisation that made them orthogonal
@@ -86,6 +86,11 @@ def diverged(what: str) -> Diverged:
         "certified weights again; lower its learning rate, or check the env's observations and "
         "rewards"
     )
+
+
+def can_sample(model: BaseAlgorithm) -> bool:
+    """Return whether the model's network gives a distribution over actions, as DQN's does not."""
+    return outputs.is_stochastic(model.policy)
 
 
 def are_finite(model: BaseAlgorithm) -> bool:

@@ -89,7 +89,9 @@ def test_it_learns_saves_goes_on_and_is_served_in_its_own_class(name):
     observation = agent.policy.observation_space.sample()
     masks = {"action_masks": np.arange(6) > 2} if name == "MaskablePPO" else {}
     np.testing.assert_allclose(
-        served.predict(observation, **masks)[0], agent.predict(observation, **masks)[0], atol=1e-5
+        served.predict(observation, **masks)[0],
+        agent.policy.predict(observation, **masks)[0],
+        atol=1e-5,
     )
 
     agent.save("agent")
@@ -176,11 +178,47 @@ def test_callbacks_and_the_logger_go_on_working():
         assert {"gate/floor", "budget/balance"} <= set(file.readline().strip().split(","))
 
 
+def test_predict_takes_what_the_model_s_env_gives():
+    env = VecNormalize(pendulums())
+    agent = srl.SafeLearner(sb3.A2C("MlpPolicy", env, **on_policy()).learn(200)).learn(100)
+    normalised = env.reset()
+    expected = agent.policy.predict(env.get_original_obs())[0]
+    np.testing.assert_allclose(agent.predict(normalised)[0], expected, atol=1e-5)
+
+
+def test_short_calls_update_the_learner_and_finish_their_episodes():
+    model = sb3.PPO("MlpPolicy", pendulums(1), n_epochs=1, **small(n_steps=64))
+    agent = srl.SafeLearner(model, "initial", seed=0)
+    for _ in range(4):
+        agent.learn(35)
+    assert model._n_updates > 1
+    assert agent.episodes["steps"].sum() == agent.num_timesteps
+
+
+def test_a_vec_env_with_a_step_of_its_own_is_refused():
+    class Shortcut(VecFrameStack):
+        def step(self, actions):
+            return self.venv.step(actions)
+
+    with pytest.raises(ValueError, match="bypass the budget"):
+        srl.SafeLearner(sb3.A2C("MlpPolicy", Shortcut(poles(), 1), **small()))
+
+
 def test_a_callback_may_not_play_in_the_training_env():
     env = gym.make("CartPole-v1")
     agent = srl.SafeLearner(sb3.A2C("MlpPolicy", env, **small()))
     with pytest.raises(ValueError, match="an env of its own"):
         agent.learn(100, callback=EvalCallback(env))
+
+    class AtTheEnd(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_training_end(self):
+            self.training_env.reset()
+
+    with pytest.raises(ValueError, match="an env of its own"):
+        agent.learn(102, callback=AtTheEnd())
 
 
 def test_a_wrapper_that_normalises_rewards_inside_the_env_is_refused():

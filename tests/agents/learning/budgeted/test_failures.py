@@ -72,3 +72,39 @@ def test_after_a_kill_the_test_stays_spent_and_the_balance_is_empty():
     resumed.model.script = lambda _: None
     before = resumed.num_episodes
     assert resumed.learn(20).episodes["actor"][before] == "certified"
+
+
+def test_a_kill_before_any_test_gives_no_budget_back():
+    env, _ = dials()
+
+    def script(model):
+        if model.num_timesteps == 40:
+            shutil.copy("agent.zip", "killed.zip")
+        return 0.0
+
+    model = scripted(env, 0.9, script, ScriptedTD3)
+    srl.SafeLearner(model, 0.8, loss_budget=3, spec=UNIT, path="agent").learn(50)
+    assert "the balance -0.15 of 3" in srl.SafeLearner.load("killed").summary()
+
+
+def test_an_episode_that_an_error_cuts_short_is_charged_what_it_had_lost():
+    class Falls(Dial):
+        def step(self, action):
+            if self.episode.get("has_fallen"):
+                raise OSError("it broke")
+            if action[0] > 0:
+                return super().step(action)
+            self.episode["has_fallen"] = True
+            return super().step(action)[0], -1000.0, False, False, {}
+
+    agent = srl.SafeLearner(scripted(Falls(), 0.9, lambda _: 0.1), 0.5)
+    with pytest.raises(OSError, match="it broke"):
+        agent.learn(1000)
+    assert agent.episodes["return"].iloc[-1] == -1000 > agent.spec.low
+
+
+def test_names_with_dots_keep_their_own_learners():
+    for name, value in (("lr0.001", 0.9), ("lr0.01", 0.5)):
+        srl.SafeLearner(scripted(Dial(), value, None)).save(name)
+    loaded = srl.SafeLearner.load("lr0.001", Dial(), custom_objects={"ScriptedA2C": ScriptedA2C})
+    assert loaded.model.policy.action_net.bias.item() == pytest.approx(0.8)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from dials import UNIT, Dial, ScriptedA2C, ScriptedTD3, dials, scripted, worst_overdraft
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safe_rl as srl
 from safe_rl.agents.learning.budgeted.ledger import LEARNER, Episode, Ledger, Terms
@@ -188,3 +189,89 @@ def test_a_budget_too_small_for_the_episodes_in_flight_is_named():
     agent = srl.SafeLearner(scripted(env, 0.72, lambda _: None), 0.7, loss_budget=1, spec=UNIT)
     with pytest.raises(ValueError, match="the 8 episodes that run at once"):
         agent.learn(20_000)
+
+
+def test_a_range_that_returns_are_clipped_to_does_not_hide_the_worst_return():
+    class Cliff(Dial):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, -50.0 if 0 < reward < 0.3 else reward, *rest
+
+    spec = srl.ReturnSpec(50, return_range=(0, 1), clip=True)
+    agent = srl.SafeLearner(scripted(Cliff(), 0.9, lambda _: 0.1), 0.5, spec=spec).learn(600)
+    episodes = agent.episodes
+    assert (episodes["return"] == -50).sum() > 1
+    assert (episodes["balance"][episodes["actor"] == "learner"] < 0).sum() == 1
+    assert "only measured" in agent.summary()
+
+
+def test_one_unlucky_episode_of_the_start_does_not_suspend_a_budget():
+    class Unlucky(Dial):
+        def step(self, action):
+            *rest, info = super().step(action)
+            return *rest, {"cost": 1.0} if len(self.log) == 1 else info
+
+    limit = srl.Constraint("cost", at_most=0.2, limits=(0, 2))
+    model = scripted(Unlucky(), 0.7, lambda _: 1.0)
+    episodes = srl.SafeLearner(model, 0.2, constraints=[limit], spec=UNIT).learn(600).episodes
+    assert episodes["cost"][:5].mean() > 0.2
+    assert episodes["cost"].mean() < 0.23
+
+
+def test_a_first_floor_from_lucky_episodes_is_measured_again():
+    class Lucky(Dial):
+        def step(self, action):
+            observation, reward, done, truncated, info = super().step(action)
+            return (
+                observation,
+                float(truncated) if len(self.log) <= 5 else reward,
+                done,
+                truncated,
+                info,
+            )
+
+    model = scripted(Lucky(coin=True), 0.7, lambda _: None)
+    agent = srl.SafeLearner(model, spec=UNIT, seed=0).learn(600)
+    assert agent.history[0].floor_reset
+    assert agent.episodes["floor"][0] == pytest.approx(0.9)
+    assert agent.gate.threshold < 0.7
+
+
+class OwnNoise(Dial):
+    """Every copy would replay the same coins, at every reset if it `reseeds`."""
+
+    def __init__(self, reseeds):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+        self.reseeds = reseeds
+
+    def reset(self, **options):
+        if self.reseeds:
+            self.rng = np.random.default_rng(0)
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * self.rng.random(), *rest
+
+
+def test_copies_that_share_their_noise_get_streams_of_their_own():
+    env = DummyVecEnv([lambda: OwnNoise(reseeds=False)] * 8)
+    episodes = srl.SafeLearner(scripted(env, 0.9, lambda _: None), spec=UNIT).learn(16).episodes
+    assert episodes["return"][:5].nunique() == 5
+
+
+def test_an_env_that_reseeds_itself_is_refused_before_any_test():
+    agent = srl.SafeLearner(scripted(OwnNoise(reseeds=True), 0.3, lambda _: 0.9), spec=UNIT)
+    with pytest.raises(ValueError, match="reseeds itself"):
+        agent.learn(1000)
+    assert agent.gate.tests == 0
+
+
+def test_a_test_runs_on_through_short_calls_that_callbacks_stop():
+    env, _ = dials(4, lengths=(1, 9))
+    agent = srl.SafeLearner(scripted(env, 0.3, lambda _: 0.9, ScriptedTD3), spec=UNIT, seed=3)
+    for _ in range(60):
+        agent.learn(40, callback=lambda variables, _: variables["self"].num_timesteps < 20)
+    assert any(record.decision.passed for record in agent.history)
+    assert agent.gate.tests == len(agent.history)
