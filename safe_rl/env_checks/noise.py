@@ -136,20 +136,26 @@ class _WatchedReset(reach.Hidden):
         self._reset = env.reset
         self._is_watching = is_watching
         self._resets = 0
-        self._after_last_reset: dict[bytes, Any] = {}  # each generator, by its state at that time
+        self._after_last_reset: dict[bytes, list[Any]] = {}
 
     def __call__(self, **options: Any) -> Any:
         if not self._is_watching:
             return self._reset(**options)
         previous = self._after_last_reset
-        states_after_steps = {generators.state(generator) for generator in previous.values()}
+        drawn_from = {
+            state
+            for state, alike in previous.items()
+            if any(generators.state(generator) != state for generator in alike)
+        }
         result = self._reset(**options)
-        current = {generators.state(generator): generator for generator in _generators([self._env])}
+        current = _by_state(_generators([self._env]))
 
         # A state that repeats means nothing by itself: its generator may simply be unused.
         repeated = current.keys() & previous.keys()
-        self.steps_draw = not repeated <= states_after_steps
-        was_rebuilt = any(current[state] is not previous[state] for state in repeated)
+        self.steps_draw = bool(repeated & drawn_from)
+        was_rebuilt = any(
+            generator not in previous[state] for state in repeated for generator in current[state]
+        )
         if not (self.steps_draw or was_rebuilt):
             self.streak = 0
         elif repeated == current.keys():
@@ -162,6 +168,14 @@ class _WatchedReset(reach.Hidden):
         may_yet_show = self.streak > 0 or self._resets < _RESETS_TO_WATCH
         self._is_watching = may_yet_show and self.streak < _STREAK
         return result
+
+
+def _by_state(found: list[Any]) -> dict[bytes, list[Any]]:
+    """Group generators by their state, which two share if they were given the same seed."""
+    groups: dict[bytes, list[Any]] = {}
+    for generator in found:
+        groups.setdefault(generators.state(generator), []).append(generator)
+    return groups
 
 
 def _generators(copies: list[Any]) -> list[Any]:
