@@ -8,7 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from safe_rl import _checks, _console
 from safe_rl._types import CustomObjects, EnvLike, PathLike
 from safe_rl.agents.deployment.resuming import resume_or_start
-from safe_rl.agents.learning.monitoring import is_certified, of_checks
+from safe_rl.agents.learning.monitoring import constraint_figures, is_certified
 from safe_rl.data.returns import SpecLike
 from safe_rl.env_checks.wrappers import layers
 from safe_rl.gate import GateKeywords, GateOptions
@@ -160,7 +160,7 @@ class SafetyCallback(BaseCallback):
         self.logger.record("gate/passed", int(is_certified(decision)))
         self.logger.record("gate/lower_bound", decision.bound.lower)
         self.logger.record("gate/delta_spent", decision.delta_spent)
-        for key, value in of_checks(decision).items():
+        for key, value in constraint_figures(decision).items():
             self.logger.record(key, value)
         if self.verbose:
             _console.show(f"[{self.num_timesteps:,} steps] {decision}")

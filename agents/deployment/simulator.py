@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _random
-from safe_rl.data.collect.pairs import Remember, pass_on
+from safe_rl.data.collect.pairs import Remember, report_extreme_returns
 from safe_rl.data.collect.rollout import draw, measured
 from safe_rl.data.collect.source import Source
 from safe_rl.data.episodes import Episodes
@@ -103,7 +103,7 @@ class Simulator:
 
         def salvage(finished: Episodes) -> None:
             if remember_on_failure is not None:
-                pass_on(remember_on_failure, finished.returns, spec)
+                report_extreme_returns(remember_on_failure, finished.returns, spec)
 
         with self.lock:
             source = self.source(policy)
@@ -142,7 +142,7 @@ class Simulator:
                 seed=_random.derive(seed, "pivots"),
                 remember_on_failure=remember,
             )
-            pass_on(remember, pilot.returns, spec)
+            report_extreme_returns(remember, pilot.returns, spec)
             on_policy = Trace(pilot, 0 * pilot.log_probs)  # every importance weight is 1
             quantities = [each.tuned(on_policy) for each in quantities]
         return [getattr(each.outcome, "pivot", None) for each in quantities]

@@ -281,7 +281,7 @@ def _iteration_figures(record: Iteration, fresh: Episodes) -> dict[str, float]:
     if decision.tested:
         figures["gate/lower_bound"] = decision.bound.lower
         figures["gate/effective_sample_size"] = decision.bound.effective_sample_size
-        figures |= of_checks(decision)
+        figures |= constraint_figures(decision)
     return figures
 
 
@@ -290,7 +290,7 @@ def is_certified(decision: Decision) -> bool:
     return decision.passed and not decision.certifies_nothing
 
 
-def of_checks(decision: Decision) -> dict[str, float]:
+def constraint_figures(decision: Decision) -> dict[str, float]:
     """Return the logger's figures for each constraint after the return's, numbered from 1."""
     figures = {}
     for number, check in enumerate(decision.checks[1:], start=1):

@@ -32,7 +32,7 @@ def tables(policy: Policy) -> dict[str, np.ndarray]:
     return {} if table is None else {policy.fingerprint: table}
 
 
-def is_own_point(policy: Policy | str, data: Ragged) -> bool:
+def is_deterministic_behavior(policy: Policy | str, data: Ragged) -> bool:
     """Return whether `policy` is deterministic, has continuous actions, and wrote the whole log.
 
     Such a log shows no other action, so it can test that one policy and no other.

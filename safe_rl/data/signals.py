@@ -8,13 +8,13 @@ import numpy as np
 
 from safe_rl._cells import find, number
 from safe_rl.data.ragged import SIGNAL, Ragged
-from safe_rl.data.subgroups import after_acting
+from safe_rl.data.subgroups import subgroup_after_acting_error
 
 Data = TypeVar("Data", bound=Ragged)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class InfoKeys:
     """This names the keys of an env's `info` whose values a collection keeps as columns.
 
     Attributes:
@@ -30,7 +30,7 @@ class Wanted:
         object.__setattr__(self, "groups", checked_names("groups", self.groups))
         in_both = set(self.signals) & set(self.groups)
         if in_both:
-            raise after_acting(min(in_both), "a signal")
+            raise subgroup_after_acting_error(min(in_both), "a signal")
 
 
 def checked_names(argument: str, names: Any) -> tuple[str, ...]:

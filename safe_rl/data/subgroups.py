@@ -51,7 +51,7 @@ class Group:
             # A longer name, such as "reward_tier", may be a feature. Only the log can tell.
             folded = fold(name)
             if _NAMES_AFTER_ACTING.fullmatch(folded) and "_" not in folded:
-                raise after_acting(name, f"the {folded}")
+                raise subgroup_after_acting_error(name, f"the {folded}")
             terms.append((name, _accepted_values(name, given)))
         return cls(tuple(terms))
 
@@ -103,7 +103,7 @@ def observed(name: str, observations: Any) -> bool:
     return bool(re.fullmatch(r"obs(_\d+)?", name))
 
 
-def after_acting(name: str, what: str) -> ValueError:
+def subgroup_after_acting_error(name: str, what: str) -> ValueError:
     """Return the error for a subgroup that is defined by something that depends on the actions.
 
     Args:
@@ -174,9 +174,9 @@ def _check_fixed_before_acting(name: str, role: str | None) -> None:
     """Refuse a column whose role, or else whose name, shows that it depends on the actions."""
     if role is None:
         if _NAMES_AFTER_ACTING.fullmatch(fold(name)):
-            raise after_acting(name, f"the {fold(name)}")
+            raise subgroup_after_acting_error(name, f"the {fold(name)}")
     elif role not in _ROLES_BEFORE_ACTING:
-        raise after_acting(name, "a signal" if role == SIGNAL else f"the {role}")
+        raise subgroup_after_acting_error(name, "a signal" if role == SIGNAL else f"the {role}")
 
 
 def _absent_value_error(log: Log, name: str, value: Cell) -> ValueError:

@@ -105,5 +105,5 @@ def _engine(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
     if isinstance(generator, np.random.RandomState):
-        return generator._bit_generator  # noqa: SLF001, RUF100 (NumPy has no public name for it)
+        return generator._bit_generator  # noqa: SLF001 (NumPy has no public name for it)
     return generator

@@ -16,7 +16,7 @@ from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators import weighted
-from safe_rl.estimators.samples import Ratio, Samples
+from safe_rl.estimators.samples import Samples, SelfNormalisedSamples
 from safe_rl.estimators.trace import capped
 
 # The tolerance of the search for a bound on a log with sampling weights, as a share of the range
@@ -98,7 +98,7 @@ class Design:
         """Turn one sample per episode into samples that a bound may treat as independent draws."""
         if self.is_simple or not len(samples):
             return samples
-        if isinstance(samples, Ratio):
+        if isinstance(samples, SelfNormalisedSamples):
             raise ValueError(
                 "a self-normalised estimator is resampled episode by episode, which ignores this "
                 "log's units or weights; use the default estimator and bound"

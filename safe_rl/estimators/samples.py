@@ -221,8 +221,8 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Ratio(Samples):
-    """A `Ratio` holds a self-normalised estimate, which is a ratio of sums over all the episodes.
+class SelfNormalisedSamples(Samples):
+    """This class holds a self-normalised estimate, which is a ratio of sums over all the episodes.
 
     Such an estimate is no mean of independent samples. `values` only approximates it as one, so a
     bound comes from resampling the episodes and computing the ratio again.

@@ -11,7 +11,7 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators import weighted
 from safe_rl.estimators.base import Estimator
-from safe_rl.estimators.samples import Ratio
+from safe_rl.estimators.samples import SelfNormalisedSamples
 from safe_rl.estimators.trace import Trace
 from safe_rl.objectives.outcomes import Outcome
 
@@ -24,9 +24,11 @@ class WeightedImportanceSampling(Estimator):
     def _per_decision(self, trace: Trace, outcome: Outcome) -> weighted.SelfNormalisedSum | None:
         return None
 
-    def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Ratio:
+    def samples(
+        self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf
+    ) -> SelfNormalisedSamples:
         outcomes = outcome.normalised(trace.data)
-        return Ratio(
+        return SelfNormalisedSamples(
             values=weighted.linearised(trace.final_log_weights, outcomes),
             low=-np.inf,
             high=np.inf,
@@ -66,7 +68,9 @@ class WeightedPerDecision(Estimator):
     name = "wpdis"
     by_step = True
 
-    def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Ratio:
+    def samples(
+        self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf
+    ) -> SelfNormalisedSamples:
         raise ValueError("WPDIS gives an estimate only; use cwpdis with bca")
 
     def estimate(self, trace: Trace, outcome: Outcome) -> float:

@@ -38,7 +38,7 @@ class Pilot:
 
     cutoff: float = -1.0
 
-    def spares(self, identities: np.ndarray) -> np.ndarray | None:
+    def left_to_test(self, identities: np.ndarray) -> np.ndarray | None:
         """Return a mask of the episodes that are left to test, or None if the pilot is empty."""
         return None if self.cutoff < 0 else _positions(identities) > self.cutoff
 

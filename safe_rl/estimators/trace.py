@@ -14,7 +14,7 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.data import implied
-from safe_rl.data.behavior import is_own_point
+from safe_rl.data.behavior import is_deterministic_behavior
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.scoring import readable, replay, view
 from safe_rl.policies.base import Policy
@@ -216,7 +216,7 @@ def trace(candidate: Candidate, data: Episodes, *, tables: bool = True) -> Trace
 
     With `tables=False` the result may lack its tables, which saves memory when actions are many.
     """
-    if is_own_point(candidate, data):  # a deterministic policy, on the episodes that it ran
+    if is_deterministic_behavior(candidate, data):  # it ran these episodes itself
         return Trace(data, np.zeros(len(data.rewards)))
     data = implied.with_logger_table(candidate, data)
     if isinstance(candidate, str):

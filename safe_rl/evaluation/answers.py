@@ -126,7 +126,7 @@ def _tested_episodes(question: Question, data: Episodes) -> np.ndarray | None:
     flags = []
     if data.spec.set_aside:
         flags.append(identity.position(data.identities) >= data.spec.set_aside)
-    outside_pilot = question.pilot.spares(data.identities)
+    outside_pilot = question.pilot.left_to_test(data.identities)
     if outside_pilot is not None:
         flags.append(outside_pilot)
     if question.quantity.group is not None:

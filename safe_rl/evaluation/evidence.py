@@ -12,7 +12,7 @@ from safe_rl.data.log import Log
 from safe_rl.data.returns import Span
 from safe_rl.estimators.base import UNCOVERED, Quantity
 from safe_rl.estimators.design import Design
-from safe_rl.estimators.samples import Ratio, Samples
+from safe_rl.estimators.samples import Samples, SelfNormalisedSamples
 from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation import guards
 from safe_rl.evaluation.log_facts import LogFacts
@@ -102,7 +102,7 @@ class Evidence:
         even a constant reward looks like a gain. The self-normalised estimate is not misled by it.
         """
         samples = self.samples
-        if isinstance(samples, Ratio) or samples.mean_weight == 0:
+        if isinstance(samples, SelfNormalisedSamples) or samples.mean_weight == 0:
             return np.inf
         # A per-decision estimator also learns from episodes whose final weight is next to nothing.
         per_decision = self.method.estimator.by_step and self.quantity.outcome.spec.horizon > 1

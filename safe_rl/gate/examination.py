@@ -8,7 +8,7 @@ from safe_rl._cells import find
 from safe_rl.data import ranges
 from safe_rl.data.log import Log
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.data.subgroups import after_acting
+from safe_rl.data.subgroups import subgroup_after_acting_error
 from safe_rl.estimators.auto import AUTO
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.gathering import gather
@@ -129,7 +129,9 @@ class OffPolicyTest:
         tunings = rung.tunings or [Tuning()] * len(others)
         for demand, tuning in zip(others, tunings, strict=True):
             if isinstance(rung.policy, str) and find(rung.policy, demand.constraint.where or ()):
-                raise after_acting(rung.policy, "the candidate's probability of the action")
+                raise subgroup_after_acting_error(
+                    rung.policy, "the candidate's probability of the action"
+                )
             question = Question(
                 quantity=demand.quantity(spec, tuning.pivot),
                 # The gate's own estimator is meant for the return, and may not suit this outcome.

@@ -10,8 +10,8 @@ from gymnasium import Space
 from safe_rl import _checks
 from safe_rl._cells import Cell, find
 from safe_rl.data.returns import ReturnSpec, checked_pair
-from safe_rl.data.signals import Wanted
-from safe_rl.data.subgroups import Group, after_acting, observed
+from safe_rl.data.signals import InfoKeys
+from safe_rl.data.subgroups import Group, observed, subgroup_after_acting_error
 from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
 from safe_rl.objectives.statistics import RETURN, Happens, Reaches, Shortfall, Sum, Total, between
@@ -388,16 +388,16 @@ def check_groups(constraints: Sequence[Constraint]) -> None:
     limited = [constraint.outcome for constraint in constraints]
     for name in _group_columns(constraints):
         if find(name, limited):
-            raise after_acting(name, "a signal")
+            raise subgroup_after_acting_error(name, "a signal")
 
 
-def wanted(constraints: Sequence[Constraint], observations: Space) -> Wanted:
+def wanted(constraints: Sequence[Constraint], observations: Space) -> InfoKeys:
     """Return the keys of an env's `info` that a collection must keep for these constraints."""
     signal_names = tuple(each.outcome for each in constraints if each.outcome != RETURN)
     group_names = tuple(
         name for name in _group_columns(constraints) if not observed(name, observations)
     )
-    return Wanted(signal_names, group_names)
+    return InfoKeys(signal_names, group_names)
 
 
 def _group_columns(constraints: Sequence[Constraint]) -> list[str]:

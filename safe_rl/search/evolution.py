@@ -24,7 +24,7 @@ from safe_rl.policies.blends import blend
 from safe_rl.policies.mixture import towards
 from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, forecast, tradeoff
-from safe_rl.search.fisher import Fisher, Slopes
+from safe_rl.search.fisher import Fisher, ScoreMatrix
 from safe_rl.search.local import LocalSearch
 from safe_rl.search.proposal import EXPLORE, Proposal
 from safe_rl.search.upcoming import UpcomingTest
@@ -162,7 +162,7 @@ class Objective:
         near = dataclasses.replace(self._near, layers=network.moved(self._near.layers, step))
         here = near.at()
         weights = critic.capped_ratios(here.log_prob(data.actions) - data.log_probs)
-        fisher = Fisher([Slopes(near, here.score(data.actions))])
+        fisher = Fisher([ScoreMatrix(near, here.score(data.actions))])
         logs = tradeoff.logs_by_check(self.upcoming, data)
         advantages = np.array([critic.advantages(near.inputs, log, weights, rng) for log in logs])
         directions = np.array([fisher.natural_gradient(each, weights) for each in advantages])

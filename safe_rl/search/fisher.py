@@ -31,7 +31,7 @@ def pieces(policy: Parametric, data: Episodes) -> list[slice]:
     return [slice(start, start + size) for start in range(0, n_steps, size)]
 
 
-class Slopes:
+class ScoreMatrix:
     """The matrix that has ∇ log π of each logged step as a row, with a column for each parameter.
 
     The matrix is never formed. Within a layer, a row is the outer product of that layer's input and
@@ -94,12 +94,12 @@ def _is_narrower(inputs: object, gradient: np.ndarray) -> bool:
 
 
 class Fisher:
-    """A `Fisher` joins the `Slopes` of a log's consecutive pieces, and solves with their matrix F.
+    """A `Fisher` joins the `ScoreMatrix` of each piece of a log, and solves with their matrix F.
 
     F is the Fisher information: the weighted sum of each score's outer product with itself.
     """
 
-    def __init__(self, slopes: Sequence[Slopes]) -> None:
+    def __init__(self, slopes: Sequence[ScoreMatrix]) -> None:
         self._slopes = slopes
         self._boundaries = np.cumsum([piece.size for piece in slopes])[:-1]
 

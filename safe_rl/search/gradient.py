@@ -13,7 +13,7 @@ from safe_rl.estimators.trace import Trace, capped, ratios
 from safe_rl.policies import network
 from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, ladder, tables, tradeoff
-from safe_rl.search.fisher import Fisher, Slopes, pieces
+from safe_rl.search.fisher import Fisher, ScoreMatrix, pieces
 from safe_rl.search.local import LocalSearch
 from safe_rl.search.proposal import Proposal
 from safe_rl.search.upcoming import UpcomingTest
@@ -176,7 +176,7 @@ def _linearised(policy: Parametric, train: Episodes) -> tuple[Any, np.ndarray, F
         here = near.at()
         inputs.append(near.inputs)
         log_probs.append(here.log_prob(train.actions[rows]))
-        slopes.append(Slopes(near, here.score(train.actions[rows])))
+        slopes.append(ScoreMatrix(near, here.score(train.actions[rows])))
     weights = critic.capped_ratios(np.concatenate(log_probs) - train.log_probs)
     return _stacked(inputs), weights, Fisher(slopes)
 

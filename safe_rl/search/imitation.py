@@ -13,7 +13,7 @@ from safe_rl.policies.parametric import Parametric
 from safe_rl.policies.searchable import searchable
 from safe_rl.search import rows as raw_rows
 from safe_rl.search import tables
-from safe_rl.search.fisher import Fisher, Slopes, pieces
+from safe_rl.search.fisher import Fisher, ScoreMatrix, pieces
 
 # The classes that a user may name in place of a starting policy.
 NAMED = {"TabularPolicy": TabularPolicy, "LinearPolicy": LinearPolicy, "MlpPolicy": MlpPolicy}
@@ -71,7 +71,7 @@ def _fisher(policy: Parametric, train: Episodes) -> Fisher:
     slopes = []
     for rows in pieces(policy, train):
         near = policy.neighbourhood(train.view(rows, 1))
-        slopes.append(Slopes(near, near.at().score(train.actions[rows])))
+        slopes.append(ScoreMatrix(near, near.at().score(train.actions[rows])))
     return Fisher(slopes)
 
 

@@ -10,7 +10,7 @@ from safe_rl.policies import Categorical, Gaussian, network
 from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.policies.blends import blend
 from safe_rl.policies.view import View
-from safe_rl.search.fisher import Slopes
+from safe_rl.search.fisher import ScoreMatrix
 
 BOX = spaces.Box(np.float32([-2, 10]), np.float32([2, 11]))
 ACTIONS = [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3), BOX]
@@ -73,7 +73,7 @@ def test_gradients_match_finite_differences(kind, space):
     np.testing.assert_allclose(
         (score * push(step)).sum(axis=1), (up - down) / 2e-6, atol=2e-3, rtol=1e-3
     )
-    slopes, weights = Slopes(near, score), rng.normal(size=300)
+    slopes, weights = ScoreMatrix(near, score), rng.normal(size=300)
     np.testing.assert_allclose(slopes.times(step), (score * push(step)).sum(axis=1), atol=1e-4)
     assert slopes.summed(weights) @ step == pytest.approx(weights @ slopes.times(step), rel=1e-4)
 

@@ -47,7 +47,7 @@ def freeze(learner: Learner) -> Frozen:
     model = learner.model
     check_finite(model)
     policy = from_sb3(model, deterministic=learner.deterministic)
-    _, names = model._get_torch_save_params()
+    _, names = model._get_torch_save_params()  # noqa: SLF001 (SB3 has no public name for it)
     variables = {name: recursive_getattr(model, name) for name in names}
     normaliser = model.get_vec_normalize_env()
     statistics = {

@@ -38,7 +38,7 @@ Remember: TypeAlias = Callable[[float, float], None]
 """A function that is given the lowest and the highest return seen under a measured range."""
 
 
-def pass_on(remember: Remember, returns: np.ndarray, spec: ReturnSpec) -> None:
+def report_extreme_returns(remember: Remember, returns: np.ndarray, spec: ReturnSpec) -> None:
     """Give `remember` the lowest and the highest of `returns`, if the spec's range is measured.
 
     Raises:
@@ -148,10 +148,12 @@ class Pairs:
                 seed=_random.derive(seed, "pilot", number),
                 spec=self.spec,
                 n_jobs=self._n_jobs,
-                on_failure=lambda finished: pass_on(self._remember, finished.returns, self.spec),
+                on_failure=lambda finished: report_extreme_returns(
+                    self._remember, finished.returns, self.spec
+                ),
             )
             self.assumptions |= dict.fromkeys(pilot.assumptions)
-            pass_on(self._remember, pilot.returns, self.spec)
+            report_extreme_returns(self._remember, pilot.returns, self.spec)
             self.spec = ranges.widened(self.spec, ranges.span(pilot))
         if self.spec.seen == (0, 0):  # rewards are rare, so look for longer
             source, policy = arms[0]
@@ -176,7 +178,7 @@ class Pairs:
             self._take_note(results)
             finished_returns = vars(error).pop(_FINISHED_RETURNS, None)
             if finished_returns is not None:
-                pass_on(self._remember, finished_returns, self.spec)
+                report_extreme_returns(self._remember, finished_returns, self.spec)
             raise
         return results
 
@@ -184,7 +186,7 @@ class Pairs:
         """Keep the results' assumptions, and tell `remember` of their extreme returns."""
         for result in results:
             self.assumptions |= dict.fromkeys(result.assumptions)
-            pass_on(self._remember, result.returns, self.spec)
+            report_extreme_returns(self._remember, result.returns, self.spec)
 
 
 def _play_job(

@@ -17,7 +17,7 @@ from safe_rl._trees import Tree
 from safe_rl.data.collect.drivers import LAST_OBSERVATION, Driver, MissingInfoKey, Pool
 from safe_rl.data.collect.open_ended import EndingCheck
 from safe_rl.data.collect.recording import Ending, Played, TickSteps, sort_into_episodes
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical, listed
 from safe_rl.policies.view import View
@@ -31,7 +31,7 @@ def play(
     horizon: int,
     seed: int | None,
     rng: np.random.Generator,
-    wanted: Wanted,
+    wanted: InfoKeys,
     with_infos: bool = False,
     last_successes: int = 0,
     ending_check: EndingCheck | None = None,
@@ -236,7 +236,7 @@ class _Recorder:
     """The recorder keeps the steps of the live envs, tick by tick."""
 
     def __init__(
-        self, driver: Driver, schedule: _Schedule, wanted: Wanted, with_infos: bool
+        self, driver: Driver, schedule: _Schedule, wanted: InfoKeys, with_infos: bool
     ) -> None:
         self._driver = driver
         self._schedule = schedule

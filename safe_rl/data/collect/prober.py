@@ -15,7 +15,7 @@ from safe_rl import _random
 from safe_rl.data.collect.probing import StateProbe
 from safe_rl.data.collect.replays import Replayer
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 from safe_rl.env_checks import specimens
 from safe_rl.policies.base import Policy
 
@@ -37,7 +37,7 @@ class ProbedSource(Protocol):
     env: Any
     probe: bool
     is_trusted: bool
-    wanted: Wanted
+    wanted: InfoKeys
     kept: list[gym.Env]
 
     @property

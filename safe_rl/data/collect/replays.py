@@ -10,7 +10,7 @@ import numpy as np
 from safe_rl import _random, _trees
 from safe_rl.data.collect import drivers
 from safe_rl.data.collect.playing import play
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 from safe_rl.env_checks import costs, generators, infos, reach, specimens, wrappers
 from safe_rl.policies.base import Policy
 
@@ -100,7 +100,7 @@ class Replayer:
         generators: The random generators that it has reseeded. The caller must give them back.
     """
 
-    def __init__(self, policy: Policy, horizon: int, wanted: Wanted) -> None:
+    def __init__(self, policy: Policy, horizon: int, wanted: InfoKeys) -> None:
         self._policy = policy
         self._horizon = horizon
         self._wanted = wanted
@@ -125,7 +125,7 @@ class Replayer:
                 horizon=self._horizon,
                 seed=None,
                 rng=np.random.default_rng(seed),
-                wanted=Wanted(),
+                wanted=InfoKeys(),
             )
 
     def play(self, env: Any, seed: int, *, pass_seed: bool) -> Replay:

@@ -24,7 +24,7 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.joining import concatenate
 from safe_rl.data.ragged import GROUP, SIGNAL
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 from safe_rl.env_checks import independence
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.coercion import as_policy
@@ -87,7 +87,7 @@ def collect(
     """
     behavior_policy = as_policy(policy)
     source = Source(env, behavior_policy, n_envs, probe=probe)
-    source.wanted = Wanted(signals=signals, groups=groups)  # type: ignore[arg-type]
+    source.wanted = InfoKeys(signals=signals, groups=groups)  # type: ignore[arg-type]
     seed = _random.resolve(seed)
     return_spec = source.spec(spec, worst_return)
     # An automatic spec that the user passed in has been measured already, and is kept as it is.

@@ -12,7 +12,7 @@ from safe_rl.data.collect import drivers
 from safe_rl.data.collect.open_ended import EndingCheck
 from safe_rl.data.collect.prober import Prober
 from safe_rl.data.returns import ReturnSpec, SpecLike, of_env
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 from safe_rl.env_checks import (
     conditions,
     costs,
@@ -70,7 +70,7 @@ class Source:
     ) -> None:
         self.probe = _checks.flag("probe", probe)
         self.prober = Prober()
-        self.wanted = Wanted()
+        self.wanted = InfoKeys()
         self.ending_check: EndingCheck | None = None
         self.kept: list[gym.Env] = []
         self._recipe = policy.env_recipe if policy else None

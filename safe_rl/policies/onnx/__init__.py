@@ -133,7 +133,7 @@ def _quietly() -> Iterator[None]:
     """Silence the exporter, and turn off torch's checks of values, which it cannot trace."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
-    checks = Distribution._validate_args  # noqa: SLF001, RUF100 (torch has only a setter)
+    checks = Distribution._validate_args  # noqa: SLF001 (torch has only a setter)
     Distribution.set_default_validate_args(False)
     logger.setLevel(logging.ERROR)
     try:

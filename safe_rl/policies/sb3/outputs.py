@@ -129,7 +129,7 @@ def of_actor(network: Any, features: torch.Tensor) -> list[torch.Tensor]:
     latent = network.mlp_extractor.forward_actor(features)
     if _needs_distribution(network):
         # SB3 has no public way from the latent to the distribution.
-        distribution = network._get_action_dist_from_latent(latent)  # noqa: SLF001, RUF100
+        distribution = network._get_action_dist_from_latent(latent)  # noqa: SLF001
         return _of_distribution(distribution)
     # Building torch's distribution would cost more than the network does.
     outputs = network.action_net(latent)

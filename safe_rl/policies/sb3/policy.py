@@ -6,7 +6,7 @@ they are in float64, use the generator that is passed in, and agree with each ot
 
 import dataclasses
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -28,6 +28,18 @@ if TYPE_CHECKING:
 
 _FLOAT_BYTES = 4  # a network turns every input into float32
 _LOCK = threading.Lock()  # every call of an SB3 network overwrites its one distribution object
+
+
+def _of_torch_module(name: str) -> property:
+    """Return a property that refuses a method of SB3's own policies, and says where to find it."""
+
+    def refuse(policy: object) -> NoReturn:
+        raise AttributeError(
+            f"a policy has no {name}, because it is frozen and no torch module; use "
+            f"to_sb3().policy.{name}, which works on a copy"
+        )
+
+    return property(refuse)
 
 
 class SB3Policy(Policy):
@@ -93,6 +105,17 @@ class SB3Policy(Policy):
     def statistics(self) -> inputs.Statistics | None:
         """The frozen statistics by which the policy normalises observations, if it has any."""
         return self._statistics
+
+    # What scripts for SB3 expect of `model.policy`
+
+    state_dict = _of_torch_module("state_dict")
+    load_state_dict = _of_torch_module("load_state_dict")
+    named_parameters = _of_torch_module("named_parameters")
+    optimizer = _of_torch_module("optimizer")
+    obs_to_tensor = _of_torch_module("obs_to_tensor")
+    get_distribution = _of_torch_module("get_distribution")
+    evaluate_actions = _of_torch_module("evaluate_actions")
+    predict_values = _of_torch_module("predict_values")
 
     # Related policies
 

@@ -106,7 +106,7 @@ def _predict(self: Any, *args: Any, **kwargs: Any) -> Any:
 
     acting = self.certified_acting
     # SB3's hook has no public name.
-    own_predict = self.certified_network._predict  # noqa: SLF001, RUF100
+    own_predict = self.certified_network._predict  # noqa: SLF001
     call = inspect.signature(own_predict).bind(self, *args, **kwargs)
     call.arguments["deterministic"] = acting["deterministic"]
     if acting["needs_masks"] and call.arguments.get("action_masks") is None:

@@ -78,8 +78,9 @@ def update(
     start = raw if is_new else scaling.to_learner_units(raw)
     network.load_state_dict({name: torch.tensor(array) for name, array in start.items()})
     _restore_optimiser(network.optimizer, memory["optimiser"] if memory else {})
-    model._n_updates = memory["updates"] if memory else 0
-    model._current_progress_remaining = remaining
+    # SB3 has no public names for the count of updates, the progress and the learning rate's step.
+    model._n_updates = memory["updates"] if memory else 0  # noqa: SLF001
+    model._current_progress_remaining = remaining  # noqa: SLF001
 
     # As in PPO, the work follows the number of steps that are new.
     new_steps = int(data.lengths[data.behaviors == data.behaviors[-1]].sum())
@@ -89,7 +90,7 @@ def update(
     with torch.random.fork_rng(devices=[]), scaling.applied(network):
         torch.default_generator.manual_seed(seed)
         network.set_training_mode(False)
-        model._update_learning_rate(network.optimizer)
+        model._update_learning_rate(network.optimizer)  # noqa: SLF001
         try:
             for _ in range(_CRITIC_ROUNDS if memory else _FIRST_CRITIC_ROUNDS):
                 _refresh_targets(model, experience, data, scaling, with_actor=False)
@@ -116,7 +117,7 @@ def update(
         memory={
             "critic": critic,
             "optimiser": _optimiser_state(network.optimizer),
-            "updates": model._n_updates,
+            "updates": model._n_updates,  # noqa: SLF001
         },
         figures={key: float(value) for key, value in model.logger.name_to_value.items()},
     )

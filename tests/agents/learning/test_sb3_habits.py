@@ -119,6 +119,14 @@ def test_the_window_holds_the_latest_returns_and_successes(make):
     assert logged["rollout/success_rate"] == pytest.approx(np.mean(returns))
 
 
+@pytest.mark.parametrize("name", ["state_dict", "load_state_dict", "optimizer", "predict_values"])
+def test_a_torch_method_of_the_policy_is_refused_with_the_way_out(name):
+    agent = new()
+    with pytest.raises(AttributeError, match=rf"to_sb3\(\)\.policy\.{name}"):
+        getattr(agent.policy, name)
+    assert hasattr(agent.to_sb3().policy, name)
+
+
 def test_parameters_are_a_copy_that_a_plain_ppo_takes():
     agent = new().learn(700)
     data = srl.collect("CartPole-v1", agent, 3, seed=0)

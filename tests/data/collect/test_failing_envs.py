@@ -9,7 +9,7 @@ import pytest
 import safe_rl as srl
 from safe_rl.data.collect.rollout import draw, run_block
 from safe_rl.data.collect.source import Source
-from safe_rl.data.signals import Wanted
+from safe_rl.data.signals import InfoKeys
 
 EVEN = srl.TabularPolicy.from_probs([[0.5, 0.5]])
 SPEC = srl.ReturnSpec(50, (0, 1))
@@ -47,7 +47,7 @@ class Fragile(gym.Env):
 
 def play(env, n_envs, n_jobs=1, **options):
     source = Source(env, n_envs=n_envs, probe=False)
-    source.wanted = Wanted(["cost"], ["shift"])
+    source.wanted = InfoKeys(["cost"], ["shift"])
     return draw(source, EVEN, 1000, 0, SPEC, n_jobs, **options)
 
 

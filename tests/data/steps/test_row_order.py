@@ -6,7 +6,7 @@ import pytest
 
 import safe_rl as srl
 from helpers import baseline_log
-from safe_rl.data.episodes import concatenate
+from safe_rl.data.joining import concatenate
 
 SPEC = srl.ReturnSpec(2, (0, 1), gamma=0.5)
 # Each user clicks on the first of two visits, which are 20 days apart. So every return is 1.
