@@ -95,7 +95,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(cli, tmp_path):
         (["-params", "learning_rate:1"], "learning_rate is for the learner"),
         (["-params", "delta:__import__('os').getpid()"], "pass a finite number"),
         (["-params", "policy:TabularPolicy"], "use LinearPolicy"),
-        (["--algo", "ppo"], "choose from"),
+        (["--algo", "ars"], "choose from"),
         (["--resume", "nowhere"], "not a run folder"),
         (["-i", __file__], "zip"),
         (["-i", "absent.zip"], "does not exist"),

@@ -48,7 +48,7 @@ def run(page):
     ],
 )
 def test_the_examples_run(page):
-    assert run(page)["data"]
+    assert len(run(page)["data"])
 
 
 def test_the_tutorial_goes_as_it_says(capsys):
