@@ -7,7 +7,7 @@ NEWEST := .venv/newest
 # must be kept: many tests start a new interpreter.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-newest lint format docs wheel peers
+.PHONY: demo test test-newest lint format docs wheel peers postgres
 
 demo: $(READY)
 	$(BIN)/safe-rl train --algo safeppo --env CartPole-v1 --seed 0 -f logs -P
@@ -44,6 +44,11 @@ wheel: $(READY)
 peers: $(READY)
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/peers vw-estimators==0.2.2 \
 		seldonian-engine==0.8.11 autograd graphviz scikit-learn narwhals icu-sepsis==2.0.1
+
+# A PostgreSQL server for the tests and the benchmarks, unless the system has one.
+postgres: $(READY)
+	$(BIN)/python scripts/experiments/postgres.py \
+		|| micromamba create -q -y -p "$(CURDIR)/.venv/postgres" -c conda-forge postgresql
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -18,6 +18,8 @@ nav:
       - SafePPO: safeppo.md
       - SafeLearner: safelearner.md
       - Training an agent: training.md
+      - Learning from a live system: live.md
+      - One file a day: daily.md
       - Constraints: constraints.md
       - Deploying SB3 models: deployment.md
       - From comparison to rollback: lifecycle.md

@@ -71,7 +71,7 @@ def baseline_policy(env: EnvLike) -> "Policy":
         [0.25, 0.25, 0.25, 0.25]
     """
     from safe_rl.data.collect.source import Source
-    from safe_rl.policies import LinearPolicy, TabularPolicy
+    from safe_rl.policies.untrained import untrained_policy
 
     source = Source(env)
     spaces = (source.observation_space, source.action_space)
@@ -79,9 +79,7 @@ def baseline_policy(env: EnvLike) -> "Policy":
     # A wrapper may have changed the spaces, so that the env's own policy no longer fits.
     if own and (own.observation_space, own.action_space) == spaces:
         return own
-    if all(isinstance(space, gym.spaces.Discrete) and space.start == 0 for space in spaces):
-        return TabularPolicy(source.observation_space, source.action_space)
-    return LinearPolicy(source.observation_space, source.action_space)
+    return untrained_policy(*spaces)
 
 
 def exact_value(env: EnvLike, policy: "Policy", *, spec: "ReturnSpec | None" = None) -> float:

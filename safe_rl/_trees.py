@@ -40,6 +40,12 @@ def leaves(tree: Tree, *others: Tree) -> list[Any]:
     return found
 
 
+def from_leaves(structure: Tree, found: list[Any]) -> Tree:
+    """Return the tree that has the structure of another, or of a space, and the given leaves."""
+    remaining = iter(found)
+    return map(lambda _: next(remaining), structure)
+
+
 def length(tree: Tree) -> int:
     """Return the number of rows in a batch."""
     return len(tree if isinstance(tree, np.ndarray) else leaves(tree)[0])

@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 
 import pytest
 
@@ -27,3 +28,33 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A real PostgreSQL server. Without one its tests are skipped, unless CI asks for them."""
+    from experiments import postgres
+
+    if postgres.programs() is None and not os.environ.get("NEEDS_POSTGRES"):
+        pytest.skip("PostgreSQL is not installed")
+    with postgres.running() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def place(request, tmp_path):
+    """Where to make a new record, on each database in turn."""
+    if request.param == "sqlite":
+        return str(tmp_path / "live.db")
+    return request.getfixturevalue("postgres").new_url()
+
+
+@pytest.fixture
+def pass_the_wait(monkeypatch):
+    """A function that moves the clock on by a day, past the wait of every live episode so far."""
+
+    def move():
+        before = time.time
+        monkeypatch.setattr(time, "time", lambda: before() + 86_400)
+
+    return move

@@ -42,7 +42,7 @@ class PendingProposal:
         with self.store.record.transaction():
             decision, grounds = self._test()
             succession.apply_decision(
-                self.store, decision, action="propose", candidate=self.candidate
+                self.store, decision, action="propose", candidate=self.candidate.fingerprint
             )
             before_commit(decision)
         return decision, grounds

@@ -40,7 +40,7 @@ class Event:
     """One thing that happened to a deployment, as `SafeDeployment.history` lists it.
 
     Attributes:
-        action: "propose", "stage" or "rollback"; or from a watch, "watch" and "alarm".
+        action: "propose", "stage", "learn" or "rollback"; or from a watch, "watch" and "alarm".
         time: When it happened, in UTC and as ISO 8601.
         incumbent: The fingerprint of the policy that ran before.
         candidate: The fingerprint of the policy on offer.

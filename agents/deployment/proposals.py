@@ -13,6 +13,7 @@ from safe_rl.agents.deployment.comparison import compare
 from safe_rl.agents.deployment.deciding import FinalStep, PendingProposal
 from safe_rl.agents.deployment.simulator import Simulator
 from safe_rl.agents.deployment.store import Store
+from safe_rl.data import unreported
 from safe_rl.data.collect.pairs import Pairs
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.log import Log, as_log
@@ -168,7 +169,7 @@ class Proposer:
 
 def _defines_the_same_return(deployment: ReturnSpec, log: ReturnSpec) -> bool:
     """Return whether a log's spec suits a deployment's. Under spec="auto", any range will do."""
-    if deployment == log:
+    if log in (deployment, unreported.whole(deployment)):
         return True
     return deployment.automatic and log.horizon == deployment.horizon and log.gamma == 1
 

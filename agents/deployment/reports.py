@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from safe_rl._cells import matches
 from safe_rl.data import ranges
 from safe_rl.data.ragged import outside
-from safe_rl.data.returns import ReturnSpec
+from safe_rl.data.returns import RETURN, ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.gate import SafetyGate
 from safe_rl.gate.arm_outcomes import GroupValues
-from safe_rl.objectives.statistics import RETURN, Total
+from safe_rl.objectives.statistics import Total
 
 Signals: TypeAlias = Mapping[str, object]
 """One episode's signals by name, each as its sum or its steps' values, and any subgroup's value."""

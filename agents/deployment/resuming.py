@@ -1,7 +1,6 @@
 """Going on from a deployment's record if there is one, for the callback and `safe-rl deploy`."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 from safe_rl._types import CustomObjects, EnvLike
@@ -9,10 +8,11 @@ from safe_rl.agents.deployment import opening
 from safe_rl.agents.deployment.safe_deployment import SafeDeployment
 from safe_rl.gate.record import Taken
 from safe_rl.policies.base import PolicyLike
+from safe_rl.storage.database import Location, is_taken
 
 
 def resume_or_start(
-    path: Path,
+    path: Location,
     incumbent: PolicyLike,
     env: EnvLike | None,
     *,
@@ -23,7 +23,7 @@ def resume_or_start(
 
     An existing record must certify the same thing as these arguments of `SafeDeployment` would.
     """
-    if not path.exists():
+    if not is_taken(path):
         with contextlib.suppress(Taken):  # another process was quicker
             return SafeDeployment(incumbent, env, path=path, **options)
     asked = SafeDeployment(incumbent, env, **options)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,10 @@ from safe_rl import _checks, _random
 from safe_rl._types import CustomObjects, EnvLike, Observation, PathLike, RngLike
 from safe_rl.agents.deployment import history, opening, rollbacks, snapshot, status, watching
 from safe_rl.agents.deployment.history import Event
+from safe_rl.agents.deployment.live import pruning
+from safe_rl.agents.deployment.live.agent import first_snapshot
+from safe_rl.agents.deployment.live.service import NOT_LIVE, Live
+from safe_rl.agents.deployment.live_terms import is_live
 from safe_rl.agents.deployment.proposals import Proposer
 from safe_rl.agents.deployment.reports import Signals
 from safe_rl.agents.deployment.serving import Predictor
@@ -20,16 +25,20 @@ from safe_rl.agents.deployment.simulator import Simulator
 from safe_rl.agents.deployment.staging import Trial, Trials
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.watching import Watch
+from safe_rl.agents.learning.checkpoint import Checkpoint
+from safe_rl.data.episodes import Episodes
 from safe_rl.data.log import Log
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike, check_goes_with_auto
 from safe_rl.gate import Decision, GateKeywords, GateOptions, SafetyGate
 from safe_rl.gate.record import Record, Taken
-from safe_rl.objectives.constraints import ConstraintsLike
+from safe_rl.objectives.constraints import ConstraintsLike, checked
 from safe_rl.policies import Policy, Step
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.coercion import as_policy
+from safe_rl.policies.storage import custom_objects_in
 from safe_rl.policies.view import View
 from safe_rl.storage import archive
+from safe_rl.storage.database import LocationLike, is_taken, location
 
 
 class SafeDeployment:
@@ -47,8 +56,8 @@ class SafeDeployment:
         worst_return: With spec="auto", the least return possible. Without it, a pass under a
             measured range is conditional on no return being lower than that range.
         probe: Whether to check that the env keeps no state from one episode to the next.
-        path: A new file for the record, to which everything is committed before it takes effect.
-            Any number of processes may then `load` it at once.
+        path: A new file, or a `postgresql://` URL, for the record. Everything is committed to it
+            before it takes effect, and any number of processes may then `load` it at once.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
         **gate_options: `constraints`, `estimator`, `bound`, `margin`, `budget` and `max_ratio` of
@@ -76,13 +85,12 @@ class SafeDeployment:
         spec: SpecLike | None = None,
         worst_return: float | None = None,
         probe: bool = True,
-        path: PathLike | None = None,
+        path: LocationLike | None = None,
         n_envs: int | None = None,
         n_jobs: int | None = None,
         **gate_options: Unpack[GateKeywords],
     ) -> None:
-        if path is not None and os.path.exists(path):
-            raise _file_exists_error(path)
+        _check_is_free(path)
         check_goes_with_auto(spec, worst_return)
         seed = _random.resolve(seed)
         policy = as_policy(incumbent).frozen()
@@ -107,12 +115,43 @@ class SafeDeployment:
             worst_return=None if worst_return is None else float(worst_return),
             probe=probe,
         )
-        first_state = snapshot.initial(policy, settings, gate)
-        try:
-            record = Record.create(path, KIND, snapshot.fill, first_state)
-        except Taken as error:  # another process was quicker
-            raise _file_exists_error(path or "") from error
-        self._attach(Store(record), simulator, known_spec)
+        store = _new_store(path, snapshot.initial(policy, settings, gate))
+        self._attach(store, simulator, known_spec)
+
+    @classmethod
+    def of_agent(
+        cls,
+        agent: Checkpoint,
+        path: LocationLike | None,
+        *,
+        wait: float,
+        default_reward: float | None,
+        max_open: int,
+    ) -> Self:
+        """Start a deployment that logs and learns. `Daedalus.deploy` is the way to call this.
+
+        Args:
+            agent: All that the agent would save.
+            path: As in `Daedalus.deploy`.
+            wait: As in `Daedalus.deploy`.
+            default_reward: As in `Daedalus.deploy`.
+            max_open: As in `Daedalus.deploy`.
+        """
+        _check_is_free(path)
+        live = first_snapshot(agent, wait=wait, default_reward=default_reward, max_open=max_open)
+        settings = DeploymentSettings(
+            seed=agent.settings.seed,
+            gate=agent.gate.options.to_state(),
+            spec=dataclasses.asdict(agent.progress.spec),
+            began=history.now(),
+            automatic=agent.progress.spec.automatic,
+            worst_return=agent.progress.spec.worst_return,
+            probe=agent.settings.probe,
+        )
+        first_state = snapshot.initial(agent.progress.policy, settings, agent.gate)
+        deployment = cls._of_store(_new_store(path, first_state | {"live": live}), None)
+        deployment.store.record.policies.custom_objects = custom_objects_in(agent.progress.policy)
+        return deployment
 
     def _attach(self, store: Store, simulator: Simulator, spec: ReturnSpec | None) -> None:
         """Set up the parts that a new deployment and a loaded one both have."""
@@ -123,8 +162,14 @@ class SafeDeployment:
         self.path = store.record.path
         self._simulator = simulator
         self._trials = Trials(store, simulator)
-        self._watch = Watch(store)
         self._predictor = Predictor()
+        self._live = Live(store) if is_live(store.record.documents) else None
+        self._watch = Watch(store) if self._live is None else Watch(store, self._live.feed.catch_up)
+
+    def _required_live(self) -> Live:
+        if self._live is None:
+            raise ValueError(NOT_LIVE)
+        return self._live
 
     @property
     def gate(self) -> SafetyGate:
@@ -193,8 +238,11 @@ class SafeDeployment:
         return self._watch
 
     def status(self) -> dict[str, object]:
-        """Return as JSON what runs, since when and why; the δ spent; and any trial and watch."""
-        return status.of(self.store)
+        """Return as JSON what runs and why; the δ spent; and any trial, watch and episodes."""
+        if self._live is None:
+            return status.of(self.store, None)
+        self._live.feed.catch_up()
+        return status.of(self.store, self._live.traffic)
 
     def has_terms_of(self, other: "SafeDeployment") -> bool:
         """Return whether both deployments test the same return in the same way, seeds aside.
@@ -243,19 +291,107 @@ class SafeDeployment:
         self,
         observation: Observation,
         *,
+        episode: str | int | None = None,
+        key: str | int | None = None,
+        unit: str | int | None = None,
+        groups: Mapping[str, object] | None = None,
         rng: RngLike = None,
         state: View | None = None,
         action_masks: ArrayLike | None = None,
     ) -> Step:
-        """Call `act` of the policy that runs now. To keep one for a whole episode, hold `policy`.
+        """Draw an action. With `episode`, it is in the record before this returns.
+
+        An episode keeps the policy that ran when it began, with that policy's memory, in whichever
+        process its steps land. Without `episode`, this calls `act` of the policy that runs now, and
+        logs nothing.
 
         Args:
-            observation: One observation, or a batch.
+            observation: One observation. Without `episode`, it may be a batch.
+            episode: The episode's id, in a deployment from `Daedalus.deploy`. A new id begins one.
+            key: A name for this call within the episode. A call that is tried again with the same
+                key gets the same action, and counts once.
+            unit: At an episode's start, the id of the user or group that it belongs to.
+            groups: At an episode's start, any values beside the observation that define subgroups.
             rng: A seed or a generator.
-            state: For a policy with memory, the state of the previous step.
+            state: Without `episode`, the state of the previous step of a policy with memory.
             action_masks: Which actions are allowed.
         """
-        return self.policy.act(observation, rng=rng, state=state, action_masks=action_masks)
+        if episode is None:
+            if not (key is None and unit is None and groups is None):
+                raise ValueError("key=, unit= and groups= go with episode=; pass the episode's id")
+            return self.policy.act(observation, rng=rng, state=state, action_masks=action_masks)
+        if state is not None:
+            raise ValueError("the record keeps an episode's state; leave state= out")
+        live = self._required_live()
+        step = live.traffic.act(
+            observation,
+            episode=episode,
+            key=key,
+            unit=unit,
+            groups=groups,
+            action_masks=action_masks,
+            rng=rng,
+        )
+        live.feed.after_action()
+        return step
+
+    def reward(
+        self,
+        episode: str | int,
+        reward: float,
+        *,
+        done: bool = False,
+        signals: Mapping[str, float] | None = None,
+        step: int | None = None,
+        key: str | int | None = None,
+    ) -> str:
+        """Add a reward to a step that `act` has logged, at any time and from any process.
+
+        Args:
+            episode: The id that `act` was given.
+            reward: It adds to whatever the step has had.
+            done: Whether the episode has had its last step.
+            signals: The step's value of each signal that a constraint limits. They add up too.
+            step: Which of the episode's steps, counted from 0; by default the latest.
+            key: A name for this call within the episode. One that is tried again counts once.
+
+        Returns:
+            "open"; "settled" if the episode is done and every step has reported; or "late" if it
+            was settled before, so that this reward is counted in `status` and changes nothing.
+        """
+        live = self._required_live()
+        outcome = live.traffic.reward(
+            episode, reward, done=done, signals=signals, step=step, key=key
+        )
+        live.feed.after_report()
+        return outcome
+
+    def episodes(self) -> Episodes:
+        """Return the logged episodes in start order, up to the first that is not settled."""
+        return self._required_live().episodes()
+
+    def learn(self) -> list[Decision]:
+        """Run the agent on the episodes that have settled, and return its new decisions.
+
+        Whatever passes runs in every process from then on. Any process may call this, beside any
+        other, and may be killed at any moment. While a staged rollout runs, the episodes wait.
+        """
+        return self._required_live().learn(self.n_jobs)
+
+    def export(self, folder: PathLike, *, older_than: float = 0, prune: bool = False) -> int:
+        """Write settled episodes to Parquet files in a folder, and return how many there were.
+
+        Args:
+            folder: The folder, which `read_episodes` reads.
+            older_than: Take only episodes that began at least so many seconds ago.
+            prune: Take only episodes that the agent has had, and remove them from the record.
+        """
+        live = self._required_live()
+        live.feed.catch_up()
+        prune = _checks.flag("prune", prune)
+        return pruning.export(
+            self.store, live.traffic, Path(folder), older_than=older_than, prune=prune
+        )
 
     def propose(
         self,
@@ -343,7 +479,10 @@ class SafeDeployment:
             patience=patience,
             constraints=constraints,
         )
-        watching.ensure_watch(self.store, self._simulator, self.spec, terms)
+        if self._live is not None and constraints is not None:
+            self._live.traffic.check_can_watch(checked(constraints))
+        on_begin = self._live.feed.skip_episodes_so_far if self._live else lambda: None
+        watching.ensure_watch(self.store, self._simulator, self.spec, terms, on_begin)
         return self._watch
 
     def rollback(self, *, leave: str | None = None) -> Policy:
@@ -370,16 +509,18 @@ class SafeDeployment:
         Args:
             path: A new file, or an earlier one of this kind. The record's own path needs no saving.
         """
-        if Path(path).resolve() == self.path:
+        place = location(path)
+        if (place.resolve() if isinstance(place, Path) else place) == self.path:
             return
         if Path(path).is_file() and os.path.getsize(path) and archive.kind(path) != KIND:
             raise _file_exists_error(path)
-        archive.save(path, KIND, snapshot.take(self.store))
+        events = None if self._live is None else self._live.traffic.events
+        archive.save(path, KIND, snapshot.take(self.store, events))
 
     @classmethod
     def load(
         cls,
-        path: PathLike,
+        path: LocationLike,
         env: EnvLike | None = None,
         *,
         custom_objects: CustomObjects | None = None,
@@ -392,21 +533,33 @@ class SafeDeployment:
         A zip from a deployment that had a `path` becomes a record, and its original is kept.
 
         Args:
-            path: The record or the zip.
+            path: The record's file or URL, or the zip.
             env: The env, which is needed only to collect episodes.
             custom_objects: As in `load_policy`.
             probe: As in `SafeDeployment`; by default, what the record says.
             n_envs: As in `collect`.
             n_jobs: As in `collect`.
         """
-        store = opening.load_store(archive.existing(path), custom_objects)
+        store = opening.load_store(archive.existing_location(path), custom_objects)
+        return cls._of_store(store, env, probe=probe, n_envs=n_envs, n_jobs=n_jobs)
+
+    @classmethod
+    def _of_store(
+        cls,
+        store: Store,
+        env: EnvLike | None,
+        *,
+        probe: bool | None = None,
+        n_envs: int | None = None,
+        n_jobs: int | None = None,
+    ) -> Self:
+        """Return the deployment that goes on from a store."""
         settings = store.settings
         policy = store.policy
         simulator = Simulator(
             env,
             running=policy,
-            # `store.gate` would read all of the gate's memory, which serving does not need.
-            constraints=SafetyGate.from_options(settings.gate_options).constraints,
+            constraints=settings.gate_options.constraints,
             n_envs=n_envs,
             n_jobs=n_jobs,
             probe=settings.probe if probe is None else _checks.flag("probe", probe),
@@ -421,7 +574,22 @@ class SafeDeployment:
         return live
 
 
-def _file_exists_error(path: PathLike) -> Taken:
+def _check_is_free(path: LocationLike | None) -> None:
+    """Refuse a place for a new record that holds something already."""
+    if path is not None and is_taken(location(path)):
+        raise _file_exists_error(location(path))
+
+
+def _new_store(path: LocationLike | None, first_state: dict[str, Any]) -> Store:
+    """Return the store of a new record, which starts from a snapshot."""
+    place = None if path is None else location(path)
+    try:
+        return Store(Record.create(place, KIND, snapshot.fill, first_state))
+    except Taken as error:  # another process was quicker
+        raise _file_exists_error(place or "") from error
+
+
+def _file_exists_error(path: LocationLike) -> Taken:
     """Return the error for a file that a new record, or a saved zip, must not replace."""
     if archive.kind(path) == KIND:
         return Taken(f"{path} exists, and its record would be lost; use SafeDeployment.load")

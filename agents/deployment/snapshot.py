@@ -7,11 +7,13 @@ Beside the keys of `DeploymentSettings`, a snapshot has these:
 - "documents": the policies' fingerprints and the watch's state, by their keys in the record;
 - "stack", "history" and "collections": as in `Current` and `Past`;
 - "trial": the candidate's key and the state of a running rollout, or None;
+- "live": for a deployment that an agent made, that agent and the live episodes;
 - "autosave": whether the deployment had a record.
 """
 
 from typing import Any
 
+from safe_rl.agents.deployment.live import portable
 from safe_rl.agents.deployment.settings import DeploymentSettings
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.trial.staged_rollout import StagedRollout, append_trial
@@ -20,7 +22,7 @@ from safe_rl.gate import SafetyGate
 from safe_rl.gate.ledger import GateLedger
 from safe_rl.gate.record import Record
 from safe_rl.policies import Policy
-from safe_rl.storage.database import TrialEpisodes
+from safe_rl.storage.database import Events
 
 
 def initial(incumbent: Policy, settings: DeploymentSettings, gate: SafetyGate) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def initial(incumbent: Policy, settings: DeploymentSettings, gate: SafetyGate) -
     }
 
 
-def take(store: Store) -> dict[str, Any]:
+def take(store: Store, events: Events | None) -> dict[str, Any]:
     """Return all that the record holds at one moment, but for the episodes of finished trials."""
     record = store.record
     with record.reading():
@@ -60,13 +62,16 @@ def take(store: Store) -> dict[str, Any]:
             "gate": store.gate.to_state(),
             "collections": past.collections,
             "trial": trial,
+            "live": None if events is None else portable.take(record, events),
             "autosave": record.path is not None,
         }
 
 
 def fill(record: Record, snapshot: dict[str, Any]) -> None:
     """Write a snapshot into a new record, without building any of its policies."""
-    TrialEpisodes.create_table(record.database)
+    record.database.create_tables("trials")
+    if snapshot.get("live"):
+        portable.fill(record, snapshot["live"])
     DeploymentSettings.from_state(snapshot).write(record)
     for key, document in (snapshot["policies"] | snapshot.get("documents", {})).items():
         record.documents.put(key, document)

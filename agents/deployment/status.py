@@ -4,14 +4,17 @@ import dataclasses
 from typing import Any
 
 from safe_rl.agents.deployment.history import Event, StoredEvent
+from safe_rl.agents.deployment.live import counts
+from safe_rl.agents.deployment.live.traffic import Traffic
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.trial.staged_rollout import StagedRollout
 from safe_rl.agents.deployment.watching import ALARM, Watch
 from safe_rl.gate import Decision
 
 
-def of(store: Store) -> dict[str, Any]:
-    """Return what `SafeDeployment.status` gives, all of it from one moment."""
+def of(store: Store, traffic: Traffic | None) -> dict[str, Any]:
+    """Return what `SafeDeployment.status` gives. All but the live episodes are of one moment."""
+    episodes = None if traffic is None else counts.of(store.record, traffic)
     with store.record.reading():
         past = store.past
         trial = store.current.trial
@@ -26,6 +29,7 @@ def of(store: Store) -> dict[str, Any]:
             "delta_spent": store.gate.delta_spent,
             "trial": None if trial is None else StagedRollout(store, trial).summary(),
             "watch": None if watch.terms is None else watch.summary(),
+            "episodes": episodes,
             "last_event": _as_json(past.events[-1]) if past.events else None,
         }
 
@@ -37,6 +41,11 @@ def _as_json(event: StoredEvent) -> dict[str, Any]:
 
 def in_words(status: dict[str, Any]) -> str:
     """Return what `SafeDeployment.status` gives as text, with a line for each topic."""
+    return "\n".join(f"{name + ':':<13}{text}".rstrip() for name, text in by_topic(status).items())
+
+
+def by_topic(status: dict[str, Any]) -> dict[str, str]:
+    """Return the lines of `in_words`, each under its topic."""
     lines = {
         "Running": f"{status['running']}, since {status['since'] or 'before this record began'}",
         "Evidence": _describe_evidence(status["evidence"]),
@@ -45,9 +54,11 @@ def in_words(status: dict[str, Any]) -> str:
         "Trial": _describe_trial(status["trial"]) if status["trial"] else "none",
         "Watch": _describe_watch(status["watch"]) if status["watch"] else "none",
     }
+    if status["episodes"]:
+        lines |= counts.in_words(status["episodes"])
     if status["last_event"]:
         lines["Last event"] = _describe_event(status["last_event"])
-    return "\n".join(f"{name + ':':<13}{text}".rstrip() for name, text in lines.items())
+    return lines
 
 
 def _describe_evidence(decision: dict[str, Any] | None) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from safe_rl import _random
 from safe_rl.agents.deployment import history
 from safe_rl.agents.deployment.history import Event, StoredEvent
+from safe_rl.agents.deployment.live_terms import Standing
 from safe_rl.agents.deployment.settings import DeploymentSettings
 from safe_rl.agents.deployment.state import Current, Past, TrialStart
 from safe_rl.gate import Decision, SafetyGate
@@ -66,11 +67,14 @@ class Store:
 
     @property
     def gate(self) -> SafetyGate:
-        """The gate, whose memory is in the record."""
+        """The gate, whose memory is in the record. Any floor that an agent measures is set."""
         if self._gate is None:
             ledger = GateLedger(record=self.record)
             self._gate = SafetyGate.from_options(self.settings.gate_options, ledger)
-        return self._gate
+        if not self._gate.options.needs_measuring:
+            return self._gate
+        standing = Standing.read(self.record.documents)
+        return self._gate.at(standing.floor, standing.spec)
 
     # Policies
 
@@ -222,7 +226,7 @@ class Store:
             versions=history.installed_versions(),
             decision=None if decision is None else decision.to_dict(),
             note=note,
-            policy=new_key if decision is not None and decision.passed else None,
+            policy=new_key if decision is not None and decision.deployed else None,
         )
         self.record.append({"type": "event", "event": event, "stack": stack})
         self.record.mark_running(new_key)

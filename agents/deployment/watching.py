@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from numpy.typing import ArrayLike
@@ -36,6 +36,7 @@ class Watch:
 
     Args:
         store: The deployment's state.
+        catch_up: A function that hands the watch any episodes which the deployment has logged.
 
     Examples:
         >>> import safe_rl as srl
@@ -45,8 +46,9 @@ class Watch:
         ['ok', 'alarm']
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, catch_up: Callable[[], None] = lambda: None) -> None:
         self._store = store
+        self._catch_up = catch_up
         self._documents = WatchDocuments(store.record.documents)
 
     @property
@@ -57,10 +59,12 @@ class Watch:
     @property
     def status(self) -> str:
         """Either "ok" or "alarm". An alarm stays until a promotion, or until a new watch."""
+        self._catch_up()
         return _status(read_state(self._store))
 
     def summary(self) -> dict[str, object]:
         """Return the watch's terms and counts, as `safe-rl status` shows them."""
+        self._catch_up()
         with self._store.record.reading():
             state = self._documents.state()
             counts = self._documents.counts(state.period)
@@ -75,7 +79,7 @@ class Watch:
 
     def start(self) -> str:
         """Return a ticket for an episode of the running policy. Call this as the episode begins."""
-        with _changing(self._store) as editor:
+        with changing(self._store) as editor:
             return editor.start_episode()
 
     def takes(self, ticket: str) -> bool:
@@ -102,12 +106,12 @@ class Watch:
         try:
             return self._report(ticket, outcome, signals)
         except reports.BelowRangeError:
-            with _changing(self._store) as editor:
+            with changing(self._store) as editor:
                 editor.count_as_worst(ticket)
             raise
 
     def _report(self, ticket: str, outcome: ArrayLike, signals: Signals | None) -> str:
-        with _changing(self._store) as editor:
+        with changing(self._store) as editor:
             is_open = editor.is_open(ticket)
             if not is_open and not editor.was_given_up(ticket):
                 raise ValueError(
@@ -133,7 +137,7 @@ class Watch:
 
     def cancel(self) -> None:
         """End the watch, and clear any alarm."""
-        with _changing(self._store) as editor:
+        with changing(self._store) as editor:
             editor.cancel()
 
 
@@ -142,7 +146,7 @@ def _status(state: WatchState) -> str:
 
 
 @contextmanager
-def _changing(store: Store) -> Iterator[WatchEditor]:
+def changing(store: Store) -> Iterator[WatchEditor]:
     """Yield the watch in a transaction, which also holds any rollback that its alarm calls for."""
     with store.record.transaction():
         editor = WatchEditor(store)
@@ -186,9 +190,16 @@ def checked_terms(
 
 
 def ensure_watch(
-    store: Store, simulator: Simulator, spec: ReturnSpec | None, terms: WatchTerms
+    store: Store,
+    simulator: Simulator,
+    spec: ReturnSpec | None,
+    terms: WatchTerms,
+    on_begin: Callable[[], None],
 ) -> None:
-    """Begin a watch with these terms, unless the one in force has them and may go on."""
+    """Begin a watch with these terms, unless the one in force has them and may go on.
+
+    `on_begin` is called inside the transaction that begins one.
+    """
     if _may_go_on(read_state(store), terms):
         return
     spec = live_spec(store, simulator, spec, episodes=NOMINAL_EPISODES)
@@ -196,8 +207,9 @@ def ensure_watch(
         if _may_go_on(read_state(store), terms):  # another process was quicker
             return
         _check_within_range(terms, spec)
-        with _changing(store) as editor:
+        with changing(store) as editor:
             editor.begin(terms, spec)
+        on_begin()
 
 
 def _may_go_on(state: WatchState, terms: WatchTerms) -> bool:

@@ -17,7 +17,9 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from safe_rl import _random
+import numpy as np
+
+from safe_rl import _random, identity
 from safe_rl.agents.learning import holding, limits, pacing, setbacks
 from safe_rl.agents.learning.holdout import Holdout
 from safe_rl.agents.learning.iteration import Iteration
@@ -25,6 +27,7 @@ from safe_rl.agents.learning.progress import Progress
 from safe_rl.agents.learning.settings import AgentSettings
 from safe_rl.data.behavior import tag
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.joining import concatenate
 from safe_rl.data.returns import AUTO
 from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.trace import trace
@@ -42,6 +45,8 @@ _FEWEST = 2  # episodes on either side of the split: fewer have no spread
 _LONG_WAIT = 20
 _MAX_SPACING = 5  # iterations between searches
 
+_ALL_TRAIN = "these episodes go to the learner"
+_TOO_FEW = "there are too few episodes"
 _NO_GAIN = "no candidate is estimated to beat the running policy"
 
 
@@ -70,13 +75,15 @@ class Algorithm:
 
         Args:
             progress: The state before this iteration's decision.
-            episodes: The iteration's episodes, all from the running policy.
+            episodes: The iteration's episodes. Those from outside may be of earlier policies.
             remaining: The share of the run that is left, for a learner's schedules.
             n_jobs: Worker processes for the search.
         """
         # Not in the thesis: leave the running policy if its own episodes show that it falls short.
-        progress = setbacks.observed(progress, episodes)
-        setback = setbacks.find(progress, episodes, self.gate.options, self.settings)
+        setback = None
+        if own := progress.own(episodes):
+            progress = setbacks.observed(progress, own)
+            setback = setbacks.find(progress, own, self.gate.options, self.settings)
         if setback is not None:
             plan = self.plan(progress)
             progress, why = setbacks.respond(
@@ -88,7 +95,8 @@ class Algorithm:
         progress = self._divide(progress, episodes)
         plan = self.plan(progress)
         if progress.train is None or progress.test is None:
-            return self._decline(progress, plan, "the first episodes go to the learner")
+            why = _ALL_TRAIN if progress.history else "the first episodes go to the learner"
+            return self._decline(progress, plan, why)
         train = progress.under_current_range(progress.train)
         test = progress.under_current_range(progress.test)
         if why := self._reason_not_to_search(progress, train, test):
@@ -97,8 +105,10 @@ class Algorithm:
         # Settle what the test will ask. No outcome of a test episode has a say in that.
         estimates = estimate_constraints(plan, progress.policy, train)
         plan = plan.eased(limits.taken_as_broken(estimates, progress.running))
-        if plan.compares and self.holdout.kept_after_failure:
-            test = test[test.behaviors == tag(progress.policy)]  # drop earlier policies' episodes
+        if plan.compares:
+            test = progress.own(test)
+        if _independent_count(test) < _FEWEST:
+            return self._decline(progress, plan, _TOO_FEW)
         upcoming = UpcomingTest.of(
             plan,
             progress.spec,
@@ -140,22 +150,23 @@ class Algorithm:
         return progress, decision
 
     def iterate(
-        self,
-        before: Progress,
-        episodes: Episodes,
-        *,
-        remaining: float = 1.0,
-        n_jobs: int | None = None,
-    ) -> Progress:
-        """Take a `step`, add it to the history, and fix the size of the next iteration.
+        self, before: Progress, *, remaining: float = 1.0, n_jobs: int | None = None
+    ) -> tuple[Progress, Episodes]:
+        """Take a `step` on the first pending episodes, record it, and fix the next one's size.
 
-        `episodes` are those of `before.pending`, joined. The other arguments are as in `step`.
+        The arguments are as in `step`. No episode may be `missing`.
+
+        Returns:
+            The new progress, and the episodes that the iteration took.
         """
-        progress = dataclasses.replace(before, pending=())
+        pending = concatenate(before.pending)
+        episodes = holding.stretch(pending, 0, before.size)
+        rest = (holding.stretch(pending, before.size),) if len(pending) > before.size else ()
+        progress = dataclasses.replace(before, pending=rest)
         progress, decision = self.step(progress, episodes, remaining=remaining, n_jobs=n_jobs)
         record = Iteration(
-            episodes=progress.episodes,
-            timesteps=progress.timesteps,
+            episodes=progress.episodes - (len(pending) - len(episodes)),
+            timesteps=progress.timesteps - (len(pending.rewards) - len(episodes.rewards)),
             mean_return=float(episodes.returns.mean()),
             policy=progress.policy,
             decision=decision,
@@ -164,13 +175,13 @@ class Algorithm:
         )
         progress = progress.with_record(record)
         if self.settings.episodes_per_iteration != AUTO:
-            return progress
+            return progress, episodes
         # The size of a test must not depend on the episodes that wait for it, so the lengths are
         # those of the training share. Without such a share, no episode waits for long.
-        n_train = self._training_share(before, len(episodes))
-        length = float(episodes.lengths[: n_train or None].mean())
+        trains = self._are_for_training(before, episodes)
+        length = float((episodes.lengths[trains] if trains.any() else episodes.lengths).mean())
         size = pacing.choose_size(progress, self.plan(progress), self.settings, self.search, length)
-        return dataclasses.replace(progress, size=size)
+        return dataclasses.replace(progress, size=size), episodes
 
     def plan(self, progress: Progress) -> TestPlan:
         """Return the plan of a test at the floor and the range that are now in force."""
@@ -187,13 +198,27 @@ class Algorithm:
         return progress, self.gate.decline(progress.spec, why, plan=plan, looked=looked)
 
     def _divide(self, progress: Progress, episodes: Episodes) -> Progress:
-        """Add an iteration's first episodes to the training set, and the rest to the test set."""
-        n_train = self._training_share(progress, len(episodes))
-        if n_train > 0:
-            progress = self._learn_from(progress, holding.stretch(episodes, 0, n_train))
-        if n_train < len(episodes):
-            progress = progress.with_waiting(holding.stretch(episodes, n_train), self.settings)
+        """Add some of an iteration's episodes to the training set, and the rest to the test set."""
+        trains = self._are_for_training(progress, episodes)
+        if trains.any():
+            progress = self._learn_from(progress, holding.picked(episodes, trains))
+        if not trains.all():
+            progress = progress.with_waiting(holding.picked(episodes, ~trains), self.settings)
         return progress
+
+    def _are_for_training(self, progress: Progress, episodes: Episodes) -> np.ndarray:
+        """Flag the episodes that go straight to the training set. No outcome has a say in that."""
+        n_train = self._training_share(progress, len(episodes))
+        trains = np.arange(len(episodes)) < n_train
+        if identity.units(episodes.identities) is not None:
+            # All of a unit's episodes go the same way, and a unit that has trained is not tested.
+            if n_train < len(episodes):
+                trains = identity.position(episodes.identities) < self.settings.train_fraction
+            trained_on = identity.merge(progress.start.fitted_on, progress.trained_on)
+            return trains | identity.have_known_units(episodes.identities, trained_on)
+        if self.plan(progress).compares:  # only the running policy's episodes can test
+            trains |= episodes.behaviors != tag(progress.policy)
+        return trains
 
     def _training_share(self, progress: Progress, size: int) -> int:
         """Return how many of an iteration's `size` episodes go straight to the training set."""
@@ -221,7 +246,7 @@ class Algorithm:
         reached far back. Searches are then spaced out, which keeps the cost of an iteration level.
         """
         if min(len(train), len(test)) < _FEWEST:
-            return "there are too few episodes"
+            return _TOO_FEW
         if self.holdout.always_tests:
             return ""
         spacing = math.ceil(progress.waited / _LONG_WAIT)
@@ -279,6 +304,12 @@ class Algorithm:
         caveats = self.holdout.caveats(policy_has_changed=progress.policy_has_changed)
         decision, _ = self.gate.examine(rungs, test, plan=plan, caveats=caveats)
         return decision
+
+
+def _independent_count(episodes: Episodes) -> int:
+    """Return how many independent samples some episodes give: one each, or one for each unit."""
+    units = identity.units(episodes.identities)
+    return len(episodes) if units is None else len(np.unique(units))
 
 
 def _no_pass_predicted(test: Episodes) -> str:

@@ -127,6 +127,7 @@ def _progress_to_state(progress: Progress) -> dict[str, Any]:
         "pending": [part.to_state() for part in progress.pending],
         "episodes": [None if part is None else part.to_state() for part in train_and_test],
         "trained_on": progress.trained_on,
+        "observed": progress.observed,
         "waited": progress.waited,
         "certificates": progress.certificates,
         "spec": dataclasses.asdict(progress.spec),
@@ -163,6 +164,7 @@ def _progress_from_state(state: dict[str, Any], custom_objects: CustomObjects | 
         train=train,
         test=test,
         trained_on=tuple(as_runs(block) for block in state["trained_on"]),
+        observed=tuple(state.get("observed", ())),
         waited=state.get("waited", 0),
         certificates=state.get("certificates", 0),
     )

@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from gymnasium import Space
+
 import safe_rl
 from safe_rl import _checks, _console, _random
 from safe_rl import search as searches
@@ -27,6 +29,7 @@ from safe_rl.agents.learning import (
     summary,
 )
 from safe_rl.agents.learning.algorithm import Algorithm
+from safe_rl.agents.learning.arrivals.admission import admit
 from safe_rl.agents.learning.checkpoint import Checkpoint
 from safe_rl.agents.learning.iteration import Iteration
 from safe_rl.agents.learning.lineage import Tenure
@@ -35,18 +38,19 @@ from safe_rl.agents.learning.normalisation import Normalisation
 from safe_rl.agents.learning.progress import Progress
 from safe_rl.agents.learning.recent_episodes import RecentEpisodes
 from safe_rl.agents.learning.settings import MAX_TEST_BYTES, AgentSettings
-from safe_rl.agents.learning.start import check_masks, starting_policy
+from safe_rl.agents.learning.start import check_masks, start_without_env, starting_policy
 from safe_rl.data.collect.source import Source
-from safe_rl.data.episodes import Episodes
+from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.joining import concatenate
 from safe_rl.data.returns import ReturnSpec, SpecLike
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evaluation.results import Bound
-from safe_rl.gate import GateOptions, SafetyGate
+from safe_rl.gate import Decision, GateOptions, SafetyGate
 from safe_rl.objectives.constraints import ConstraintsLike, wanted
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.search.base import Search
+from safe_rl.storage.database import LocationLike
 
 if TYPE_CHECKING:
     from stable_baselines3.common.type_aliases import MaybeCallback
@@ -66,7 +70,7 @@ class Daedalus(sb3_interface.SB3Interface):
     Args:
         policy: Where to start: a policy, an SB3 model, "baseline", "TabularPolicy", "LinearPolicy"
             or "MlpPolicy". It runs until something passes, and is not itself tested.
-        env: Anything that `collect` takes.
+        env: Anything that `collect` takes; or None, for an agent that learns through `observe`.
         rho_minus: The floor under the expected return. It is a number in the env's units;
             "incumbent" for "no worse than what runs"; "initial" for the starting policy's level
             less the margin; or "best" for the highest that any policy's level less the margin has
@@ -79,6 +83,8 @@ class Daedalus(sb3_interface.SB3Interface):
         seed: One seed gives one result.
         spec: Needed unless `ReturnSpec.for_env` knows the env. With "auto", returns are otherwise
             clipped to a range that earlier episodes set, and an env may end its episodes itself.
+        spaces: Without an env, the observation space and the action space of a policy by name.
+        action_masks: Without an env, whether the policy is to keep to action masks.
         worst_return: With "auto", the least return that an episode can have. It makes the
             decisions exact, and a lower return is then an error.
         search: As in `improve`. "cma-kfold" turns into "cma" after the first pass. "sb3" takes
@@ -120,7 +126,7 @@ class Daedalus(sb3_interface.SB3Interface):
     def __init__(
         self,
         policy: PolicyLike | type,
-        env: EnvLike,
+        env: EnvLike | None,
         rho_minus: float | str = "incumbent",
         delta: float = GateOptions.delta,
         *,
@@ -128,6 +134,8 @@ class Daedalus(sb3_interface.SB3Interface):
         episodes_per_iteration: int | str = 100,
         seed: int | None = None,
         spec: SpecLike | None = None,
+        spaces: tuple[Space, Space] | None = None,
+        action_masks: bool = False,
         worst_return: float | None = None,
         search: str = "gradient",
         estimator: EstimatorLike = GateOptions.estimator,
@@ -180,16 +188,30 @@ class Daedalus(sb3_interface.SB3Interface):
             budget=budget,
             max_ratio=max_ratio,
         )
-        start, source = starting_policy(
-            policy,
-            env,
-            searcher,
-            policy_kwargs=policy_kwargs,
-            n_envs=settings.n_envs,
-            seed=_random.derive(settings.seed, "weights"),
-        )
+        weights_seed = _random.derive(settings.seed, "weights")
+        if env is None:
+            source = None
+            start = start_without_env(
+                policy,
+                searcher,
+                spaces=spaces,
+                action_masks=action_masks,
+                policy_kwargs=policy_kwargs,
+                seed=weights_seed,
+            )
+        elif spaces is not None or action_masks:
+            raise ValueError("spaces= and action_masks= go with env=None; an env has its own")
+        else:
+            start, source = starting_policy(
+                policy,
+                env,
+                searcher,
+                policy_kwargs=policy_kwargs,
+                n_envs=settings.n_envs,
+                seed=weights_seed,
+            )
         spec = horizons.spec_for(source, spec, worst_return)
-        size = pacing.first_size(settings, searcher, spec, source.observation_space)
+        size = pacing.first_size(settings, searcher, spec, start.observation_space)
         self._assemble(
             settings,
             SafetyGate.from_options(gate_options),
@@ -204,7 +226,8 @@ class Daedalus(sb3_interface.SB3Interface):
         plan = self._algorithm.plan(self._progress)
         plan.normalised_threshold(spec)
         plan.method.estimator.check_applies(spec)
-        self._use(source)
+        if source is not None:
+            self._use(source)
 
     def _assemble(
         self,
@@ -244,7 +267,9 @@ class Daedalus(sb3_interface.SB3Interface):
 
     def _required_source(self) -> Source:
         if self._source is None:
-            raise ValueError("this agent has no env; load it with env=")
+            raise ValueError(
+                "this agent has no env; load it with env=, or give it episodes with observe"
+            )
         return self._source
 
     @property
@@ -374,17 +399,81 @@ class Daedalus(sb3_interface.SB3Interface):
 
     def _iterate(self, remaining: float) -> Episodes:
         """Decide on a full iteration's episodes, and return them."""
-        episodes = concatenate(self._progress.pending)
-        self._progress = dataclasses.replace(self._progress, pending=(episodes,))  # frees the parts
+        pending = concatenate(self._progress.pending)
+        self._progress = dataclasses.replace(self._progress, pending=(pending,))  # frees the parts
         # An interruption spends no δ, and leaves the episodes pending.
         with self._algorithm.gate.transaction():
-            self._progress = self._algorithm.iterate(
-                self._progress, episodes, remaining=remaining, n_jobs=self.n_jobs
+            self._progress, episodes = self._algorithm.iterate(
+                self._progress, remaining=remaining, n_jobs=self.n_jobs
             )
         self.monitor.learner = self._progress.figures
         for warning in self._adviser.news(self._progress, self.gate, self.settings):
             warnings.warn(warning, stacklevel=3)
         return episodes
+
+    def observe(self, episodes: Episodes) -> list[Decision]:
+        """Learn from episodes that the agent's policies played elsewhere, and return the decisions.
+
+        Episodes wait until they fill an iteration, so a call may bring no decision, or several.
+        Give the agent every episode that began, and none in an earlier call than one that began
+        before it. Those that it has seen before, or that none of its policies played, are left out
+        with a warning.
+
+        Args:
+            episodes: Any number of them, from `collect`, `read_episodes` or `Episodes.from_steps`.
+
+        Examples:
+            >>> import safe_rl as srl
+            >>> env = "SafeRL/SimpleGridworld-v0"
+            >>> spec = srl.ReturnSpec.for_env(env)
+            >>> agent = srl.Daedalus(srl.baseline_policy(env), None, -9.12, spec=spec, seed=0)
+            >>> days = [srl.collect(env, agent.policy, 70, seed=day) for day in range(2)]
+            >>> [len(agent.observe(day)) for day in days]
+            [0, 1]
+        """
+        self._progress, left_out = admit(self._algorithm, self._progress, as_episodes(episodes))
+        for warning in left_out:
+            warnings.warn(warning, stacklevel=2)
+        decisions = []
+        with self.monitor.observing(name=type(self).__name__):
+            while self._progress.missing == 0:
+                taken = self._iterate(remaining=1.0)
+                self.monitor.recent.add(taken)
+                self.monitor.report(taken, log_interval=1)
+                decisions.append(self._progress.history[-1].decision)
+        return decisions
+
+    def deploy(
+        self,
+        path: LocationLike | None,
+        *,
+        wait: float,
+        default_reward: float | None = None,
+        max_open: int = 1_000_000,
+    ) -> "safe_rl.SafeDeployment":
+        """Return a deployment that serves the running policy, logs its episodes and learns on.
+
+        The deployment gets a copy of the agent, so this object does not follow it.
+
+        Args:
+            path: A new file or a `postgresql://` URL for the record; or None, to keep it in memory.
+            wait: The seconds from an episode's start within which its rewards count.
+            default_reward: The reward of a step that is never reported, such as 0 for no click.
+                Without it, an episode with such a step counts against the candidate.
+            max_open: The most episodes that may be waiting for rewards at once.
+
+        Examples:
+            >>> import safe_rl as srl
+            >>> start = srl.TabularPolicy.from_probs([[0.5, 0.5]])
+            >>> agent = srl.Daedalus(start, None, spec=srl.ReturnSpec(1, (0, 1)), seed=0)
+            >>> live = agent.deploy("shop.db", wait=3600, default_reward=0.0)
+            >>> step = live.act(0, episode="order-17")
+            >>> live.reward("order-17", 1.0, done=True)
+            'settled'
+        """
+        return safe_rl.SafeDeployment.of_agent(
+            self._checkpoint(), path, wait=wait, default_reward=default_reward, max_open=max_open
+        )
 
     def certify(self, episodes: int = 100) -> Bound:
         """Return a 1−δ lower bound on the running policy's expected return, from fresh episodes.
@@ -463,7 +552,10 @@ class Daedalus(sb3_interface.SB3Interface):
             include: As in SB3. Nothing can be added.
         """
         sb3_interface.check_saved_names(exclude, include)
-        saved = Checkpoint(
+        self._checkpoint().save(path)
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(
             class_name=type(self).__name__,
             settings=self.settings,
             gate=self._algorithm.gate,
@@ -471,7 +563,6 @@ class Daedalus(sb3_interface.SB3Interface):
             progress=self._progress,
             takes_normalised=self._normalisation.takes_normalised,
         )
-        saved.save(path)
 
     @classmethod
     def load(

@@ -8,6 +8,7 @@ from gymnasium import Space
 from gymnasium.vector.utils import create_empty_array
 
 from safe_rl import _trees
+from safe_rl._cells import Rows
 from safe_rl.agents.learning.settings import AgentSettings
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.joining import concatenate
@@ -16,6 +17,8 @@ from safe_rl.search.base import Search
 
 # The most bytes of observations that a search is given: 9,000 stacks of four 84×84 frames.
 MAX_TRAIN_BYTES = 256_000_000
+# A raw row declares no size. This is a guess, at some tens of features.
+_BYTES_PER_ROW = 1000
 # The most iterations whose episodes wait for a test by default. It bounds the cost of a test.
 MAX_WAITING_ITERATIONS = 100
 # The usual training window. Its size is a tuned choice: older episodes come from policies so unlike
@@ -35,6 +38,8 @@ _RARE_DISTANCE = 5
 
 def bytes_per_step(observation_space: Space) -> int:
     """Return the size of one observation."""
+    if isinstance(observation_space, Rows):
+        return _BYTES_PER_ROW
     arrays = _trees.leaves(create_empty_array(observation_space, n=1))
     return sum(array.nbytes for array in arrays)
 
@@ -50,6 +55,14 @@ def stretch(episodes: Episodes, start: int, stop: int | None = None) -> Episodes
     for name in BY_EPISODE:
         views[name] = _trees.take(getattr(episodes, name), slice(start, stop))
     return dataclasses.replace(episodes, offsets=offsets - offsets[0], **views)
+
+
+def picked(episodes: Episodes, flags: np.ndarray) -> Episodes:
+    """Return the flagged episodes, as views if they lie together. At least one must be flagged."""
+    places = np.flatnonzero(flags)
+    start = int(places[0])
+    stop = int(places[-1]) + 1
+    return stretch(episodes, start, stop) if stop - start == len(places) else episodes[places]
 
 
 def latest(parts: Sequence[Episodes], count: int) -> Episodes:

@@ -13,8 +13,18 @@ from safe_rl.env_checks import limits
 _ROOM_FOR_LONGER_EPISODES = 2
 
 
-def spec_for(source: Source, spec: SpecLike | None, worst_return: float | None) -> ReturnSpec:
+def spec_for(
+    source: Source | None, spec: SpecLike | None, worst_return: float | None
+) -> ReturnSpec:
     """Return the spec that `spec=` and `worst_return=` stand for, with or without a time limit."""
+    if source is None:
+        returns.check_goes_with_auto(spec, worst_return)
+        if spec is None and worst_return is None:
+            raise ValueError(
+                "an agent without an env needs the limits of the return; pass "
+                "spec=ReturnSpec(horizon, reward_range=(low, high)), or spec='auto'"
+            )
+        return returns.declared(spec) or returns.unmeasured(open_ended.HORIZON, worst_return)
     try:
         return source.spec(spec, worst_return)
     except limits.NoTimeLimit:

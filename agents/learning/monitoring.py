@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -45,6 +45,7 @@ class Monitor:
         self._agent = agent
         self._logger: Any = None
         self._user_chose_logger = False
+        self._tensorboard_run: tuple[Any, str] | None = None  # its folder and its name
         self._figures: dict[str, float] = {}
         self._training_env: TrainingEnv | None = None
         self._lanes: Lanes | None = None
@@ -115,9 +116,21 @@ class Monitor:
         if self._logger is not None and self._logger.name_to_value:
             self._logger.dump(self._agent.num_timesteps)
 
+    def observing(self, *, name: str) -> AbstractContextManager[None]:
+        """Open and close the logger around a call of `observe`, which goes on with the last run."""
+        return self.watch(
+            None,
+            total_episodes=None,
+            total_timesteps=None,
+            name=name,
+            new_run=False,
+            progress_bar=False,
+        )
+
     def _open_tensorboard(self, name: str, *, new_run: bool) -> None:
         folder = self._agent.tensorboard_log
-        if folder is None or self._user_chose_logger:
+        is_open = self._tensorboard_run == (folder, name)
+        if folder is None or self._user_chose_logger or (is_open and not new_run):
             return
         from stable_baselines3.common.utils import configure_logger
 
@@ -132,6 +145,7 @@ class Monitor:
             raise ValueError(
                 "tensorboard_log needs TensorBoard; run pip install tensorboard"
             ) from error
+        self._tensorboard_run = (folder, name)
 
     def _start_callbacks(self, callback: Any, total_timesteps: int | None, name: str) -> None:
         self._in_rollout = False

@@ -74,7 +74,10 @@ def choose_size(
         estimates = estimate_constraints(plan, progress.policy, progress.under_current_range(train))
         for estimate in estimates[1:]:
             for_limit = needed_for_limit(
-                estimate, plan.delta, size=progress.size, episodes_so_far=progress.episodes
+                estimate,
+                plan.delta,
+                size=progress.size,
+                episodes_so_far=progress.history[-1].episodes,
             )
             needed = max(needed, for_limit)
     size = next_size(

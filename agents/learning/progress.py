@@ -1,9 +1,9 @@
 """The state of a Daedalus agent between two iterations."""
 
 import dataclasses
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,16 @@ from safe_rl.agents.learning.iteration import Iteration, drop_old_networks
 from safe_rl.agents.learning.lineage import Lineage, Tenure, extended
 from safe_rl.agents.learning.settings import AgentSettings
 from safe_rl.data import ranges
+from safe_rl.data.behavior import tag
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.joining import concatenate
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import Decision, GateOptions
 from safe_rl.gate.floors import Floor
-from safe_rl.identity.runs import as_runs
+from safe_rl.identity import runs
 from safe_rl.policies import Policy
 from safe_rl.search.base import Search
 from safe_rl.search.proposal import Proposal
-
-Block = TypeVar("Block", bound=Sized)
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,11 @@ class Progress:
         history: A record of each finished iteration.
         episodes: How many episodes have been collected.
         timesteps: How many steps those had.
-        pending: The episodes that the iteration under way has so far, in a few parts.
+        pending: The episodes that no iteration has taken yet, oldest first and in a few parts.
         train: The training set, which the search is given.
         test: The test set: the episodes that wait for a test.
         trained_on: The identities of all the episodes that a search has been given.
+        observed: The identities with which episodes have come from outside, without their units.
         waited: How many iterations have passed since the last test.
         certificates: How often `certify` has been called.
     """
@@ -64,6 +64,7 @@ class Progress:
     train: Episodes | None = None
     test: Episodes | None = None
     trained_on: identity.Ledger = ()
+    observed: identity.Ledger = ()
     waited: int = 0
     certificates: int = 0
 
@@ -103,7 +104,9 @@ class Progress:
 
     def marked(self, policy: Policy) -> Policy:
         """Return a candidate marked with the episodes it may depend on, which must not test it."""
-        fitted_on = identity.merge(self.start.fitted_on, self.trained_on)
+        # A table's episodes are relabelled here, and other gates need the labels they came with.
+        tables = runs.of_tables(self.observed)
+        fitted_on = identity.merge(self.start.fitted_on, self.trained_on, tables)
         return policy.with_provenance(fitted_on=fitted_on)
 
     def marked_as_chosen(self, policy: Policy) -> Policy:
@@ -111,14 +114,24 @@ class Progress:
         policy = self.marked(policy)
         if self.test is None:
             return policy
-        return policy.fitted((as_runs(self.test.identities),))
+        return policy.fitted((runs.as_runs(self.test.identities),))
 
     # The iteration under way.
 
     @property
     def missing(self) -> int:
         """How many more episodes the iteration under way needs."""
-        return self.size - sum(len(part) for part in self.pending)
+        return max(self.size - sum(len(part) for part in self.pending), 0)
+
+    def own(self, episodes: Episodes) -> Episodes:
+        """Return those of some episodes that the running policy played."""
+        is_own = episodes.behaviors == tag(self.policy)
+        return episodes if is_own.all() else episodes[is_own]
+
+    def having_observed(self, identities: np.ndarray) -> "Progress":
+        """Return the progress with more episodes that it will recognise if they come again."""
+        observed = runs.extended(self.observed, identities[:, : identity.UNIT])
+        return dataclasses.replace(self, observed=observed)
 
     def with_counted(self, episodes: Episodes) -> "Progress":
         """Return the progress with newly collected episodes in its totals."""
@@ -130,7 +143,7 @@ class Progress:
 
     def with_pending(self, episodes: Episodes) -> "Progress":
         """Return the progress with more episodes for the iteration under way."""
-        pending = _compacted((*self.pending, episodes), concatenate)
+        pending = _compacted((*self.pending, episodes))
         return dataclasses.replace(self.with_counted(episodes), pending=pending)
 
     def after_search(self, proposal: Proposal) -> "Progress":
@@ -159,14 +172,34 @@ class Progress:
 
     def with_floor_measured(self, episodes: Episodes, options: GateOptions) -> "Progress":
         """Return the progress with the floor and the range that follow from these episodes."""
-        floor = self.floor.after(episodes, options, allowed=self.is_within_limits(options))
+        progress = self
+        if episodes.behaviors[-1] != tag(self.policy):  # no other policy's level sets the floor
+            progress = self.with_range_widened(episodes)
+            episodes = self.own(episodes)
+        if not len(episodes):
+            return progress
+        floor = progress.floor.after(episodes, options, allowed=self.is_within_limits(options))
         return dataclasses.replace(self, floor=floor, spec=ranges.widened(self.spec, floor.seen))
+
+    def under_spec(self, spec: ReturnSpec) -> "Progress":
+        """Return the progress with another spec of the same return, for all its episodes too."""
+
+        def moved(episodes: Episodes) -> Episodes:
+            return dataclasses.replace(episodes, spec=spec)
+
+        return dataclasses.replace(
+            self,
+            spec=spec,
+            pending=tuple(map(moved, self.pending)),
+            train=self.train and moved(self.train),
+            test=self.test and moved(self.test),
+        )
 
     # The training set and the test set.
 
     def depending_on(self, episodes: Episodes) -> "Progress":
         """Return the progress with episodes that none of its later policies may be tested on."""
-        ledger = _compacted((*self.trained_on, as_runs(episodes.identities)), np.concatenate)
+        ledger = runs.extended(self.trained_on, episodes.identities)
         return dataclasses.replace(self, trained_on=ledger)
 
     def with_training(
@@ -203,9 +236,9 @@ class Progress:
         return dataclasses.replace(progress, test=None, pending=(), waited=0)
 
 
-def _compacted(blocks: Sequence[Block], join: Callable[[list[Block]], Block]) -> tuple[Block, ...]:
-    """Join the last blocks until sizes at least halve, so that few exist and few are copied."""
-    kept = list(blocks)
+def _compacted(parts: Sequence[Episodes]) -> tuple[Episodes, ...]:
+    """Join the last parts until sizes at least halve, so that few exist and few are copied."""
+    kept = list(parts)
     while len(kept) > 1 and len(kept[-2]) < 2 * len(kept[-1]):
-        kept[-2:] = [join(kept[-2:])]
+        kept[-2:] = [concatenate(kept[-2:])]
     return tuple(kept)

@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict, Unpack
 
+from gymnasium import Space
+
 from safe_rl._types import EnvLike, PathLike
 from safe_rl.agents.learning import sb3_interface
 from safe_rl.agents.learning.daedalus import Daedalus
@@ -17,6 +19,8 @@ from safe_rl.search.ppo import settings
 class SafePPOKeywords(TypedDict, total=False):
     """The keywords that `SafePPO` passes on: options of `Daedalus`, then arguments of PPO."""
 
+    spaces: tuple[Space, Space] | None
+    action_masks: bool
     estimator: EstimatorLike
     bound: str
     budget: str
@@ -65,6 +69,7 @@ class SafePPO(Daedalus):
         policy: "MlpPolicy", "CnnPolicy", "MultiInputPolicy" or such a class, to start from scratch;
             or a trained PPO, MaskablePPO, A2C or TRPO model, its zip or its rl-zoo run.
         env: Anything that `collect` takes. It needs a time limit, or must end its episodes itself.
+            With None, pass `spaces=`, and the agent learns through `observe`.
         rho_minus: As in `Daedalus`.
         delta: The chance that a test passes a policy that falls short.
         constraints: As in `Daedalus`.
@@ -95,7 +100,7 @@ class SafePPO(Daedalus):
     def __init__(
         self,
         policy: PolicyLike | type,
-        env: EnvLike,
+        env: EnvLike | None,
         rho_minus: float | str = "best",
         delta: float = GateOptions.delta,
         *,

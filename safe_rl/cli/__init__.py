@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 from safe_rl._startup import ERROR
 from safe_rl._version import __version__
 from safe_rl.cli import process
+from safe_rl.storage.database.locations import hiding_urls
 
 COMMANDS = {
     "train": "train a safe agent on an environment",
@@ -30,6 +31,9 @@ COMMANDS = {
     "deploy": "test a candidate model against the one that runs now, and write it if it passes",
     "status": "show which policy a deployment runs, since when and on what evidence",
     "rollback": "put a deployment back on the policy that ran before",
+    "learn": "run a deployment's agent on the live episodes that have settled",
+    "export": "write a deployment's live episodes to Parquet, and prune them",
+    "copy": "copy a record, between files and PostgreSQL",
     "collect": "run a policy and write its episodes to a file",
     "evaluate": "test a candidate policy on logged episodes",
     "improve": "search logged episodes for a better policy, and test it",
@@ -147,4 +151,5 @@ def _print_message(kind: str, message: object) -> None:
     """Write an error or a warning to stderr, as one line."""
     with contextlib.suppress(Exception):  # stderr may be closed
         text = " ".join(_GYMNASIUM_DECORATION.sub("", str(message)).split())
+        text = hiding_urls(text)
         sys.stderr.write(f"safe-rl: {kind}: {text}\n")

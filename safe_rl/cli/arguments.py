@@ -14,6 +14,7 @@ from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.gate import GateOptions
 from safe_rl.objectives import constraints
 from safe_rl.storage import archive
+from safe_rl.storage.database import Location, Url, location
 
 _CONSTRAINT_EXAMPLE = "cost at_most:25 limits:0,100 where:country=DE"
 
@@ -59,11 +60,11 @@ def flag_name(attribute: str) -> str:
 
 
 def absolute(path: Any) -> Any:
-    """Return the absolute form of a path, or None for None.
+    """Return the absolute form of a path, or else None or a URL as it is.
 
     Commands call this before they make an env, because some simulators change the current folder.
     """
-    return None if path is None else Path(path).absolute()
+    return path if path is None or isinstance(path, Url) else Path(path).absolute()
 
 
 def add_env(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -191,16 +192,32 @@ def _parse_constraint(outcome: str, pairs: list[str]) -> dict[str, Any]:
     return parsed
 
 
+def place(text: str) -> Location:
+    """Read a flag that names a record. Its error does not quote it, as argparse's own would."""
+    try:
+        return location(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def model_place(text: str) -> str | Url:
+    """Read a flag that names a model. A record stands for its running policy, and may be a URL."""
+    found = place(text)
+    return found if isinstance(found, Url) else text
+
+
 def add_record(parser: argparse.ArgumentParser) -> None:
     """Add a deployment's record, which may be given alone or, as for `deploy`, after `--record`."""
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("file", nargs="?", type=Path, metavar="RECORD", help="a deployment's record")
-    add("--record", type=Path, help="another way to give RECORD")
+    add(
+        "file", nargs="?", type=place, metavar="RECORD", help="a record's file or postgresql:// URL"
+    )
+    add("--record", type=place, help="another way to give RECORD")
 
 
-def record_from(args: argparse.Namespace) -> Path:
-    """Return the path of the record that the flags of `add_record` name. The file must exist."""
-    return archive.existing(args.file or args.record)
+def record_from(args: argparse.Namespace) -> Location:
+    """Return the record that the flags of `add_record` name. It must exist."""
+    return archive.existing_location(args.file or args.record)
 
 
 def add_spec(parser: argparse.ArgumentParser) -> None:

@@ -24,7 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     add = parser.add_argument
     arguments.add_env(parser)
-    add("--policy", help="a saved policy, SB3 zip or rl-zoo run (default: the env's baseline)")
+    add(
+        "--policy",
+        type=arguments.model_place,
+        help="a saved policy, SB3 zip or rl-zoo run (default: the env's baseline)",
+    )
     add("--episodes", type=int, default=1000, help="how many to run (default: %(default)s)")
     add("--seed", type=int, help="the random seed (default: a new one each time)")
     add("-o", "--output", type=Path, required=True, help="a new .zip, .csv or .parquet file")

@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(
             f"--{role}",
             required=True,
+            type=arguments.model_place,
             help=f"{meaning}: an SB3 zip, an rl-zoo run folder or a saved policy",
         )
         add(
@@ -60,8 +61,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--record",
-        type=Path,
-        help="a file that remembers the history, the tested episodes and the δ spent across calls",
+        type=arguments.place,
+        help="a file or a postgresql:// URL that remembers the history, the tested episodes and "
+        "the δ spent across calls",
     )
     arguments.add_probe(parser)
     arguments.add_parallel(parser)
@@ -134,8 +136,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_paths(args: argparse.Namespace) -> None:
     inputs = [args.candidate, args.data]
     # The record may be given as the incumbent too, and then stands for the policy that it runs.
-    incumbent_is_record = args.record and Path(args.incumbent).resolve() == args.record.resolve()
-    if not incumbent_is_record:
+    are_files = isinstance(args.record, Path) and isinstance(args.incumbent, str)
+    if not (are_files and Path(args.incumbent).resolve() == args.record.resolve()):
         inputs.append(args.incumbent)
     outputs.check_paths(outputs=[args.output, args.report], record=args.record, inputs=inputs)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from safe_rl.cli import logs, models, offline
+from safe_rl.cli import arguments, logs, models, offline
 from safe_rl.gate import Rung, SafetyGate
 
 # This follows the gate's message that the log covers too little of what the candidate does.
@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     candidate = parser.add_mutually_exclusive_group(required=True)
     candidate.add_argument(
         "--policy",
+        type=arguments.model_place,
         action="append",
         help="the candidate: a saved policy, an SB3 zip or an rl-zoo run folder; "
         "repeat the flag to choose among several",

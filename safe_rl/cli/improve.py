@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from safe_rl.cli import logs, models, offline
+from safe_rl.cli import arguments, logs, models, offline
 from safe_rl.gate import SafetyGate
 from safe_rl.improvement import find
 from safe_rl.search import SEARCHES, imitation
@@ -14,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--policy",
+        type=arguments.model_place,
         default="LinearPolicy",
         help="a policy file to start from, or a class to fit to the logged actions: "
         + ", ".join(imitation.NAMED),

@@ -20,7 +20,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
     add("--report", type=Path, metavar="HTML", help="write a report for whoever signs off")
-    add("--record", type=Path, help="a file that remembers tested episodes across calls")
+    add(
+        "--record",
+        type=arguments.place,
+        help="a file or a postgresql:// URL that remembers tested episodes across calls",
+    )
     arguments.add_parallel(parser)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
 from safe_rl.storage import archive
+from safe_rl.storage.database import Location
 
 NO_RECORD_WARNING = (
     "Without --record, this command cannot see earlier tries of this candidate, and each of them "
@@ -16,7 +17,7 @@ NO_RECORD_WARNING = (
 )
 
 
-def check_paths(*, outputs: list[Path | None], record: Path | None, inputs: list[Any]) -> None:
+def check_paths(*, outputs: list[Path | None], record: Location | None, inputs: list[Any]) -> None:
     """Raise if an output would overwrite an input or cannot be written.
 
     Commands call this before the test, so that such a mistake spends no δ. A path that is None
@@ -25,7 +26,7 @@ def check_paths(*, outputs: list[Path | None], record: Path | None, inputs: list
     # SB3 lets a model be named without its ".zip".
     in_use = {Path(f"{path}{end}").resolve() for path in inputs if path for end in ("", ".zip")}
     for path in [*outputs, record]:
-        if path is None:
+        if not isinstance(path, Path):
             continue
         if path.resolve() in in_use or path.is_dir():
             raise ValueError(f"{path} is an input or a folder; write to a file of another name")

@@ -4,7 +4,8 @@ import argparse
 import warnings
 from pathlib import Path
 
-from safe_rl.agents.deployment import opening, rollbacks
+from safe_rl.agents.deployment import opening, rollbacks, status
+from safe_rl.agents.deployment.live.service import traffic_of
 from safe_rl.cli import arguments, outputs
 from safe_rl.cli.status import print_status
 
@@ -55,5 +56,5 @@ def run(args: argparse.Namespace) -> int:
 
     if not was_running:
         warnings.warn(f"{leave} no longer runs, so what runs now goes on", stacklevel=1)
-    print_status(store, as_json=args.json)
+    print_status(status.of(store, traffic_of(store)), as_json=args.json)
     return 0

@@ -72,6 +72,16 @@ def declare(data: Data, behavior: Policy | str) -> Data:
     )
 
 
+def reproduced_by(policy: Policy, data: Ragged) -> np.ndarray:
+    """Flag each episode in which the policy gives every action its logged probability."""
+    if isinstance(policy.action_space, spaces.Box) and data.clipped is None:
+        data = dataclasses.replace(data, clipped="mass")
+    if policy.action_labels is not None:
+        data = labelled.renumbered(data, policy.action_labels)
+    log_probs, _ = _recomputed(policy, data)
+    return np.logical_and.reduceat(_agrees(log_probs, data), data.offsets[:-1])
+
+
 def _declare_by_name(data: Data, name: str) -> Data:
     """Mark the episodes with a hash of the name, in place of a policy's fingerprint."""
     hashed_name = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.uint64)[0]
@@ -95,14 +105,20 @@ def _recomputed(behavior: Policy, data: Ragged) -> tuple[np.ndarray, np.ndarray 
     return np.concatenate(of_taken), np.concatenate(of_all) if of_all else None
 
 
-def _check_agreement(behavior: Policy, log_probs: np.ndarray, data: Ragged) -> None:
-    """Refuse a log whose probabilities differ from the policy's recomputed `log_probs`."""
+def _agrees(log_probs: np.ndarray, data: Ragged) -> np.ndarray:
+    """Flag each step whose logged probability equals the recomputed one."""
     agrees = np.abs(log_probs - data.log_probs) <= _TOLERANCE
     if data.prob_decimals is not None:
         # A rounded probability may be off by one unit of its last decimal, and by float error.
         allowed_gap = 1.001 * 10.0**-data.prob_decimals
         gap = np.abs(np.exp(log_probs) - np.exp(data.log_probs))
         agrees |= (gap <= allowed_gap) & np.isfinite(log_probs)
+    return agrees
+
+
+def _check_agreement(behavior: Policy, log_probs: np.ndarray, data: Ragged) -> None:
+    """Refuse a log whose probabilities differ from the policy's recomputed `log_probs`."""
+    agrees = _agrees(log_probs, data)
     if agrees.all():
         return
 

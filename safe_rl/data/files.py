@@ -1,12 +1,13 @@
 """Writing episodes out as a table, and recognising such a table when it is read again."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from safe_rl import identity
+from safe_rl import _cells, identity
 from safe_rl.data.labelled import has_features
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import units
@@ -60,6 +61,30 @@ def to_frame(data: Ragged) -> pd.DataFrame:
     if data.estimated:
         table[ESTIMATED_COLUMN] = True
     return pd.DataFrame(table | _role_columns(data))
+
+
+def to_flat_frame(data: Ragged) -> pd.DataFrame:
+    """Return a table like `to_frame`'s that loses nothing, whatever the episodes hold.
+
+    Nested observations become columns, and actions also get their labels. A user's column whose
+    name is taken gets an underscore added.
+    """
+    is_nested = isinstance(data.observations, dict | tuple)
+    bare = dataclasses.replace(
+        data, columns={}, observations=None if is_nested else data.observations
+    )
+    frame = to_frame(bare)
+    others = list(data.columns.items())
+    if data.action_labels is not None:
+        others.append(("action_label", _cells.text_array(data.action_labels)[data.actions]))
+    if is_nested:
+        others += _cells.named(data.observations).items()
+    added: dict[str, np.ndarray] = {}
+    for name, cells in others:
+        while name in frame.columns or name in added:
+            name += "_"
+        added[name] = cells
+    return pd.concat([frame, pd.DataFrame(added)], axis=1)
 
 
 def _flat_columns(stem: str, values: np.ndarray | None) -> dict[str, np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from safe_rl import _cells, _trees, identity
 from safe_rl._trees import Tree
-from safe_rl.data import implied, labelled, ranges
+from safe_rl.data import implied, labelled, ranges, unreported
 from safe_rl.data.offsets import offsets_of
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, SPACE_FIELDS, Ragged
 from safe_rl.env_checks import conditions
@@ -97,6 +97,8 @@ def _joined_field(parts: Sequence[Ragged], name: str) -> Tree:
         return None
     if name == "identities":
         return identity.join(values)
+    if name == "observations" and all(part.observation_space == _cells.Rows() for part in parts):
+        return _joined_rows(values)
 
     def join_arrays(*arrays: np.ndarray) -> np.ndarray:
         forms = {(array[:1].size, _cells.is_text(array)) for array in arrays}
@@ -112,13 +114,24 @@ def _joined_field(parts: Sequence[Ragged], name: str) -> Tree:
     return _trees.map(join_arrays, *values)
 
 
-def _joined_columns(parts: Sequence[Ragged]) -> dict[str, np.ndarray]:
-    """Join the entries of `columns` that every set has."""
+def _joined_rows(tables: Sequence[_cells.Table]) -> _cells.Table:
+    """Join the raw rows that one agent's policies saw. A feature that a set lacks is a gap."""
     joined = {}
-    for name in parts[0].columns:
-        if not all(name in part.columns for part in parts):
+    for name in _each_once([tuple(table) for table in tables]):
+        columns = [table.get(name, np.full(_trees.length(table), np.nan)) for table in tables]
+        if any(map(_cells.is_text, columns)):  # a column of nothing but gaps is read as numbers
+            columns = [cells if _cells.is_text(cells) else _cells.texts(cells) for cells in columns]
+        joined[name] = np.concatenate(columns)
+    return joined
+
+
+def _joined_columns(parts: Sequence[Ragged]) -> dict[str, np.ndarray]:
+    """Join the entries of `columns` that every set has, and any set's flags of unreported ones."""
+    joined = {}
+    for name in _each_once([tuple(part.columns) for part in parts]):
+        if not (unreported.is_column(name) or all(name in part.columns for part in parts)):
             continue
-        arrays = [part.columns[name] for part in parts]
+        arrays = [part.columns.get(name, np.zeros(len(part.rewards), bool)) for part in parts]
         # One file may hold as text what another holds as date-times or numbers. Text fits all.
         kinds = {(array.dtype.kind in "mM", _cells.is_text(array)) for array in arrays}
         if len(kinds) > 1:

@@ -16,6 +16,7 @@ from safe_rl._types import EnvLike
 from safe_rl.env_checks import limits
 
 AUTO = "auto"
+RETURN = "return"  # the name that stands for the return wherever a signal's name is taken
 # A spec holds arrays with a float for each step of the horizon. This keeps each within 80 MB.
 MAX_HORIZON = 10_000_000
 # An automatic range is wider than the span that was seen by this share of the span on each side.

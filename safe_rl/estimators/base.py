@@ -12,7 +12,7 @@ import numpy as np
 
 from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
-from safe_rl.data import ranges
+from safe_rl.data import ranges, unreported
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.subgroups import Group
 from safe_rl.estimators.samples import Samples
@@ -20,7 +20,7 @@ from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
 from safe_rl.estimators.weighted import relative_weights
 from safe_rl.objectives.comparators import FIXED_LIMIT, Comparator
-from safe_rl.objectives.outcomes import Outcome
+from safe_rl.objectives.outcomes import Given, Outcome
 
 # The start of a sentence, which each caller ends with the consequence for its result.
 UNCOVERED = "The candidate takes actions that the logging policy never does (missing support), so "
@@ -57,11 +57,28 @@ class Quantity:
     def samples(self, estimator: "Estimator", trace: Trace, max_ratio: float = np.inf) -> Samples:
         """Return the estimator's samples of this quantity, one for each episode of the trace."""
         estimator.check_applies(self.outcome.spec)
-        samples = estimator.samples(trace, self.outcome, max_ratio)
-        excess = self.outcome.excess(trace.data)
+        outcome = self._with_unreported_against_candidate(trace)
+        samples = estimator.samples(trace, outcome, max_ratio)
+        excess = outcome.excess(trace.data)
         if excess is not None:
             samples = replace(samples, excess=excess)
         return self.of(samples)
+
+    def _with_unreported_against_candidate(self, trace: Trace) -> Outcome:
+        """Return the outcome, with each unreported one at the end that is worst for the candidate.
+
+        That is the lower end, except in a comparison. An episode with weight w and outcome G adds
+        (w − 1)·G to the gain, so where w is below 1 it is the upper end.
+        """
+        is_unreported = unreported.of(trace.data, self.outcome.subject)
+        if not is_unreported.any():
+            return self.outcome
+        spec = self.outcome.spec
+        unreported.check_spec(spec)
+        favours_incumbent = self.relative & (trace.final_log_weights < 0)
+        totals = self.outcome.totals(trace.data)
+        worst = np.where(favours_incumbent, spec.high, np.minimum(totals, spec.low))
+        return Given(spec, np.where(is_unreported, worst, totals))
 
     def tuned(self, trace: Trace) -> "Quantity":
         """Return this quantity with its outcome's free parameter, such as CVaR's ν, chosen.

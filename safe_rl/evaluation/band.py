@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from safe_rl import _checks
 from safe_rl.bounds.betting import from_counts
 from safe_rl.data.log import Log, as_log
-from safe_rl.data.returns import ReturnSpec
+from safe_rl.data.returns import RETURN, ReturnSpec
 from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.weighted import relative_weights
@@ -20,7 +20,7 @@ from safe_rl.evaluation.candidates import as_candidate, depends_on
 from safe_rl.evaluation.gathering import gather
 from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.question import Question
-from safe_rl.objectives.statistics import RETURN, Reaches, Total, between
+from safe_rl.objectives.statistics import Reaches, Total, between
 from safe_rl.policies.base import PolicyLike
 
 # The choice of points affects only how tight the band is, and these numbers are judgement calls.

@@ -12,10 +12,9 @@ import numpy as np
 
 from safe_rl.data import ranges
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.returns import ReturnSpec, Span
+from safe_rl.data.returns import RETURN, ReturnSpec, Span
 from safe_rl.gate.options import GateOptions
 from safe_rl.objectives.constraints import BEST, Constraint
-from safe_rl.objectives.statistics import RETURN
 
 # A policy's level lies this many standard errors below its mean. With the plain mean, one lucky
 # batch would lift a floor out of reach. Two is the conventional allowance, and no guarantee

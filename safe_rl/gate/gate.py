@@ -4,11 +4,9 @@ import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any, Self
 
 from safe_rl import _checks, identity
-from safe_rl._types import PathLike
 from safe_rl.data.log import Log, as_log
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.table import EstimatorLike
@@ -31,6 +29,7 @@ from safe_rl.objectives.constraints import Constraint, ConstraintsLike, return_c
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
 from safe_rl.policies.coercion import as_policy
+from safe_rl.storage.database import LocationLike, location
 
 
 class SafetyGate:
@@ -54,7 +53,8 @@ class SafetyGate:
         budget: "test", the default, gives each test δ. "run" gives the k-th test δ/(k(k+1)), so
             that δ covers them all.
         max_ratio: As in `hcope`.
-        record: A file that keeps the gate's memory and decisions, for any number of processes.
+        record: A file, or a `postgresql://` URL, that keeps the gate's memory and decisions for
+            any number of processes.
 
     Attributes:
         options: The validated settings, which never change.
@@ -82,7 +82,7 @@ class SafetyGate:
         margin: float | str = GateOptions.margin,
         budget: str = GateOptions.budget,
         max_ratio: float | None = GateOptions.max_ratio,
-        record: PathLike | None = None,
+        record: LocationLike | None = None,
     ) -> None:
         return_constraint(rho_minus, margin)  # refuses the floors that only an agent can measure
         options = GateOptions(
@@ -96,7 +96,7 @@ class SafetyGate:
             budget=budget,
             max_ratio=max_ratio,
         )
-        self._attach(options, GateLedger() if record is None else GateLedger.open(Path(record)))
+        self._attach(options, GateLedger() if record is None else GateLedger.open(location(record)))
 
     def _attach(self, options: GateOptions, ledger: GateLedger) -> None:
         self.options = options

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from safe_rl.gate.decision import Decision
 from safe_rl.gate.memory import Memory
 from safe_rl.gate.record import Entry, Record, Taken
 from safe_rl.policies import Policy
+from safe_rl.storage.database import Location, is_taken
 
 _KIND = "gate"  # the kind of a record that holds a gate alone, and no deployment
 # How long to wait for a record that another process has locked. The hour is a generous guess at
@@ -31,9 +31,9 @@ class GateLedger:
             record.follow(self._apply)
 
     @classmethod
-    def open(cls, path: Path) -> "GateLedger":
+    def open(cls, path: Location) -> "GateLedger":
         """Return the ledger that a file keeps, and create the file if there is none."""
-        if not path.exists():
+        if not is_taken(path):
             with suppress(Taken):  # another process was quicker
                 Record.create(path, _KIND, cls.fill, Memory().to_state())
         return cls(record=Record.open(path, _KIND, cls.fill, patience=_PATIENCE_SECONDS))
@@ -106,3 +106,19 @@ class GateLedger:
         """Allow tested episodes to be tested again, as the thesis does. The δ spent stays spent."""
         kept = dataclasses.replace(self.memory, tested=(), looks={})
         self.enter({"type": "memory"} | kept.to_state())
+
+
+class DraftLedger(GateLedger):
+    """A `DraftLedger` keeps its entries, so that they can be made in a record afterwards.
+
+    Slow work can then test without holding the record's lock. Nobody may see a verdict until its
+    entries are in the record, and they may go there only if that has had no other test meanwhile.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        self.entries: list[Entry] = []
+
+    def enter(self, entry: Entry) -> None:
+        super().enter(entry)
+        self.entries.append(entry)

@@ -8,14 +8,14 @@ entries are followed again from the first.
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from filelock import FileLock
 
-from safe_rl._types import CustomObjects, PathLike
+from safe_rl._types import CustomObjects
 from safe_rl.gate.stored_policies import StoredPolicies
 from safe_rl.policies import Policy
 from safe_rl.storage import archive
@@ -25,13 +25,19 @@ from safe_rl.storage.database import (
     Documents,
     Entries,
     Entry,
+    Location,
     Projection,
+    Url,
+    connect,
     forks,
     is_record,
+    open_database,
 )
 from safe_rl.storage.database.documents import KIND_KEY, RUNNING_KEY
 from safe_rl.storage.database.entries import NONCE
-from safe_rl.storage.database.sqlite.database import ChangeStamp
+from safe_rl.storage.database.postgres.database import PostgresDatabase
+from safe_rl.storage.database.sqlite.database import SQLiteDatabase
+from safe_rl.storage.database.sqlite.event_log import path_beside
 
 T = TypeVar("T")
 Fill: TypeAlias = Callable[["Record", Any], None]
@@ -49,13 +55,13 @@ class _CommittedCount(threading.local):
 
 
 class Record:
-    """The record of a gate or of a deployment, in a file or in memory.
+    """The record of a gate or of a deployment, in a file, on a PostgreSQL server or in memory.
 
     Get one from `create` or `open`. To change it, `append` an entry inside `transaction`. To learn
     of entries, whichever process appended them, use `follow` or `add_projection`.
 
     Attributes:
-        path: The file, or None for a record in memory.
+        path: The file or the URL, or None for a record in memory.
         kind: "gate" or "deployment".
         documents: The record's documents, for state that is updated in place.
         policies: The policies that entries name by their keys.
@@ -77,12 +83,12 @@ class Record:
         self._projections: list[Projection[Any]] = []
         self._projections_lock = threading.Lock()  # held only while forks are postponed
         self._thread = _CommittedCount()
-        self._stamp_when_read: ChangeStamp | None = None
+        self._stamp_when_read: Hashable | None = None
 
     @classmethod
     def create(
         cls,
-        path: PathLike | None,
+        path: Location | None,
         kind: str,
         fill: Fill,
         state: Any,
@@ -91,23 +97,35 @@ class Record:
         """Return a new record. Its file appears whole or not at all, and never replaces another.
 
         Args:
-            path: The new file, or None for a record in memory.
+            path: The new file or schema, or None for a record in memory.
             kind: "gate" or "deployment".
             fill: Writes `state` into the empty record.
             state: What the record starts from.
             custom_objects: As in `load_policy`, for a record in memory.
         """
         if path is None:
-            return cls._filled(None, kind, fill, state, custom_objects)
-        with _creation_lock(Path(path)):
-            if Path(path).exists():
+            return cls._filled(SQLiteDatabase.create(None), kind, fill, state, custom_objects)
+        if isinstance(path, Url):
+            database = PostgresDatabase(path)
+            with database.transaction():
+                if database.holds_a_record():
+                    raise Taken(f"{path} holds a record; name another database, or add ?schema=")
+                database.create()
+                return cls._filled(database, kind, fill, state)
+        with _creation_lock(path):
+            if path.exists():
                 raise Taken(f"{path} exists; name a new file")
-            return cls._install(Path(path), kind, fill, state)
+            if path_beside(path).exists():
+                raise ValueError(
+                    f"{path_beside(path)} holds the episodes of another deployment; name a new "
+                    "file, or delete that one"
+                )
+            return cls._install(path, kind, fill, state)
 
     @classmethod
     def open(
         cls,
-        path: Path,
+        path: Location,
         kind: str,
         fill: Fill,
         *,
@@ -117,20 +135,22 @@ class Record:
         """Return an existing record. A saved zip is converted to one first.
 
         Args:
-            path: The file.
+            path: The file or the URL.
             kind: The kind that the record must have.
             fill: Writes the content of a saved zip into an empty record.
             custom_objects: As in `load_policy`.
             patience: The seconds to wait for another process's transaction.
         """
         cls.convert_zip(path, kind, fill)
-        record = cls(Documents(Database.open(path, timeout=patience)), fill, custom_objects)
+        record = cls(Documents(open_database(path, timeout=patience)), fill, custom_objects)
         record.require_kind(kind)
         return record
 
     @classmethod
-    def convert_zip(cls, path: Path, kind: str, fill: Fill) -> None:
+    def convert_zip(cls, path: Location, kind: str, fill: Fill) -> None:
         """If `path` is a saved zip, replace it by a record, and keep it as `<name>.original`."""
+        if isinstance(path, Url):
+            return
 
         def replace_the_zip(state: Any) -> None:
             kept = path.with_name(f"{path.name}.original")
@@ -150,11 +170,11 @@ class Record:
     def _install(cls, path: Path, kind: str, fill: Fill, state: Any) -> "Record":
         """Write a record beside `path`, move it into place, and return it."""
         with archive.atomic(path.resolve()) as scratch:
-            draft = cls._filled(scratch, kind, fill, state)
+            draft = cls._filled(SQLiteDatabase.create(scratch), kind, fill, state)
             draft.database.close()
             if path.exists():
                 shutil.copymode(path, scratch)
-        record = cls(Documents(Database(path)), fill)
+        record = cls(Documents(connect(path)), fill)
         # The caller gets back the very policy objects that it handed in, and not rebuilt copies.
         record.policies = draft.policies
         record.policies.documents = record.documents
@@ -163,16 +183,16 @@ class Record:
     @classmethod
     def _filled(
         cls,
-        path: Path | None,
+        database: Database,
         kind: str,
         fill: Fill,
         state: Any,
         custom_objects: CustomObjects | None = None,
     ) -> "Record":
-        """Return a new record that holds `state`, in memory or at a scratch path."""
-        documents = Documents(Database.create(path))
-        with documents.database.transaction():
-            documents.create_tables()
+        """Return a new record that holds `state`, in a database that has no tables yet."""
+        documents = Documents(database)
+        with database.transaction():
+            database.create_tables("documents")
             documents.put(KIND_KEY, kind)
             Entries(documents).create()
             record = cls(documents, fill, custom_objects)
@@ -221,7 +241,7 @@ class Record:
                 stack.enter_context(self.database.transaction(writing=writing))
             except ValueError:
                 # The file is not damaged if it was restored from a saved zip of the same kind.
-                if self.path is None or archive.kind(self.path) != self.kind:
+                if not isinstance(self.path, Path) or archive.kind(self.path) != self.kind:
                     raise
                 self.convert_zip(self.path, self.kind, self._fill)
                 stack.enter_context(self.database.transaction(writing=writing))
@@ -229,7 +249,7 @@ class Record:
             self._advance_projections(stamp)
             return stack.pop_all()
 
-    def _advance_projections(self, stamp: ChangeStamp | None) -> None:
+    def _advance_projections(self, stamp: Hashable | None) -> None:
         with forks.postponed, self._projections_lock:
             if self._was_restored():
                 self.require_kind(self.kind)
@@ -294,6 +314,11 @@ class Record:
         """Return an entry, with its index under the key "index"."""
         return self._entries.get(index)
 
+    def entries(self) -> list[Entry]:
+        """Return every entry so far, oldest first."""
+        with self.reading():
+            return [self._entries.get(index) for index in range(self._entries.count())]
+
     def append(self, entry: Entry) -> int:
         """Add an entry to the transaction, and return its index. It takes effect at the commit."""
         return self._entries.append(entry)
@@ -312,9 +337,9 @@ class Record:
         self.documents.put(RUNNING_KEY, key)
 
 
-def read_zip(path: Path, kind: str) -> dict[str, Any] | None:
+def read_zip(path: Location, kind: str) -> dict[str, Any] | None:
     """Return a saved zip's content, or None if the file is a record."""
-    if is_record(path):
+    if isinstance(path, Url) or is_record(path):
         return None
     try:
         return archive.load(path, {kind: dict})

@@ -31,7 +31,7 @@ class StoredPolicies:
 
     def __init__(self, documents: Documents, custom_objects: CustomObjects | None) -> None:
         self.documents = documents
-        self._custom_objects = custom_objects or {}
+        self.custom_objects = custom_objects or {}
         self._in_memory: weakref.WeakValueDictionary[str, Policy] = weakref.WeakValueDictionary()
         # These two hold the references that keep a policy in memory.
         self._recent: dict[str, Policy] = {}  # the one last used comes last
@@ -111,7 +111,7 @@ class StoredPolicies:
         return key if _FORMAT_1_KEY.fullmatch(key) else self._build(key).fingerprint
 
     def _build(self, key: str) -> Policy:
-        return storage.from_state(self.documents.get(key), self._custom_objects)
+        return storage.from_state(self.documents.get(key), self.custom_objects)
 
     def _mark_used(self, key: str, policy: Policy) -> None:
         """Make a policy the most recently used, and let the least recently used leave memory."""

@@ -19,8 +19,9 @@ Stored files depend on every bit of this layout, so none of it may change. The c
     A hash of the id of the user or group that the episode belongs to. The column exists only in a
     log with units. The hash is never 0, since 0 stands for no unit.
 
-Collected episodes have only the first three columns. So do episodes that were stored in format
-version 1, whose source is an odd number. `data.steps.identities` computes the hashes of a table.
+Collected episodes without units have only the first three columns. So do episodes that were stored
+in format version 1, whose source is an odd number.
+`data.steps.identities` computes the hashes of a table.
 """
 
 from collections.abc import Sequence
@@ -49,10 +50,13 @@ KEY_IS_OBSERVED = 0b10000  # the key is a hash of a part of the observation
 FILE_BITS = 40
 
 
-def of_collected(labels: np.ndarray) -> np.ndarray:
-    """Return the identities of collected episodes, which hold their labels and nothing else."""
-    identities = np.zeros((len(labels), SOURCE + 1), dtype=np.uint64)
+def of_collected(labels: np.ndarray, unit_hashes: np.ndarray | None = None) -> np.ndarray:
+    """Return the identities of collected episodes, which hold only their labels and any units."""
+    last_column = SOURCE if unit_hashes is None else UNIT
+    identities = np.zeros((len(labels), last_column + 1), dtype=np.uint64)
     identities[:, LABEL] = labels
+    if unit_hashes is not None:
+        identities[:, UNIT] = unit_hashes
     return identities
 
 

@@ -67,11 +67,16 @@ def overlap(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> int:
 
 def share_a_unit(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> bool:
     """Return whether any of these episodes belongs to a unit that the ledger has episodes of."""
+    return bool(have_known_units(identities, ledger).any())
+
+
+def have_known_units(identities: np.ndarray, ledger: Iterable[np.ndarray]) -> np.ndarray:
+    """Flag each episode that belongs to a unit which the ledger has episodes of."""
     ours = layout.units(identities)
-    if ours is None:
-        return False
-    theirs = (layout.units(block) for block in ledger)
-    return any(np.isin(ours[ours != 0], known).any() for known in theirs if known is not None)
+    theirs = [known for known in map(layout.units, ledger) if known is not None]
+    if ours is None or not theirs:
+        return np.zeros(len(identities), dtype=bool)
+    return (ours != 0) & np.isin(ours, np.concatenate(theirs))
 
 
 def check_distinct(identities: np.ndarray) -> None:

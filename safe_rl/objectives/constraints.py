@@ -9,12 +9,12 @@ from gymnasium import Space
 
 from safe_rl import _checks
 from safe_rl._cells import Cell, find
-from safe_rl.data.returns import ReturnSpec, checked_pair
+from safe_rl.data.returns import RETURN, ReturnSpec, checked_pair
 from safe_rl.data.signals import InfoKeys
 from safe_rl.data.subgroups import Group, observed, subgroup_after_acting_error
 from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
-from safe_rl.objectives.statistics import RETURN, Happens, Reaches, Shortfall, Sum, Total, between
+from safe_rl.objectives.statistics import Happens, Reaches, Shortfall, Sum, Total, between
 
 # The two values of `rho_minus` for which an agent measures the floor itself.
 INITIAL = "initial"

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
-from safe_rl.data.returns import ReturnSpec
+from safe_rl.data.returns import RETURN, ReturnSpec
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class Outcome(ABC):
 
     spec: ReturnSpec
     needs_tuning: ClassVar[bool] = False
+
+    @property
+    def subject(self) -> str:
+        """The name of the signal that this outcome is a function of, or "return"."""
+        return RETURN
 
     @abstractmethod
     def per_step(self, data: Episodes) -> np.ndarray:
@@ -102,8 +107,30 @@ class Negated(Outcome):
         """Return the negation of an outcome, with the range mirrored to match."""
         return cls(original.spec.negated(), original)
 
+    @property
+    def subject(self) -> str:
+        return self.original.subject
+
     def per_step(self, data: Episodes) -> np.ndarray:
         return -self.original.per_step(data)
 
     def of_total(self, totals: np.ndarray) -> np.ndarray:
         return -self.original.of_total(totals)
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Outcome):
+    """A `Given` outcome has a known value in each episode of one log, earned at its last step."""
+
+    values: np.ndarray
+
+    def per_step(self, data: Episodes) -> np.ndarray:
+        return self.discounted(data) / self.spec.discounts[data.steps]
+
+    def discounted(self, data: Episodes) -> np.ndarray:
+        steps = np.zeros(len(data.rewards))
+        steps[data.offsets[1:] - 1] = self.values
+        return steps
+
+    def totals(self, data: Episodes) -> np.ndarray:
+        return self.values

@@ -13,10 +13,8 @@ import numpy as np
 from safe_rl.data import signals
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.ragged import outside
-from safe_rl.data.returns import ReturnSpec, Span
+from safe_rl.data.returns import RETURN, ReturnSpec, Span
 from safe_rl.objectives.outcomes import Outcome
-
-RETURN = "return"  # the name that stands for the return wherever a signal's name is taken
 
 
 @dataclass(frozen=True)
@@ -71,6 +69,10 @@ class FunctionOfTotal(Outcome):
 
     total: Total
     sign: int
+
+    @property
+    def subject(self) -> str:
+        return self.total.name
 
     @abstractmethod
     def of_total(self, totals: np.ndarray) -> np.ndarray:

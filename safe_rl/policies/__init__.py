@@ -11,6 +11,7 @@ From the bottom up, the package holds:
 from safe_rl.policies.acting import Step
 from safe_rl.policies.base import Policy, register_exporter
 from safe_rl.policies.distributions import Categorical, Factored
+from safe_rl.policies.exploration import exploring
 from safe_rl.policies.export import export_onnx
 from safe_rl.policies.gaussian import Gaussian
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
@@ -33,6 +34,7 @@ __all__ = [
     "Step",
     "TabularPolicy",
     "Traits",
+    "exploring",
     "load_policy",
     "masked",
 ]

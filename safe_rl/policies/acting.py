@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Step:
             `action_labels` gives the label in place of the number.
         log_prob: The log-probability to log with the action.
         state: What to pass to the next `act` of the episode; None for a policy without memory.
+        distribution: What the action was drawn from, which gives every action's probability.
 
     Examples:
         >>> import safe_rl as srl
@@ -39,6 +40,7 @@ class Step:
     action: Cell | np.ndarray
     log_prob: float | np.ndarray
     state: View | None = None
+    distribution: Distribution | None = field(default=None, repr=False, compare=False)
 
 
 class Actor:
@@ -143,11 +145,11 @@ class Actor:
         log_probs = distribution.log_prob(actions)
         next_state = view if self._has_state else None
         if was_batch:
-            return Step(self._labels_of(actions), log_probs, next_state)
+            return Step(self._labels_of(actions), log_probs, next_state, distribution)
         action = actions[0] if actions.ndim > 1 else int(actions[0])
         if self.action_labels is not None:
             action = self.action_labels[action]
-        return Step(action, float(log_probs[0]), next_state)
+        return Step(action, float(log_probs[0]), next_state, distribution)
 
     def predict(
         self,

@@ -7,6 +7,7 @@ from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.sb3 import from_sb3, zoo
 from safe_rl.policies.storage import load_policy
 from safe_rl.storage import archive
+from safe_rl.storage.database import Url, is_url
 
 
 def as_policy(policy: PolicyLike) -> Policy:
@@ -16,6 +17,8 @@ def as_policy(policy: PolicyLike) -> Policy:
     running = getattr(policy, "policy", None)
     if isinstance(running, Policy):
         return running
+    if isinstance(policy, str | Url) and is_url(policy):
+        return load_policy(policy)
     if isinstance(policy, str | os.PathLike):
         return _read(policy)
     if not is_sb3_model(policy):
@@ -25,7 +28,7 @@ def as_policy(policy: PolicyLike) -> Policy:
 
 def is_sb3_model(policy: PolicyLike) -> bool:
     """Return whether `policy` is an SB3 model or the path of one, and not one of this package's."""
-    if isinstance(policy, str | os.PathLike):
+    if isinstance(policy, str | os.PathLike) and not is_url(policy):
         file, _ = zoo.locate(policy)
         return not archive.kind(file)
     return hasattr(policy, "policy_class")

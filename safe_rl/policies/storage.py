@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import isclass
 from typing import Any
 
 import numpy as np
 
 from safe_rl import _spaces
-from safe_rl._types import CustomObjects, PathLike
+from safe_rl._types import CustomObjects
 from safe_rl.env_checks.recipes import check_recipe
 from safe_rl.policies import probes
 from safe_rl.policies.adjusted import AdjustedPolicy
 from safe_rl.policies.allowance import Allowance
 from safe_rl.policies.base import Policy, custom_policy_from_state
+from safe_rl.policies.exploration import Uniform
 from safe_rl.policies.linear import LinearPolicy, MlpPolicy
 from safe_rl.policies.masks import Masked
 from safe_rl.policies.mixture import Mixture, Shifted
@@ -21,6 +23,7 @@ from safe_rl.policies.rows.function import FunctionPolicy
 from safe_rl.policies.rows.policy import RowPolicy
 from safe_rl.policies.tabular import TabularPolicy
 from safe_rl.storage import archive
+from safe_rl.storage.database import LocationLike
 
 # The built-in classes that need no torch, by the names that files hold.
 _CLASSES: dict[str, type[Policy]] = {
@@ -35,6 +38,7 @@ _CLASSES: dict[str, type[Policy]] = {
         Masked,
         RowPolicy,
         FunctionPolicy,
+        Uniform,
     )
 }
 _NETWORK_CLASSES = ("SB3Policy", "RecurrentPolicy")
@@ -44,11 +48,11 @@ _RELATIVE_TOLERANCE = 1e-3
 _ABSOLUTE_TOLERANCE = 1e-4
 
 
-def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) -> Policy:
+def load_policy(path: LocationLike, *, custom_objects: CustomObjects | None = None) -> Policy:
     """Read a saved policy, or the running policy of a saved agent or deployment.
 
     Args:
-        path: The file. `.zip` may be left out.
+        path: The file, whose `.zip` may be left out; or the URL of a record.
         custom_objects: Your own classes by name: a Policy subclass (or an instance of it), a
             features extractor, an SB3 policy class or an env wrapper. A policy of `from_function`
             goes here too, under any name.
@@ -79,6 +83,22 @@ def load_policy(path: PathLike, *, custom_objects: CustomObjects | None = None) 
 def from_state(stored: dict[str, Any], custom_objects: CustomObjects | None) -> Policy:
     """Return the policy that `Policy.to_state` described, checked against its stored probe."""
     return _PolicyReader(stored, custom_objects).read(stored).policy
+
+
+def custom_objects_in(policy: Policy) -> dict[str, Any]:
+    """Return the `custom_objects` with which a policy, and those made from it, can be read back."""
+    if policy.traits.is_custom:
+        return {type(policy).__name__: policy}
+    if isinstance(policy, FunctionPolicy):
+        return {policy.fingerprint: policy}
+    found: dict[str, Any] = {}
+    if blueprint := getattr(policy, "blueprint", None):  # an SB3 network
+        classes = [each for each in (blueprint.kind, *blueprint.kwargs.values()) if isclass(each)]
+        found = {each.__name__: each for each in classes}
+    for part in vars(policy).values():
+        if isinstance(part, Policy):
+            found |= custom_objects_in(part)
+    return found
 
 
 def to_shelf(policies: list[Policy]) -> dict[str, Any]:

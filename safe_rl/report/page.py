@@ -1,23 +1,18 @@
 """Writes the report on a decision: one self-contained HTML page, from the template page.html."""
 
-import base64
-import datetime
-import io
 from collections.abc import Mapping
 from typing import Any
 
-import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from safe_rl._version import __version__
 from safe_rl.estimators.trace import capped
 from safe_rl.evaluation.band import of_own_returns, return_band
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import curve
 from safe_rl.gate import Decision
 from safe_rl.gate.arm_outcomes import Runs
-from safe_rl.report import columns, estimates, plots
+from safe_rl.report import columns, estimates, plots, templates
 from safe_rl.storage import archive
 
 # The figures, and the template's variables that depend on the kind of test, each by name
@@ -42,21 +37,14 @@ def write_report(
         figures, facts = _content_for_runs(decision, evidence)
     else:
         figures, facts = _content_for_log(decision, evidence)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("safe_rl.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    templates.filters |= {"number": "{:.4g}".format, "count": "{:,.0f}".format}
-    page = templates.get_template("page.html").render(
+    page = templates.render(
+        "page.html",
+        figures,
         decision=decision,
         bound=decision.bound,
         **facts,
         confidence=f"{100 * (1 - decision.bound.delta):.6g}%",
-        images={name: _as_base64_png(figure) for name, figure in figures.items()},
         inputs=inputs,
-        version=__version__,
-        time=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
     archive.write_text(path, page)
 
@@ -108,9 +96,3 @@ def _content_for_runs(decision: Decision, runs: Runs) -> _Content:
     }
     observed = {f"of the {name}, unclipped": x.mean() for name, x in returns.items()}
     return figures, {"ran_candidate": True, "spec": runs.spec, "observed": observed}
-
-
-def _as_base64_png(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=160)
-    return base64.b64encode(buffer.getvalue()).decode()

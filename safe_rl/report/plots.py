@@ -72,6 +72,28 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
     return figure
 
 
+def live_curve(points: Sequence[Any]) -> Figure:
+    """Plot the iterations of a deployment's agent, with the floor and what changed the policy."""
+    figure, axes = _axes("Episodes", "Mean return of the iteration")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    episodes = [point.episodes for point in points]
+    axes.plot(episodes, [point.mean_return for point in points], ".-", color=BLUE, label="return")
+    if points[0].floor is not None:
+        floors = [point.floor for point in points]
+        axes.step(episodes, floors, where="post", color=GREY, linestyle="--", label="floor ρ₋")
+    for mark, marker, colour in (
+        ("promotion", "^", GREEN),
+        ("rollback", "v", ORANGE),
+        ("alarm", "x", RED),
+    ):
+        marked = [(point.episodes, point.mean_return) for point in points if mark in point.marks]
+        if marked:
+            x, y = np.transpose(marked)
+            axes.scatter(x, y, marker=marker, color=colour, label=mark, zorder=3)
+    figure.legend(frameon=False, loc="outside lower center", ncols=5, fontsize="small")
+    return figure
+
+
 def budget_curve(episodes: "pd.DataFrame", title: str = "") -> Figure:
     """Plot a `SafeLearner`'s `episodes`: who played each, the floor, and below them the balance."""
     figure = Figure(figsize=(7, 4.6), layout="constrained")

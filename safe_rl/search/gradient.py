@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from safe_rl._cells import Rows
 from safe_rl.data import scoring
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, capped, ratios
@@ -23,6 +24,10 @@ from safe_rl.search.upcoming import UpcomingTest
 _SIZES = [0.125 * 2 ** (rung / 2) for rung in range(15)]
 # Where episodes have several steps, the sizes past 4 would leave no weight on any of them.
 _SIZES_FOR_LONG_EPISODES = _SIZES[:11]
+# An agent's next search needs this policy's episodes to show every action, and on raw rows a longer
+# step all but rules some out. With sizes up to √2 an agent got 95% of the possible gain on the
+# offers example, and with all sizes 60 to 85%.
+_SIZES_FOR_AN_AGENT_ON_ROWS = _SIZES[:8]
 # A tuned choice: with more folds, each fold's direction is nearer to the one that is proposed, but
 # each fold costs another natural gradient.
 _FOLDS = 4
@@ -42,6 +47,12 @@ class GradientSearch(LocalSearch):
     train_fraction = 0.35
     proposes_only_gains = True
 
+    def __init__(self, *, is_repeated: bool = False) -> None:
+        self._is_repeated = is_repeated
+
+    def resumed(self, memory: dict[str, Any] | None, remaining: float) -> "GradientSearch":
+        return GradientSearch(is_repeated=True)
+
     def search_from(
         self,
         start: Parametric,
@@ -55,6 +66,8 @@ class GradientSearch(LocalSearch):
         if like_test.sum() < 2:
             like_test[:] = True
         sizes = _SIZES_FOR_LONG_EPISODES if train.lengths.mean() >= 2 else _SIZES
+        if self._is_repeated and start.observation_space == Rows():
+            sizes = _SIZES_FOR_AN_AGENT_ON_ROWS
         gradients = _Gradients(start, train, like_test, upcoming, rng)
         trace_at = _cross_fitted_traces(start, train, like_test, gradients, sizes)
 

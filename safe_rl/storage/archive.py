@@ -14,7 +14,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from safe_rl._types import PathLike
-from safe_rl.storage.database import FORMAT_VERSION, Database, Documents, is_record
+from safe_rl.storage.database import (
+    FORMAT_VERSION,
+    Documents,
+    Location,
+    LocationLike,
+    Url,
+    connect,
+    is_record,
+    is_url,
+    location,
+    open_database,
+)
 from safe_rl.storage.database.documents import KIND_KEY, RUNNING_KEY
 
 T = TypeVar("T")
@@ -57,14 +68,32 @@ class _Stored(NamedTuple):
 
 def existing(path: PathLike) -> Path:
     """Return `path` if it exists, or else `path` with `.zip` added, as SB3 does."""
+    _check_is_no_url(path)
     for option in (Path(path), Path(f"{path}.zip")):
         if option.exists():
             return option
     raise MissingFileError(f"{path} does not exist; check the path")
 
 
+def existing_location(path: LocationLike) -> Location:
+    """Return what `existing` does for a file, or the URL of a record on a server."""
+    found = location(path)
+    if not isinstance(found, Url):
+        return existing(found)
+    if not is_record(found):
+        raise MissingFileError(f"{found} holds no record; check the URL")
+    return found
+
+
+def _check_is_no_url(path: PathLike) -> None:
+    """Refuse a URL in place of a file, without letting its password into a name or a message."""
+    if is_url(path):
+        raise ValueError("only a record can be on PostgreSQL; name a file here")
+
+
 def check_replaceable(path: PathLike) -> None:
     """Raise if `path` is a folder or a record, which no output may replace."""
+    _check_is_no_url(path)
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder; name a file")
     if is_record(Path(path)):
@@ -74,8 +103,8 @@ def check_replaceable(path: PathLike) -> None:
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path to write to. It replaces `path` only if the block ends well."""
-    path = Path(path)
     check_replaceable(path)
+    path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -135,10 +164,13 @@ def save(path: PathLike, kind: str, content: Any) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def kind(path: PathLike) -> str | None:
+def kind(path: LocationLike) -> str | None:
     """Return the kind of a file of ours, or None for any other, such as SB3's zip or a table."""
-    if is_record(Path(path)):
-        return Documents(Database(Path(path))).get(KIND_KEY)
+    path = location(path)
+    if is_record(path):
+        return Documents(connect(path)).get(KIND_KEY)
+    if isinstance(path, Url):
+        return None
     try:
         with _open_zip(path) as archive:
             return json.loads(archive.read(_DOCUMENT))["kind"]
@@ -148,16 +180,16 @@ def kind(path: PathLike) -> str | None:
         return None
 
 
-def load(path: PathLike, readers: dict[str, Callable[[Any], T]]) -> T:
+def load(path: LocationLike, readers: dict[str, Callable[[Any], T]]) -> T:
     """Read a file of ours, and return what the reader for its kind makes of the content.
 
     Args:
         path: A zip; or a record, which stands for its running policy.
         readers: A function for each kind of file that the caller accepts.
     """
-    path = existing(path)
+    path = existing_location(path)
     damaged = f"{path} is damaged or was not written by safe_rl; restore it from a copy"
-    if is_record(path):
+    if isinstance(path, Url) or is_record(path):
         stored = _read_record(path, accepted_kinds=readers)
     else:
         try:
@@ -212,9 +244,9 @@ def _read_zip(path: Path) -> _Stored:
     return _Stored(version=document["format"], kind=document["kind"], content=document["content"])
 
 
-def _read_record(path: Path, accepted_kinds: Collection[str]) -> _Stored:
+def _read_record(path: Location, accepted_kinds: Collection[str]) -> _Stored:
     """Return a record's running policy if a policy is accepted, and otherwise only its kind."""
-    documents = Documents(Database.open(path))
+    documents = Documents(open_database(path))
     if "policy" not in accepted_kinds:
         return _Stored(FORMAT_VERSION, kind=f"record of a {documents.get(KIND_KEY)}", content=None)
     if not documents.has(RUNNING_KEY):

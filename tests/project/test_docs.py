@@ -67,6 +67,12 @@ def test_looking_again_spends_one_delta():
     assert names["watching"].delta_spent == 0.05
 
 
+def test_the_live_guides_learn():
+    assert any(event.decision for event in run("live.md")["live"].history)
+    best_setting = run("daily.md")["agent"].policy.probs[range(4), [0, 1, 2, 0]]
+    assert best_setting.mean() > 0.8
+
+
 def test_the_record_page(capsys):
     names = run("record.md")
     assert capsys.readouterr().out.split() == ["1", "0.05", "True", "True"]

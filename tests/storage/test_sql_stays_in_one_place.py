@@ -49,3 +49,8 @@ def test_only_one_folder_uses_sqlite_itself():
     users = [file for file, source in SOURCES.items() if peculiar.search(source)]
     assert users
     assert [file for file in users if not file.startswith(SQLITE)] == []
+
+
+def test_only_one_folder_imports_psycopg():
+    users = [file for file, source in SOURCES.items() if b"import psycopg" in source]
+    assert users == [f"{DATABASE}postgres/connections.py"]

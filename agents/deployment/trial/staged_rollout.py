@@ -324,4 +324,6 @@ class StagedRollout:
         decision = test.conclude(
             self._store.gate, candidate, notes=[_NOTE], void=void, cancelled=cancelled
         )
-        succession.apply_decision(self._store, decision, action="stage", candidate=candidate)
+        succession.apply_decision(
+            self._store, decision, action="stage", candidate=candidate.fingerprint
+        )

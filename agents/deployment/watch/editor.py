@@ -134,6 +134,22 @@ class WatchEditor:
         self._documents.put_counts(self.state.period, counts)
         return ticket
 
+    def add_finished(self, totals: list[list[float | None]]) -> None:
+        """Count episodes that have already ended, in start order, each with its totals."""
+        while totals and not self.state.alarm:
+            counts = self._documents.counts(self.state.period)
+            if counts.started >= self.terms.episodes:
+                self._open_period()
+                continue
+            room = self.terms.episodes - counts.started
+            in_period = totals[:room]
+            totals = totals[room:]
+            counts.started += len(in_period)
+            self._documents.put_counts(self.state.period, counts)
+            self.note_return(min(row[0] or 0.0 for row in in_period))
+            episodes = self._episodes()
+            self._sound(episodes.extend(in_period), episodes)
+
     def is_open(self, ticket: str) -> bool:
         """Return whether a ticket is still to be reported."""
         return self._documents.is_open(ticket)

@@ -56,19 +56,30 @@ class WatchedEpisodes:
         self._drop_old_blocks()
         return sounding
 
+    def extend(self, slots: Sequence[Slot]) -> Alarm | None:
+        """Add episodes whose totals are already known."""
+        first = self._timeline.next
+        while slots:
+            room = BLOCK_SIZE - self._timeline.next % BLOCK_SIZE
+            self._append(*slots[:room])
+            slots = slots[room:]
+        sounding = self._advance(changed=first)
+        self._drop_old_blocks()
+        return sounding
+
     def begin_uncounted(self, ticket: str) -> None:
         """Add an episode that begins during an alarm, only so that its ticket is kept."""
         filled_its_block = self._append(ticket)
         if filled_its_block:
             self._drop_old_blocks()
 
-    def _append(self, ticket: str) -> bool:
-        """Give a ticket the next slot, and return whether that filled its block."""
+    def _append(self, *slots: Slot) -> bool:
+        """Add slots that fit into the latest block, and return whether they filled it."""
         index = self._timeline.next // BLOCK_SIZE
         block = self._documents.block(index)
-        block.slots.append(ticket)
+        block.slots.extend(slots)
         self._documents.put_block(index, block)
-        self._timeline.next += 1
+        self._timeline.next += len(slots)
         is_full = len(block.slots) == BLOCK_SIZE
         if is_full:
             self._documents.put_block(index + 1, Block(block.log_r, slots=[]))

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from safe_rl import _checks
-from safe_rl.data.returns import ReturnSpec, Span
+from safe_rl.data.returns import RETURN, ReturnSpec, Span
 from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.constraints import STATISTICS, Constraint
-from safe_rl.objectives.statistics import RETURN, Total
+from safe_rl.objectives.statistics import Total
 
 # The learner aims a third of the way from the best outcome to the limit, such as at a cost of 8
 # under a limit of 25. A test can only certify a policy that is well inside its limit.

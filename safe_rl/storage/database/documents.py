@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from safe_rl.storage.database.sqlite.database import Database
+from safe_rl.storage.database.base import Database
 
 # Every record has these two documents, which are read even where the record is not opened as one.
 KIND_KEY = "kind"  # "gate" or "deployment"
@@ -18,9 +18,9 @@ RUNNING_KEY = "running"  # the key of the policy that `load_policy` gives, once 
 _BYTES_PER_PART = 64 * 2**20
 # The last printable ASCII character, which sorts after every character that our keys use.
 _AFTER_EVERY_KEY = "~"
-_SCHEMA = (
-    "CREATE TABLE documents (key TEXT PRIMARY KEY, body BLOB NOT NULL, checksum INTEGER NOT NULL)",
-    "CREATE TABLE arrays (digest TEXT, part INTEGER, bytes BLOB, PRIMARY KEY (digest, part))",
+_PUT = (
+    "INSERT INTO documents VALUES (?, ?, ?) "
+    "ON CONFLICT (key) DO UPDATE SET body = excluded.body, checksum = excluded.checksum"
 )
 
 
@@ -37,11 +37,6 @@ class Documents:
         self._arrays: weakref.WeakValueDictionary[tuple[str, str, tuple[int, ...]], np.ndarray] = (
             weakref.WeakValueDictionary()
         )
-
-    def create_tables(self) -> None:
-        """Create the two tables in a new database."""
-        for statement in _SCHEMA:
-            self.database.execute(statement)
 
     def has(self, key: str) -> bool:
         """Return whether there is a document under a key."""
@@ -78,12 +73,39 @@ class Documents:
     def put(self, key: str, content: Any) -> None:
         """Store a document, in place of any under the same key. Equal arrays are stored once."""
         body = json.dumps(content, default=self._write_array).encode()
-        statement = "REPLACE INTO documents VALUES (?, ?, ?)"
-        self.database.execute(statement, key, body, _checksum(key, body))
+        self.database.execute(_PUT, key, body, _checksum(key, body))
 
     def delete(self, key: str) -> None:
         """Remove a document."""
         self.database.execute("DELETE FROM documents WHERE key = ?", key)
+
+    def put_bytes(self, key: str, content: bytes) -> None:
+        """Store bytes of any size. Unlike a document's arrays, they go when they are replaced."""
+        self.delete_bytes(key)
+        self._write_parts(key, memoryview(content))
+        self.put(key, hashlib.sha256(content).hexdigest())
+
+    def get_bytes(self, key: str) -> bytes:
+        """Return what `put_bytes` stored, inside a transaction."""
+        return self._read_parts(key, digest=self.get(key))
+
+    def delete_bytes(self, key: str) -> None:
+        """Remove what `put_bytes` stored."""
+        self.database.execute("DELETE FROM arrays WHERE digest = ?", key)
+        self.delete(key)
+
+    def _write_parts(self, name: str, content: memoryview) -> None:
+        for start in range(0, max(len(content), 1), _BYTES_PER_PART):
+            part = content[start : start + _BYTES_PER_PART]
+            self.database.execute("INSERT INTO arrays VALUES (?, ?, ?)", name, start, part)
+
+    def _read_parts(self, name: str, *, digest: str) -> bytes:
+        query = "SELECT bytes FROM arrays WHERE digest = ? ORDER BY part"
+        parts = self.database.execute(query, name)
+        content = b"".join(part for (part,) in parts if isinstance(part, bytes))
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise self.database.damage_error()
+        return content
 
     def _write_array(self, value: Any) -> Any:
         """Store an array, and return the JSON that refers to it. A NumPy scalar needs no row."""
@@ -94,9 +116,7 @@ class Documents:
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         digest = hashlib.sha256(content.data).hexdigest()
         if not self.database.execute("SELECT 1 FROM arrays WHERE digest = ? AND part = 0", digest):
-            for start in range(0, max(len(content), 1), _BYTES_PER_PART):
-                part = content[start : start + _BYTES_PER_PART].data
-                self.database.execute("INSERT INTO arrays VALUES (?, ?, ?)", digest, start, part)
+            self._write_parts(digest, content.data)
         if not value.flags.writeable:
             self._arrays[digest, value.dtype.str, value.shape] = value
         return {"$array": digest, "dtype": value.dtype.str, "shape": value.shape}
@@ -110,11 +130,7 @@ class Documents:
         shape = tuple(node["shape"])
         array = self._arrays.get((digest, dtype, shape))
         if array is None:
-            query = "SELECT CAST(bytes AS BLOB) FROM arrays WHERE digest = ? ORDER BY part"
-            content = b"".join(part or b"" for (part,) in self.database.execute(query, digest))
-            if hashlib.sha256(content).hexdigest() != digest:
-                raise self.database.damage_error()
-            array = np.frombuffer(content, dtype).reshape(shape)
+            array = np.frombuffer(self._read_parts(digest, digest=digest), dtype).reshape(shape)
             self._arrays[digest, dtype, shape] = array
         return array
 

@@ -12,7 +12,7 @@ Entry: TypeAlias = dict[str, Any]
 
 # The key of an entry's random text, which no other entry of any record has. Format 2 wrote none.
 NONCE = "nonce"
-_COUNT_KEY = "entries"
+COUNT_KEY = "entries"
 
 
 class Entries:
@@ -23,11 +23,11 @@ class Entries:
 
     def create(self) -> None:
         """Start an empty list in a new database."""
-        self._documents.put(_COUNT_KEY, 0)
+        self._documents.put(COUNT_KEY, 0)
 
     def count(self) -> int:
         """Return how many entries there are, with any that this transaction has appended."""
-        return self._documents.get(_COUNT_KEY)
+        return self._documents.get(COUNT_KEY)
 
     def get(self, index: int) -> Entry:
         """Return an entry, with its index under the key "index"."""
@@ -41,7 +41,7 @@ class Entries:
         """Add an entry, and return its index."""
         index = self.count()
         self._documents.put(_key(index), entry | {NONCE: uuid.uuid4().hex})
-        self._documents.put(_COUNT_KEY, index + 1)
+        self._documents.put(COUNT_KEY, index + 1)
         return index
 
 

@@ -9,7 +9,9 @@ connections that are left.
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 # The most seconds that a fork waits. It is as long as a deployment waits for its turn to write.
 _TIMEOUT = 60
@@ -45,6 +47,8 @@ class _Postponement:
         self._changed.acquire()
         self._waiting_forks += 1
         self._changed.wait_for(lambda: self._depths.keys() <= this_thread, timeout=_TIMEOUT)
+        for holder in list(closed_before_a_fork):
+            holder.close()
 
     def after_fork_in_parent(self) -> None:
         """Let the other threads in again."""
@@ -67,6 +71,10 @@ postponed = _Postponement()
 
 # A child calls each of these as it starts. Add and remove them while forks are postponed.
 child_cleanups: set[Callable[[], None]] = set()
+
+
+# A parent closes each of these before it forks. They open again when they are next used.
+closed_before_a_fork: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class ProcessLock:

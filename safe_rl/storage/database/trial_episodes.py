@@ -3,19 +3,16 @@
 import zlib
 from typing import Any, NamedTuple
 
-from safe_rl.storage.database.sqlite.database import Database
+from safe_rl.storage.database.base import Database
 
-_SCHEMA = (
-    "CREATE TABLE episodes (trial INTEGER, arm TEXT, position INTEGER, ticket TEXT, value REAL, "
-    "checksum INTEGER, PRIMARY KEY (trial, arm, position)) WITHOUT ROWID",
-    "CREATE INDEX unfinished ON episodes (trial, ticket) WHERE value IS NULL",
+_PUT = (
+    "INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (trial, arm, position) "
+    "DO UPDATE SET ticket = excluded.ticket, value = excluded.value, checksum = excluded.checksum"
 )
 _BETWEEN = (
     "SELECT * FROM episodes WHERE trial = ? AND arm = ? AND position >= ? AND position < ? "
     "ORDER BY position"
 )
-# The index is named so that SQLite cannot choose to read all of the trial's episodes instead.
-_UNFINISHED = "SELECT * FROM episodes INDEXED BY unfinished WHERE trial = ? AND value IS NULL"
 
 
 class EpisodeRow(NamedTuple):
@@ -49,18 +46,14 @@ class TrialEpisodes:
     def __init__(self, database: Database, *, trial: int, constraint: int) -> None:
         self._database = database
         self.series = f"{trial}/{constraint}" if constraint else trial
-
-    @staticmethod
-    def create_table(database: Database) -> None:
-        """Create the table in a new database."""
-        for statement in _SCHEMA:
-            database.execute(statement)
+        # The index is named so that SQLite cannot choose to read all of the trial's episodes.
+        table = f"episodes {database.using_index('unfinished')}"
+        self._unfinished = f"SELECT * FROM {table} WHERE trial = ? AND value IS NULL"
 
     def put(self, episode: EpisodeRow) -> None:
         """Store an episode, inside a transaction, in place of any at the same arm and position."""
-        columns = (self.series, *episode)
-        statement = "REPLACE INTO episodes VALUES (?, ?, ?, ?, ?, ?)"
-        self._database.execute(statement, *columns, _checksum(columns))
+        checksum = _checksum((self.series, *episode))
+        self._database.execute(_PUT, str(self.series), *episode, checksum)
 
     def outcomes(self, arm: str, start: int, stop: int) -> list[float | None]:
         """Return the outcomes of an arm's episodes at the positions from `start` up to `stop`."""
@@ -71,18 +64,18 @@ class TrialEpisodes:
 
     def unfinished(self) -> list[EpisodeRow]:
         """Return the episodes that have not been reported, by arm and then oldest first."""
-        return sorted(self._select(_UNFINISHED))
+        return sorted(self._select(self._unfinished))
 
     def find_unfinished(self, ticket: str) -> EpisodeRow | None:
         """Return the episode with a ticket, or None if it is unknown or has been reported."""
-        episodes = self._select(f"{_UNFINISHED} AND ticket = ?", ticket)
+        episodes = self._select(f"{self._unfinished} AND ticket = ?", ticket)
         return episodes[0] if episodes else None
 
     def _select(self, query: str, *values: Any) -> list[EpisodeRow]:
         """Return the rows of a query whose first parameter is the series, after checking each."""
         episodes = []
-        for row in self._database.execute(query, self.series, *values):
-            if row[-1] != _checksum(row[:-1]):
+        for row in self._database.execute(query, str(self.series), *values):
+            if row[-1] != _checksum((self.series, *row[1:-1])):
                 raise self._database.damage_error()
             episodes.append(EpisodeRow._make(row[1:-1]))
         return episodes

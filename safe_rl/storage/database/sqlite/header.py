@@ -6,11 +6,12 @@ from pathlib import Path
 
 from safe_rl.storage.database import forks
 
-FORMAT_VERSION = 3  # of records and portable files alike; docs/files.md describes it
 APPLICATION_ID = int.from_bytes(b"SfRL")  # marks an SQLite file as one of ours
 # From section 1.3 of SQLite's "Database File Format".
 _MAGIC = b"SQLite format 3\0"
 _APPLICATION_ID_BYTES = slice(68, 72)
+# SQLITE_ERROR is among these because our statements are fixed, so only a damaged schema fails them.
+_CODES_OF_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 def uri(path: Path) -> str:
@@ -33,6 +34,11 @@ def primary_code(error: sqlite3.Error) -> int | None:
     """Return SQLite's primary result code, or None for an error that Python's module raised."""
     code = getattr(error, "sqlite_errorcode", None)
     return None if code is None else code & 0xFF  # the higher bits only refine it
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """Return whether an error means a damaged file. Damaged text fails to decode."""
+    return primary_code(error) in _CODES_OF_DAMAGE or str(error).startswith("Could not decode")
 
 
 def is_record(path: Path) -> bool:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from safe_rl.storage.database import forks
+from safe_rl.storage.database.base import FORMAT_VERSION
 from safe_rl.storage.database.sqlite import header
-from safe_rl.storage.database.sqlite.header import FORMAT_VERSION
 from safe_rl.storage.database.sqlite.write_lock import WriteLock
 
 T = TypeVar("T")
@@ -197,7 +197,7 @@ class InFile:
     def _reading(self) -> Iterator[Transaction]:
         deadline = time.monotonic() + self._timeout
         with self._reader_lock.of_this_process():
-            transaction = _when_free(self._begin_reading, deadline)
+            transaction = when_free(self._begin_reading, deadline)
             try:
                 yield transaction
             except BaseException:
@@ -237,9 +237,9 @@ class InFile:
             deadline = time.monotonic() + self._timeout
             if self._shared:
                 lock = WriteLock(self._path)
-                _when_free(lock.acquire, deadline)
+                when_free(lock.acquire, deadline)
                 held.callback(lock.release)
-            transaction, version, began_on = _when_free(self._begin_writing, deadline)
+            transaction, version, began_on = when_free(self._begin_writing, deadline)
             held.callback(transaction.end)
             try:
                 yield transaction
@@ -253,7 +253,7 @@ class InFile:
                 self._require_unchanged(began_on)
                 transaction.execute("COMMIT")
 
-            _when_free(commit, time.monotonic() + self._timeout)
+            when_free(commit, time.monotonic() + self._timeout)
 
     def _begin_writing(self) -> tuple[Transaction, int, _FileState | None]:
         """Make one attempt to begin a transaction that writes.
@@ -305,7 +305,9 @@ def _file_state(path: Path) -> _FileState | None:
     return _FileState(inode=found.st_ino, size=found.st_size, modified=found.st_mtime_ns)
 
 
-def _when_free(attempt: Callable[[], T], deadline: float) -> T:
+def when_free(
+    attempt: Callable[[], T], deadline: float, longest_pause: float = _LONGEST_PAUSE
+) -> T:
     """Repeat an attempt for as long as it finds a lock held, up to the deadline."""
     pause = _FIRST_PAUSE
     while True:
@@ -318,4 +320,4 @@ def _when_free(attempt: Callable[[], T], deadline: float) -> T:
             if header.primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
         time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        pause = min(2 * pause, longest_pause)
