@@ -16,7 +16,6 @@ TERMS_KEY = "live/terms"
 STANDING_KEY = "live/standing"
 AGENT_KEY = "live/agent"  # the bytes of the saved agent
 WATCHED_KEY = "live/watched"  # the number of the last episode that the watch has had
-PRUNED_KEY = "live/pruned"  # the `Place` of the last episode that was removed
 
 
 class Place(NamedTuple):
@@ -108,8 +107,3 @@ class Standing:
 def is_live(documents: Documents) -> bool:
     """Return whether an agent deployed this record."""
     return documents.has(TERMS_KEY)
-
-
-def pruned(documents: Documents) -> Place:
-    """Return the place after the last episode that has been removed."""
-    return Place(*documents.get(PRUNED_KEY))

@@ -16,12 +16,12 @@ from safe_rl.agents.deployment.history import Event
 from safe_rl.agents.deployment.live import pruning
 from safe_rl.agents.deployment.live.agent import first_snapshot
 from safe_rl.agents.deployment.live.service import NOT_LIVE, Live
-from safe_rl.agents.deployment.live_terms import is_live
+from safe_rl.agents.deployment.live_terms import Standing, is_live
 from safe_rl.agents.deployment.proposals import Proposer
 from safe_rl.agents.deployment.reports import Signals
 from safe_rl.agents.deployment.serving import Predictor
 from safe_rl.agents.deployment.settings import KIND, DeploymentSettings
-from safe_rl.agents.deployment.simulator import Simulator
+from safe_rl.agents.deployment.simulator import Simulator, is_unmeasured
 from safe_rl.agents.deployment.staging import Trial, Trials
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.watching import Watch
@@ -165,6 +165,18 @@ class SafeDeployment:
         self._predictor = Predictor()
         self._live = Live(store) if is_live(store.record.documents) else None
         self._watch = Watch(store) if self._live is None else Watch(store, self._live.feed.catch_up)
+
+    def _latest_spec(self) -> ReturnSpec | None:
+        """Return the spec, with whatever range the deployment's agent has measured by now."""
+        if self._live is None or self.spec is None or not self.spec.automatic:
+            return self.spec
+        spec = Standing.read(self.store.record.documents).spec
+        if is_unmeasured(spec) and self._simulator.env is None:
+            raise ValueError(
+                "the agent has not measured a range of returns yet; call this after learn has made "
+                "a decision, or give the agent a ReturnSpec"
+            )
+        return spec
 
     def _required_live(self) -> Live:
         if self._live is None:
@@ -379,7 +391,7 @@ class SafeDeployment:
         return self._required_live().learn(self.n_jobs)
 
     def export(self, folder: PathLike, *, older_than: float = 0, prune: bool = False) -> int:
-        """Write settled episodes to Parquet files in a folder, and return how many there were.
+        """Write the settled episodes that a folder lacks to Parquet files, and return their count.
 
         Args:
             folder: The folder, which `read_episodes` reads.
@@ -442,7 +454,7 @@ class SafeDeployment:
             max_share: A cap on the candidate's share of the traffic.
         """
         return self._trials.start(
-            candidate, self.spec, max_episodes=max_episodes, max_share=max_share
+            candidate, self._latest_spec(), max_episodes=max_episodes, max_share=max_share
         )
 
     def watch(
@@ -482,7 +494,7 @@ class SafeDeployment:
         if self._live is not None and constraints is not None:
             self._live.traffic.check_can_watch(checked(constraints))
         on_begin = self._live.feed.skip_episodes_so_far if self._live else lambda: None
-        watching.ensure_watch(self.store, self._simulator, self.spec, terms, on_begin)
+        watching.ensure_watch(self.store, self._simulator, self._latest_spec(), terms, on_begin)
         return self._watch
 
     def rollback(self, *, leave: str | None = None) -> Policy:

@@ -80,9 +80,11 @@ def to_flat_frame(data: Ragged) -> pd.DataFrame:
     if is_nested:
         others += _cells.named(data.observations).items()
     added: dict[str, np.ndarray] = {}
+    taken = set(frame.columns)
     for name, cells in others:
-        while name in frame.columns or name in added:
+        while _cells.fold(name) in taken:  # the reader ignores case
             name += "_"
+        taken.add(_cells.fold(name))
         added[name] = cells
     return pd.concat([frame, pd.DataFrame(added)], axis=1)
 

@@ -5,6 +5,7 @@ inputs      Checking what a server passes in
 packing     The stored form of an event's contents
 facts       What the first episodes fix for all later ones
 traffic     `act` and `reward`, which append events
+places      How far the episodes have been learnt from and pruned
 assembly    Settled episodes as `Episodes`
 agent       How the agent starts, is stored and follows a rollback
 learning    Running the agent on those, and committing its decisions

@@ -4,25 +4,29 @@ The return is what is reported within `wait` of the episode's start. An episode 
 is done and every step has reported, or once its wait has passed. Nothing changes it after that.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
 from safe_rl.agents.deployment.live import packing
 from safe_rl.data.ragged import outside
-from safe_rl.data.returns import RETURN, ReturnSpec
-from safe_rl.objectives.statistics import Total
+from safe_rl.data.returns import RETURN, ReturnSpec, Span
+from safe_rl.objectives.constraints import Constraint
 from safe_rl.storage.database import EventRow
 
 # The kinds of event.
 ACT = "act"
 REWARD = "reward"
-REFUSED = "refused"  # a report that was an error, and that may have stood for a loss
+REFUSED = "refused"  # a report that was an error, and so left an outcome unknown
 TIMEOUT = "timeout"
 LATE = "late"
 
-_ROUNDING = 1e-6  # of a range's width, as for any log
+_ROUNDING = 0.5e-6  # of a range's width, which is half of what any log is allowed
+
+Limits: TypeAlias = dict[str, Span]
+"""The least and the greatest total of the return and of signals, by their names."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Account:
         reported: How many of its steps within the horizon have had a reward.
         total: The discounted sum of those rewards.
         signals: The name and the sum of each signal that has been reported.
-        refused: The steps whose latest report was refused, and has not been made again.
+        refused: The step, the key and the `done` of each refused report that is not corrected.
         done: Whether a report has said that the episode is over.
         settled: Whether the episode can no longer change.
     """
@@ -47,7 +51,7 @@ class Account:
     reported: int = 0
     total: float = 0.0
     signals: Sequence[tuple[str, float]] = ()
-    refused: Sequence[int] = ()
+    refused: Sequence[Sequence] = ()
     done: bool = False
     settled: bool = False
 
@@ -73,13 +77,16 @@ class Account:
         signals: Mapping[str, float],
         is_first: bool,
         done: bool,
+        key: str | None,
     ) -> "Account":
         """Return the account after a report, which may be the first of its step."""
-        account = replace(
-            self,
-            refused=[other for other in self.refused if other != step],
-            done=self.done or done,
-        )
+
+        def is_corrected(refused_step: int, refused_key: str | None, refused_done: bool) -> bool:
+            only_closes = key is None and reward == 0 and done and not refused_done
+            return (refused_step, refused_key) == (step, key) and not only_closes
+
+        refused = [refusal for refusal in self.refused if not is_corrected(*refusal)]
+        account = replace(self, refused=refused, done=self.done or done)
         if step < spec.horizon:
             sums = dict(self.signals)
             for name, value in signals.items():
@@ -93,25 +100,37 @@ class Account:
         is_complete = not account.silent_steps(spec.horizon) and not account.refused
         return replace(account, settled=account.done and is_complete)
 
-    def check_totals(self, spec: ReturnSpec, limited: Sequence[Total]) -> None:
+    def check_totals(self, limits: Limits) -> None:
         """Refuse a finished episode whose return, or whose sum of a signal, breaks its limits."""
-        if not is_possible_return(self.total, spec):
-            raise ValueError(
-                f"the episode's return would be {self.total:g}, outside [{spec.low:g}, "
-                f"{spec.high:g}]; correct the reward"
-            )
-        sums = dict(self.signals)
-        for total in limited:
-            if total.name != RETURN and total.name in sums and not total.unsigned:
-                total.checked(np.array([sums[total.name]]))
+        for name, total in [(RETURN, self.total), *self.signals]:
+            if not is_within(total, limits.get(name)):
+                low, high = limits[name]
+                raise ValueError(
+                    f"the episode's {name} would sum to {total:g}, outside its declared limits "
+                    f"[{low:g}, {high:g}]; correct the report"
+                )
 
 
-def is_possible_return(value: float, spec: ReturnSpec) -> bool:
-    """Return whether a spec allows a return, if only by clipping it."""
-    slack = _ROUNDING * spec.span
+def limits_of(spec: ReturnSpec, constraints: Iterable[Constraint]) -> Limits:
+    """Return the tightest limits that the spec and the constraints declare for each outcome."""
+    limits = {RETURN: (-np.inf, np.inf) if spec.clip else (spec.low, spec.high)}
     if spec.worst_return is not None:
-        return value >= spec.worst_return - slack
-    return spec.clip or spec.low - slack <= value <= spec.high + slack
+        limits[RETURN] = (spec.worst_return, np.inf)
+    for constraint in constraints:
+        if constraint.limits is not None:
+            low, high = limits.get(constraint.outcome, constraint.limits)
+            own_low, own_high = constraint.limits
+            limits[constraint.outcome] = (max(low, own_low), min(high, own_high))
+    return limits
+
+
+def is_within(total: float, limits: Span | None) -> bool:
+    """Return whether a total lies within its limits, if it has any, apart from rounding."""
+    if limits is None:
+        return True
+    low, high = limits
+    slack = _ROUNDING * (high - low if high < np.inf else abs(total))
+    return low - slack <= total <= high + slack
 
 
 def check_step_reward(total: float, spec: ReturnSpec) -> None:

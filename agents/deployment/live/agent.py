@@ -63,7 +63,6 @@ def first_snapshot(
         live_terms.TERMS_KEY: terms.to_state(),
         live_terms.STANDING_KEY: standing_of(agent.progress, Place(), agent.gate.tests).to_state(),
         live_terms.WATCHED_KEY: 0,
-        live_terms.PRUNED_KEY: Place(),
     }
     return portable.new(documents, to_bytes(agent))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from safe_rl.agents.deployment import live_terms
+from safe_rl.agents.deployment.live import places
 from safe_rl.agents.deployment.live.account import LATE, REWARD, TIMEOUT
 from safe_rl.agents.deployment.live.traffic import Traffic
 from safe_rl.agents.deployment.live_terms import Standing
@@ -13,17 +13,17 @@ from safe_rl.gate.record import Record
 def of(record: Record, traffic: Traffic) -> dict[str, Any]:
     """Return the figures as JSON. The shares concern the episodes that have not been pruned."""
     until = traffic.settle_overdue()
-    with record.reading():
-        standing = Standing.read(record.documents)
-        pruned = live_terms.pruned(record.documents)
+    standing = Standing.read(record.documents)
     events = traffic.events
+    pruned = places.read(events, places.PRUNED)
+    taken = max(standing.taken, places.read(events, places.TAKEN))
     by_kind = events.counts()
     in_time, by_report, _ = by_kind.get(REWARD, (0, 0, 0))
     late, _, came_after_all = by_kind.get(LATE, (0, 0, 0))
     _, by_timeout, silent = by_kind.get(TIMEOUT, (0, 0, 0))
     never = silent + came_after_all  # the second is negative
     expected = max(in_time + late + never, 1)
-    ready = events.count_episodes(standing.taken.number, until)
+    ready = events.count_episodes(taken.number, until)
     last = standing.last_decision
     return {
         "open": events.open_count(),

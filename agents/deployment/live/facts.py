@@ -6,6 +6,7 @@ from safe_rl.agents.deployment.live import inputs
 from safe_rl.agents.deployment.live.assembly import ID_COLUMN
 from safe_rl.agents.deployment.live.inputs import Row
 from safe_rl.data import unreported
+from safe_rl.data.returns import RETURN
 from safe_rl.storage.database import Events
 
 _UNITS = "units"
@@ -54,7 +55,7 @@ class Facts:
     def check_names(self, kind: str, names: Collection[str]) -> None:
         """Count the names of groups or of signals towards the limit, and refuse one of our own."""
         for name in names:
-            if name == ID_COLUMN or unreported.is_column(name):
+            if name in (ID_COLUMN, RETURN) or unreported.is_column(name):
                 raise ValueError(
                     f"the deployment has a column {name!r} of its own; rename the {kind}"
                 )
@@ -70,7 +71,7 @@ class Facts:
         """Store those of the facts that are new, and return the name of one that is untrue."""
         new = {name: value for name, value in facts.items() if name not in self._known}
         if new:
-            if len(self._known) + len(new) > inputs.MOST_NAMES + 1:  # one is about the units
+            if sum("/" in name for name in self._known | new) > inputs.MOST_NAMES:
                 raise ValueError(
                     f"a deployment takes at most {inputs.MOST_NAMES:,} features, groups and "
                     "signals; put what varies into their values, and not into their names"

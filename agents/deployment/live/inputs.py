@@ -49,7 +49,7 @@ def checked_amount(name: str, value: Any) -> float:
 
 def checked_signals(signals: Any) -> dict[str, float]:
     """Return one report's signals, each as a float."""
-    named = _checked_names("signals", signals or {})
+    named = _checked_names("signals", {} if signals is None else signals)
     return {name: checked_amount(f"the signal {name!r}", value) for name, value in named.items()}
 
 

@@ -5,13 +5,14 @@ committed in one transaction, if nothing that it rested on has changed. So a lea
 or started twice: an iteration that is not committed has had no effect, and nobody has seen it.
 """
 
+import contextlib
 import dataclasses
 import threading
 import warnings
 from dataclasses import dataclass
 
 from safe_rl.agents.deployment import live_terms, succession
-from safe_rl.agents.deployment.live import agent, assembly, curve
+from safe_rl.agents.deployment.live import agent, assembly, curve, places
 from safe_rl.agents.deployment.live.traffic import Traffic
 from safe_rl.agents.deployment.live_terms import Standing
 from safe_rl.agents.deployment.store import Store
@@ -87,29 +88,26 @@ class Learner:
             standing = Standing.read(self._documents)
             basis = self._basis(standing)
             memory = store.gate.ledger.memory
-        after = standing.taken.number
-        if basis.is_on_trial or traffic.events.count_episodes(after, until) < standing.missing:
+        start = max(standing.taken, places.read(traffic.events, places.TAKEN))
+        available = traffic.events.count_episodes(start.number, until)
+        if basis.is_on_trial or available < standing.missing:
             return None
         saved = self._agent(standing.version)
         if saved is None:  # another learner has gone on meanwhile
             return self._draft(until, n_jobs)
         with store.record.reading():
             progress = agent.following(saved.progress, store, standing)
+        if start != standing.taken:  # the record was restored, and has forgotten later tests
+            progress = progress.without_untested()
 
         ledger = DraftLedger(memory)
         gate = SafetyGate.from_options(saved.gate.options, ledger)
         algorithm = Algorithm(saved.settings, gate, saved.search, holdout.TEST_ONCE)
-        settled = assembly.read(
-            traffic.events,
-            traffic.terms,
-            progress.spec,
-            after=after,
-            until=until,
-            most=progress.missing,
-        )
-        episodes = assembly.as_episodes(
-            settled, standing.taken, traffic.terms, progress.spec, gate.options.constraints
-        )
+        reader = assembly.Reader(traffic.events, traffic.terms, progress.spec, traffic.constraints)
+        start, settled = reader.unpruned(start, until, progress.missing)
+        if not settled:
+            return None
+        episodes = reader.as_episodes(settled, start)
         adviser = summary.Adviser(progress)
         adviser.news(progress, gate.at(progress.floor, progress.spec), saved.settings)  # old news
         progress, news = admit(algorithm, progress, episodes)
@@ -118,7 +116,7 @@ class Learner:
             progress, _ = algorithm.iterate(progress, n_jobs=n_jobs)
             iteration = progress.history[-1]
             news += adviser.news(progress, gate.at(progress.floor, progress.spec), saved.settings)
-        taken = assembly.place_after(standing.taken, settled)
+        taken = assembly.place_after(start, settled)
         return _Draft(
             basis=basis,
             agent=dataclasses.replace(saved, progress=progress),
@@ -152,6 +150,8 @@ class Learner:
             self._documents.put(live_terms.STANDING_KEY, draft.standing.to_state())
             if draft.iteration is not None:
                 self._enter(draft.iteration, draft.agent)
+        with contextlib.suppress(OSError):  # the decision stands, and the next one moves this too
+            places.advance(self._traffic.events, places.TAKEN, draft.standing.taken)
         self._loaded = (draft.standing.version, draft.agent)
         return True
 

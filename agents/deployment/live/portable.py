@@ -14,12 +14,7 @@ from safe_rl.gate.record import Record
 from safe_rl.storage.database import EventRow, Events
 
 _FIRST_EVENTS_KEY = "live/first events"
-_DOCUMENTS = (
-    live_terms.TERMS_KEY,
-    live_terms.STANDING_KEY,
-    live_terms.WATCHED_KEY,
-    live_terms.PRUNED_KEY,
-)
+_DOCUMENTS = (live_terms.TERMS_KEY, live_terms.STANDING_KEY, live_terms.WATCHED_KEY)
 
 
 def new(documents: dict[str, Any], agent: bytes) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import itertools
 import time
 from pathlib import Path
 
+from filelock import FileLock
+
 from safe_rl import _checks
 from safe_rl.agents.deployment import live_terms
-from safe_rl.agents.deployment.live import assembly
+from safe_rl.agents.deployment.live import assembly, places
 from safe_rl.agents.deployment.live.traffic import Traffic
-from safe_rl.agents.deployment.live_terms import Standing
+from safe_rl.agents.deployment.live_terms import Place, Standing
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.watch.editor import read_state
 from safe_rl.storage import archive
@@ -18,49 +20,70 @@ _EPISODES_PER_FILE = 20_000  # a choice between the number of files and the memo
 
 def export(store: Store, traffic: Traffic, folder: Path, *, older_than: float, prune: bool) -> int:
     """Do what `SafeDeployment.export` describes, and return how many episodes were written."""
-    from safe_rl.data import files  # imports pandas, which is slow
-
     if _checks.finite("older_than", older_than) < 0:
         raise ValueError(f"older_than is {older_than!r}; pass at least 0")
-    documents = store.record.documents
+    archive.check_writable(folder / "episodes.parquet")
+    folder.mkdir(parents=True, exist_ok=True)
     until = traffic.settle_overdue()
-    with store.record.reading():
-        standing = Standing.read(documents)
-        place = live_terms.pruned(documents)
-        watch = read_state(store)
-        watched = documents.get(live_terms.WATCHED_KEY)
-    if prune and watch.terms is not None and not watch.alarm:
-        until = min(until, watched)
     if prune:
-        # The agent's last episode stays, so that a copy of the log goes on from its number.
-        until = min(until, standing.taken.number - 1)
-        traffic.events.delete_episodes(place.number)  # in case an earlier call was interrupted
+        until = min(until, _last_to_prune(store))
     latest_start = time.time() - older_than
-    constraints = store.settings.gate_options.constraints
     written = 0
-    while True:
-        settled = assembly.read(
-            traffic.events,
-            traffic.terms,
-            standing.spec,
-            after=place.number,
-            until=until,
-            most=_EPISODES_PER_FILE,
-        )
-        old = list(itertools.takewhile(lambda each: each.account.began <= latest_start, settled))
-        if not old:
-            return written
-        episodes = assembly.as_episodes(old, place, traffic.terms, standing.spec, constraints)
-        # A file is named after its first episode, so a second export replaces it by a longer one.
-        path = folder / f"episodes-{traffic.terms.first_label + place.count:x}.parquet"
-        archive.check_writable(path)
-        files.write(files.to_flat_frame(episodes), path)
-        written += len(old)
-        before = place
-        place = assembly.place_after(place, old)
+    with FileLock(folder / ".lock"):
+        while count := _write_next_file(store, traffic, folder, until, latest_start):
+            written += count
         if prune:
-            with store.record.transaction():
-                if live_terms.pruned(documents) != before:
-                    raise ValueError("another process is pruning this record; let it finish")
-                documents.put(live_terms.PRUNED_KEY, place)
-            traffic.events.delete_episodes(place.number)
+            _prune(traffic, min(until, _exported_until(traffic, folder).number), latest_start)
+    return written
+
+
+def _last_to_prune(store: Store) -> int:
+    """Return a number up to which the agent, and any watch, have had the episodes."""
+    documents = store.record.documents
+    with store.record.reading():
+        # The agent's last episode stays, so that a copy of the log goes on from its number.
+        last = Standing.read(documents).taken.number - 1
+        watch = read_state(store)
+        is_listening = watch.terms is not None and not watch.alarm
+        return min(last, documents.get(live_terms.WATCHED_KEY)) if is_listening else last
+
+
+def _prefix(traffic: Traffic) -> str:
+    """Return how the names of this deployment's files begin. Each goes on with its last place."""
+    return f"episodes-{traffic.terms.first_label:x}-"
+
+
+def _exported_until(traffic: Traffic, folder: Path) -> Place:
+    """Return the place after the last of this deployment's episodes that a folder holds."""
+    prefix = _prefix(traffic)
+    ends = (file.stem.removeprefix(prefix).split("-") for file in folder.glob(f"{prefix}*.parquet"))
+    return max((Place(*map(int, end)) for end in ends), default=Place())
+
+
+def _write_next_file(
+    store: Store, traffic: Traffic, folder: Path, until: int, latest_start: float
+) -> int:
+    """Write the next episodes that the folder lacks, and return how many those were."""
+    from safe_rl.data import files  # imports pandas, which is slow
+
+    spec = Standing.read(store.record.documents).spec
+    reader = assembly.Reader(traffic.events, traffic.terms, spec, traffic.constraints)
+    start, settled = reader.unpruned(_exported_until(traffic, folder), until, _EPISODES_PER_FILE)
+    old = list(itertools.takewhile(lambda each: each.account.began <= latest_start, settled))
+    if old:
+        end = assembly.place_after(start, old)
+        path = folder / f"{_prefix(traffic)}{end.number:012}-{end.count}.parquet"
+        files.write(files.to_flat_frame(reader.as_episodes(old, start)), path)
+    return len(old)
+
+
+def _prune(traffic: Traffic, until: int, latest_start: float) -> None:
+    """Remove the episodes up to a number, as far as they began by that time."""
+    events = traffic.events
+    start = places.read(events, places.PRUNED)
+    first_newer = events.first_begun_after(latest_start, after=start.number, until=until)
+    last = until if first_newer is None else first_newer - 1
+    count = events.count_episodes(start.number, last)
+    if places.read(events, places.PRUNED) == start:  # else another process is pruning
+        places.advance(events, places.PRUNED, Place(max(last, start.number), start.count + count))
+    events.delete_episodes(places.read(events, places.PRUNED).number)

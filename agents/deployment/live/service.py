@@ -5,7 +5,7 @@ from safe_rl.agents.deployment.live import assembly
 from safe_rl.agents.deployment.live.learning import Learner
 from safe_rl.agents.deployment.live.traffic import Traffic
 from safe_rl.agents.deployment.live.watch_feed import WatchFeed
-from safe_rl.agents.deployment.live_terms import Standing
+from safe_rl.agents.deployment.live_terms import Place, Standing
 from safe_rl.agents.deployment.store import Store
 from safe_rl.data import ranges, unreported
 from safe_rl.data.episodes import Episodes
@@ -48,16 +48,12 @@ class Live:
         """Return the episodes in start order, up to the first that is not settled."""
         traffic = self.traffic
         until = traffic.settle_overdue()
-        with self._store.record.reading():
-            start = live_terms.pruned(self._store.record.documents)
-            spec = Standing.read(self._store.record.documents).spec
+        spec = Standing.read(self._store.record.documents).spec
         if traffic.terms.default_reward is None:  # whether or not any episode is unreported yet
             spec = unreported.whole(spec)
-        settled = assembly.read(
-            traffic.events, traffic.terms, spec, after=start.number, until=until, most=None
-        )
-        constraints = self._store.settings.gate_options.constraints
-        episodes = assembly.as_episodes(settled, start, traffic.terms, spec, constraints)
+        reader = assembly.Reader(traffic.events, traffic.terms, spec, traffic.constraints)
+        start, settled = reader.unpruned(Place(), until, most=None)
+        episodes = reader.as_episodes(settled, start)
         # The agent's range rests on some of these episodes, so any other test needs one of its own.
         return ranges.with_own_range(episodes) if spec.automatic and settled else episodes
 

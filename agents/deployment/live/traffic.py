@@ -18,15 +18,14 @@ from safe_rl.agents.deployment.live.account import (
     TIMEOUT,
     Account,
     check_step_reward,
+    limits_of,
 )
 from safe_rl.agents.deployment.live.facts import Facts
 from safe_rl.agents.deployment.live_terms import LiveTerms
 from safe_rl.agents.deployment.store import Store
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.subgroups import observed
-from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.constraints import Constraint
-from safe_rl.objectives.statistics import FunctionOfTotal
 from safe_rl.policies import Policy, Step
 from safe_rl.policies.distributions import listed
 from safe_rl.policies.view import View
@@ -47,6 +46,7 @@ class Traffic:
         terms: What `deploy` fixed.
         spec: The deployment's spec, by which reports are checked.
         events: The events of all its episodes.
+        constraints: The gate's constraints, without the floor.
     """
 
     def __init__(self, store: Store) -> None:
@@ -56,10 +56,9 @@ class Traffic:
         self.events = portable.open_events(store.record)
         self._facts = Facts(self.events)
         self._reads_rows = isinstance(self.terms.observation_space, _cells.Rows)
-        constraints = store.settings.gate_options.constraints
-        outcomes = [MeanFloor(each).quantity(self.spec).outcome for each in constraints]
-        self._totals = [each.total for each in outcomes if isinstance(each, FunctionOfTotal)]
-        self._group_names = [name for each in constraints for name in each.where or ()]
+        self.constraints = store.settings.gate_options.constraints
+        self._limits = limits_of(self.spec, self.constraints)
+        self._group_names = [name for each in self.constraints for name in each.where or ()]
         self._starts_until_count = 0
 
     def check_can_watch(self, constraints: Sequence[Constraint]) -> None:
@@ -183,7 +182,7 @@ class Traffic:
     def _checked_start(self, details: dict[str, Any], unit: Any, groups: Any) -> dict[str, Any]:
         """Return what an episode's first event also holds, if the episode may begin."""
         unit = None if unit is None else inputs.checked_id("unit", unit)
-        groups = inputs.checked_row("groups", groups or {})
+        groups = inputs.checked_row("groups", {} if groups is None else groups)
         seen = dict(details["row"]) if self._reads_rows else self.terms.observation_space
         for name in self._group_names:
             if name not in groups and not observed(name, seen):
@@ -232,12 +231,22 @@ class Traffic:
             if Account.after(latest).is_overdue(now, self.terms.wait):
                 self.events.append(self._timeout(latest, now))
                 continue
-            event = self._report(latest, now, step, reward=reward, signals=signals, done=done)
+            event = self._report(
+                latest, now, step, reward=reward, signals=signals, done=done, key=key
+            )
             if self.events.append(event._replace(key=key)):
                 return _status_after(event)
 
     def _report(
-        self, latest: EventRow, now: float, step: Any, *, reward: Any, signals: Any, done: bool
+        self,
+        latest: EventRow,
+        now: float,
+        step: Any,
+        *,
+        reward: Any,
+        signals: Any,
+        done: bool,
+        key: str | None,
     ) -> EventRow:
         """Return the event of a report. If the report is an error, note that and raise."""
         before = Account.after(latest)
@@ -249,10 +258,11 @@ class Traffic:
             )
         earlier = self._rewards_of(latest, step)
         counts = step < self.spec.horizon
-        could_be_a_loss = counts and not before.settled
+        would_matter = counts and not before.settled
         try:
             reward = inputs.checked_amount("reward", reward)
-            could_be_a_loss &= sum(earlier) + reward <= self.spec.step_limits[1]
+            if reward > 0 and sum(earlier) >= self.spec.step_limits[1] and signals is None:
+                would_matter = False  # the step has had the most that it can count for
             check_step_reward(reward if before.settled else sum(earlier) + reward, self.spec)
             signals = inputs.checked_signals(signals)
             self._facts.check_names("signal", signals)
@@ -267,12 +277,13 @@ class Traffic:
                 signals=signals,
                 is_first=not earlier,
                 done=done,
+                key=key,
             )
             if after.settled:
-                after.check_totals(self.spec, self._totals)
+                after.check_totals(self._limits)
         except ValueError:
-            if could_be_a_loss:
-                self._note_refusal(latest.episode, step)
+            if would_matter:
+                self._note_refusal(latest.episode, step, key, done)
             raise
         event = _next_event(latest.episode, latest, REWARD, after, now, details=details)
         return event._replace(step=step, settles=int(after.settled))
@@ -285,13 +296,14 @@ class Traffic:
         reports = (event for event in events if event.kind in (REWARD, LATE))
         return [packing.unpack(event.details)["reward"] for event in reports]
 
-    def _note_refusal(self, episode: str, step: int) -> None:
-        """Have an episode count as the worst, unless the step is reported again in time."""
+    def _note_refusal(self, episode: str, step: int, key: str | None, done: bool) -> None:
+        """Have an episode count against the candidate, unless the report is corrected in time."""
+        refusal = [step, key, done]
         while latest := self.events.latest(episode):
             account = Account.after(latest)
-            if account.settled or step in account.refused:
+            if account.settled or refusal in account.refused:
                 return
-            account = dataclasses.replace(account, refused=[*account.refused, step])
+            account = dataclasses.replace(account, refused=[*account.refused, refusal])
             event = _next_event(episode, latest, REFUSED, account, time.time())
             if self.events.append(event._replace(step=step)):
                 return

@@ -76,13 +76,12 @@ class WatchFeed:
         assert state.spec is not None
         traffic = self._traffic
         until = traffic.settle_overdue() if until is None else until
-        settled = assembly.read(
-            traffic.events, traffic.terms, state.spec, after=after, until=until, most=_MOST_AT_ONCE
-        )
+        limits = [from_state(stored) for stored in state.terms.constraints]
+        reader = assembly.Reader(traffic.events, traffic.terms, state.spec, limits)
+        settled = reader.read(after, until, _MOST_AT_ONCE)
         if not settled:
             return False
-        limits = [from_state(stored) for stored in state.terms.constraints]
-        episodes = assembly.as_episodes(settled, Place(), traffic.terms, state.spec, limits)
+        episodes = reader.as_episodes(settled, Place())
         totals = _totals(episodes, limits)
         with watching.changing(self._store) as editor:
             if editor.state == state and self._documents.get(live_terms.WATCHED_KEY) == after:

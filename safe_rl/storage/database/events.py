@@ -123,6 +123,13 @@ class Events:
             yield from by_episode.values()
             after = max(first.number or 0 for first, *_ in by_episode.values())
 
+    def first_begun_after(self, time: float, *, after: int, until: int) -> int | None:
+        """Return the number of the first episode between two numbers that began after a time."""
+        [(number,)] = self._log.read(
+            f"SELECT MIN(number) {_STARTS} AND time > ?", after, until, time
+        )
+        return number
+
     def delete_episodes(self, until: int) -> None:
         """Remove the settled episodes whose numbers are up to `until`, a page at a time."""
         statement = f"DELETE FROM events WHERE episode IN (SELECT episode {_STARTS} LIMIT {PAGE})"
@@ -134,7 +141,7 @@ class Events:
         query = "SELECT kind, COUNT(*), SUM(settles), SUM(silent) FROM events GROUP BY kind"
         return {kind: tuple(sums) for kind, *sums in self._log.read(query)}
 
-    # Facts that the first episodes fix
+    # Facts about all the episodes
 
     def facts(self) -> dict[str, str]:
         """Return every fact, by its name."""
@@ -145,6 +152,19 @@ class Events:
         if facts:
             statement = "INSERT INTO facts VALUES (?, ?) ON CONFLICT DO NOTHING"
             self._log.write(statement, sorted(facts.items()))
+
+    def mark(self, name: str) -> str:
+        """Return the value of a fact that may rise, or "" if it has none."""
+        rows = self._log.read("SELECT value FROM facts WHERE name = ?", name)
+        return rows[0][0] if rows else ""
+
+    def raise_mark(self, name: str, value: str) -> None:
+        """Give such a fact a value, unless it has one that sorts later."""
+        statement = (
+            "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) "
+            "DO UPDATE SET value = excluded.value WHERE excluded.value > facts.value"
+        )
+        self._log.write(statement, [(name, value)])
 
     # Copying
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-_SCHEME = re.compile(r"postgres(ql)?(\+\w+)?:[/\\]", re.IGNORECASE)  # `Path` drops a slash
+_SCHEME = re.compile(r"\W*postgres(ql)?(\+\w+)?:[/\\]", re.IGNORECASE)  # `Path` drops a slash
 _URL = re.compile(
     r"postgres(?:ql)?://(?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/?]*))?@)?"
     r"(?P<place>[^@/?]*(?:/[^@?]*)?)(?:\?(?P<query>[^@]*))?"
@@ -40,13 +40,17 @@ class Url:
         if found is None:
             raise ValueError(
                 "cannot read this URL; pass text such as postgresql://user:password@host/database, "
-                "with any @, / or ? in the password written as %40, %2F or %3F"
+                "with any @, /, ? or & in the password written as %40, %2F, %3F or %26"
             )
         pairs = [pair.partition("=") for pair in (found["query"] or "").split("&") if pair]
         parameters = {name: value for name, _, value in pairs}
         schema = parameters.pop("schema", _DEFAULT_SCHEMA)
         if not _SCHEMA_NAME.fullmatch(schema):
             raise ValueError("the URL's schema may hold only lower-case letters, digits and _")
+        if not all(equals for _, equals, _ in pairs):
+            raise ValueError(
+                "a parameter of the URL has no value; write any & in a password as %26"
+            )
         passwords = [value for name, value in parameters.items() if name.endswith("password")]
         passwords = [each for each in (found["password"], *passwords) if each]
         query = "&".join(f"{name}={value}" for name, value in parameters.items())
@@ -85,7 +89,7 @@ def location(path: LocationLike) -> Location:
     """Return the file or the server that a user's argument names."""
     if isinstance(path, Url):
         return path
-    return Url.parse(str(path)) if is_url(path) else Path(path)
+    return Url.parse(str(path).strip()) if is_url(path) else Path(path)
 
 
 def hiding_urls(message: str) -> str:

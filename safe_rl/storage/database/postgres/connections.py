@@ -44,7 +44,7 @@ def driver() -> ModuleType:
 
 def translated(error: Any, url: Url) -> Exception:
     """Return the `ValueError` or `OSError` that stands for an error of psycopg's."""
-    message = url.hiding_secrets(" ".join(str(error).split()))
+    message = " ".join(url.hiding_secrets(str(error)).split())
     if isinstance(error, driver().errors.UndefinedTable):
         return ValueError(f"{url} holds no record, or only a part of one; check the URL")
     if isinstance(error, driver().DataError):
@@ -102,6 +102,12 @@ class Connections:
             raise psycopg.OperationalError("the server did not answer a moment ago")
         try:
             settings = _DEFAULTS | psycopg.conninfo.conninfo_to_dict(self._url.for_driver)
+        except psycopg.Error:  # its message quotes a part of the URL, which may be the password's
+            raise ValueError(
+                f"libpq cannot read the URL of {self._url}; check its parameters, and "
+                "percent-encode any space, % or & in the password"
+            ) from None
+        try:
             connection = psycopg.connect(autocommit=True, **settings)
         except psycopg.Error:
             waited = time.monotonic() - began

@@ -21,7 +21,7 @@ EVENT_TABLES = (
     "settles INTEGER NOT NULL, silent INTEGER NOT NULL, account BYTEA NOT NULL, "
     "details BYTEA NOT NULL, UNIQUE (episode, position))",
     "CREATE TABLE open_episodes (number BIGINT PRIMARY KEY)",
-    "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    'CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT COLLATE "C" NOT NULL)',
     # Every insert shares this lock from before its events get their numbers until it commits.
     "CREATE FUNCTION inserts() RETURNS trigger LANGUAGE plpgsql AS "
     "'BEGIN PERFORM pg_advisory_xact_lock_shared(TG_RELID::bigint); RETURN NULL; END'",

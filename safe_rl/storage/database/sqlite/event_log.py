@@ -44,6 +44,7 @@ class SQLiteEventLog:
                 "record, and move a record with safe-rl copy"
             )
         self._path = path
+        self._inode: int | None = None  # of the file that was first opened
         self._mode = "rwc" if create else "rw"
         self._lock = forks.ProcessLock()
         self._open: list[sqlite3.Connection] = []  # at most one
@@ -109,7 +110,16 @@ class SQLiteEventLog:
                 connection.close()
                 raise
             self._open.append(connection)
+        if self._path is not None:
+            self._require_same_file(self._path)
         return self._open[0]
+
+    def _require_same_file(self, path: Path) -> None:
+        """Refuse to go on in a file that has lost its name, where nobody would find the steps."""
+        inode = path.stat().st_ino
+        self._inode = self._inode or inode
+        if inode != self._inode:
+            raise OSError(f"{path} was replaced; stop every process that uses it, and start again")
 
 
 def _close_all(connections: list[sqlite3.Connection]) -> None:

@@ -1,5 +1,7 @@
 """`learn` of a deployment: promotions, rollbacks, the watch, and racing learners."""
 
+import os
+import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ import pytest
 from live_helpers import COIN, EVEN, THREE_STEPS, deployed, serve
 
 import safe_rl as srl
-from safe_rl.agents.deployment.live import learning
+from safe_rl.agents.deployment.live import learning, pruning
 
 pytestmark = pytest.mark.filterwarnings("ignore:The agent has stalled")
 GOOD = srl.TabularPolicy.from_probs([[0.1, 0.9]])
@@ -277,3 +279,34 @@ def test_a_watch_refuses_a_subgroup_that_episodes_need_not_name():
         live.reward(episode, country == "FR", done=True)
     assert watch.status == "alarm"
     assert not any(live.learn())
+
+
+def test_exports_add_to_a_folder_and_a_restore_repeats_no_test(monkeypatch):
+    monkeypatch.setattr(pruning, "_EPISODES_PER_FILE", 30)
+    live = deployed("live.db", rho_minus=0.4)
+    shutil.copy("live.db", "backup.db")
+    serve(live, 200)
+    assert live.export("archive") == 200
+    assert any(live.learn())
+    assert live.export("archive", prune=True) == 0
+    assert len(live.episodes()) == 1
+
+    os.replace("backup.db", "live.db")
+    assert live.learn() == []
+    serve(live, 100, seed=1)
+    assert any(live.learn())
+    assert live.export("archive", prune=True) == 99
+    assert live.export("archive") == 1
+    archived = srl.read_episodes("archive", spec=COIN)
+    assert len(set(archived.columns["episode_id"])) == len(archived) == 300
+
+
+def test_a_watch_takes_the_range_that_the_agent_has_measured():
+    live = deployed(None, "auto", rho_minus=0.4)
+    with pytest.raises(ValueError, match="has not measured a range"):
+        live.watch()
+    serve(live, 100)
+    live.learn()
+    watch = live.watch()
+    serve(live, 200, chances=(0, 0))
+    assert watch.status == "alarm"

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium import spaces
 from live_helpers import COIN, EVEN, THREE_STEPS, deployed, serve
@@ -93,15 +94,39 @@ def test_without_a_default_an_incomplete_episode_is_the_worst(pass_the_wait):
     assert live.episodes().returns.tolist() == [1, -3, -3]
 
 
-def test_a_loss_that_was_refused_counts_as_the_worst_until_it_is_corrected(pass_the_wait):
+def test_a_report_that_was_refused_counts_as_the_worst_until_it_is_corrected(pass_the_wait):
     live = deployed(None, THREE_STEPS, default_reward=0.0)
     for episode, wrong in (("left", -5), ("corrected", np.nan), ("too high", 5)):
         play(live, episode, 1)
         with pytest.raises(ValueError, match="reward"):
             live.reward(episode, wrong, done=True)
     live.reward("corrected", -1, done=True)
+    for episode, key in (("only closed", None), ("another report", "loss")):
+        play(live, episode, 1)
+        with pytest.raises(ValueError, match="reward"):
+            live.reward(episode, -5, key=key)
+        assert live.reward(episode, 0.5 if key else 0, done=True) == "open"
     pass_the_wait()
-    assert live.episodes().returns.tolist() == [-3, -1, 0]
+    assert live.episodes().returns.tolist() == [-3, -1, -3, -3, -3]
+
+
+def test_a_stand_in_is_small_under_a_discount_and_keeps_to_every_limit(pass_the_wait):
+    limits = [
+        srl.Constraint("return", statistic="cvar", alpha=0.2, at_least=-1, limits=(-2, 2)),
+        srl.Constraint("cost", at_most=1, limits=(0, 10)),
+        srl.Constraint("cost", statistic="chance", at_most=0.5),
+    ]
+    spec = srl.ReturnSpec(200, (-1, 1), gamma=0.9)
+    live = deployed(None, spec, default_reward=None, constraints=limits, episodes_per_iteration=5)
+    play(live, "long", 150)
+    for episode in range(5):
+        play(live, episode, 1)
+        live.reward(episode, 0, signals={"cost": 11})
+    pass_the_wait()
+    data = live.episodes()
+    assert data.returns.tolist() == [-2] * 6
+    assert data.rewards.min() == -2
+    assert len(live.learn()) == 1
 
 
 def test_a_missing_signal_is_the_worst_even_with_a_default_reward(pass_the_wait):
@@ -224,7 +249,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(call, message):
     play(live, "open", 1)
     with pytest.raises(ValueError, match=message):
         call(live)
-    live.reward("open", 0.5, done=True)
+    live.reward("open", 0.5, done=True, signals=pd.Series({"a": 1, "b": 2}))
     assert live.episodes().returns.tolist() == [1, 0.5]
     assert live.status()["episodes"]["open"] == 0
 
@@ -267,3 +292,12 @@ def test_a_record_without_its_episodes_file_is_refused_and_so_is_the_other_way()
         srl.SafeDeployment.load("moved.db")
     with pytest.raises(ValueError, match="episodes of another deployment"):
         deployed("live.db")
+
+
+def test_nothing_is_acknowledged_into_a_file_that_was_replaced():
+    live = deployed("live.db")
+    serve(live, 1)
+    deployed("other.db")
+    os.replace("other.db.episodes", "live.db.episodes")
+    with pytest.raises(OSError, match="was replaced"):
+        serve(live, 1)
