@@ -95,15 +95,16 @@ def episodes_needed(name: str, batch: int, seed: int) -> float:
 
 
 def outside(study: Study) -> bool:
-    """The median episodes to a level, with a save and a load after every batch."""
+    """The mean episodes to a level, with a save and a load after every batch."""
     rows = []
     for name, task in TASKS.items():
-        medians = {}
+        means = {}
+        seeds = study.seeds(1, 20 if name == SIMPLE else 5)  # it needs only a few iterations
         for batch in (0, 1, 35):
-            cases = [(name, batch, seed) for seed in study.seeds(1, 5)]
-            medians[batch] = np.median(study.map(episodes_needed, cases, f"{name} by {batch}"))
-        is_met = all(medians[batch] <= _MOST_RATIO * medians[0] + batch for batch in (1, 35))
-        rows.append([name, task.level, *(f"{each:,.0f}" for each in medians.values()), is_met])
+            cases = [(name, batch, seed) for seed in seeds]
+            means[batch] = np.mean(study.map(episodes_needed, cases, f"{name} by {batch}"))
+        is_met = all(means[batch] <= _MOST_RATIO * means[0] + batch for batch in (1, 35))
+        rows.append([name, task.level, *(f"{each:,.0f}" for each in means.values()), is_met])
     header = ["Environment", "Level", "`learn`", "Batches of 1", "Batches of 35"]
     return study.table("outside", header, rows)
 
@@ -113,6 +114,6 @@ def large_batches(study: Study) -> bool:
     counts = []
     for batch, size in ((0, 25_000), (30_000, 30_000)):
         cases = [(MARKETING, batch, seed) for seed in study.seeds(1, 5)]
-        counts.append(np.median(study.map(episodes_needed, cases, MARKETING)) / size)
-    row = [MARKETING, _MARKETING.level, *(f"{each:.0f}" for each in counts), counts[1] <= counts[0]]
+        counts.append(np.mean(study.map(episodes_needed, cases, MARKETING)) / size)
+    row = [MARKETING, _MARKETING.level, *(f"{each:.1f}" for each in counts), counts[1] <= counts[0]]
     return study.table("large_batches", ["Environment", "Level", "Iterations", "Batches"], [row])

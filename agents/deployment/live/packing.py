@@ -23,7 +23,7 @@ def pack(content: dict[str, Any]) -> bytes:
         arrays.extend(array.tobytes())
         return {"$array": [array.dtype.str, array.shape, start]}
 
-    text = json.dumps(content, default=refer, separators=(",", ":"))
+    text = json.dumps(content, default=refer, separators=(",", ":"), check_circular=False)
     body = b"".join([text.encode(), _END_OF_JSON, arrays])
     return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES) + body
 

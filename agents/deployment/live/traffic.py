@@ -1,5 +1,6 @@
 """`act` and `reward`: each appends one event to its episode, and returns once that is on disk."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -91,24 +92,33 @@ class Traffic:
             raise ValueError(
                 "this deployment's agent ignores action masks; start one with action_masks=True"
             )
-        while True:  # until no other process has added to the episode meanwhile
-            latest = self.events.latest(episode)
-            if latest is not None and key and (earlier := self.events.with_key(episode, key)):
-                return self._step_of(earlier)
+
+        def step_after(latest: EventRow | None) -> Step | None:
+            """Draw and store the next step. Return None if another event has taken its place."""
             now = time.time()
             if latest is None:
                 policy = self._store.policy
-                account = Account(policy=policy.fingerprint, began=now)
+                account = Account(policy=policy.fingerprint, began=now, steps=1)
             else:
-                account = self._able_to_act(latest, now)
-                policy = self._store.policy_with(account.policy)
+                before = self._able_to_act(latest, now)
+                policy = self._store.policy_with(before.policy)
+                account = dataclasses.replace(before, steps=before.steps + 1)
             step, details = self._drawn(policy, observation, latest, action_masks, rng)
             if latest is None:
                 details |= self._checked_start(details, unit, groups)
-            acted = dataclasses.replace(account, steps=account.steps + 1)
-            event = _next_event(episode, latest, ACT, acted, now, key=key, details=details)
-            if self.events.append(event):
-                return Step(step.action, step.log_prob)
+            event = _next_event(episode, latest, ACT, account, now, key=key, details=details)
+            return step if self.events.append(event) else None
+
+        step = None
+        if self.spec.horizon == 1:  # nearly every id is then new, so asking first is a waste
+            with contextlib.suppress(ValueError):  # if it is new, the error comes again below
+                step = step_after(None)
+        while step is None:
+            latest = self.events.latest(episode)
+            if latest is not None and key and (earlier := self.events.with_key(episode, key)):
+                return self._step_of(earlier)
+            step = step_after(latest)
+        return step
 
     def _able_to_act(self, latest: EventRow, now: float) -> Account:
         """Return an episode's account, unless the episode can take no more steps."""
@@ -138,8 +148,8 @@ class Traffic:
         if self._reads_rows:
             self._facts.check_features(row)
 
-        [action] = np.asarray(step.action)
-        [log_prob] = np.asarray(step.log_prob)
+        action = np.asarray(step.action)[0]
+        log_prob = np.asarray(step.log_prob)[0]
         if isinstance(action, np.generic):
             action = action.item()
         labels = self.terms.action_labels

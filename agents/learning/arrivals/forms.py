@@ -82,6 +82,8 @@ def observations_in(space: spaces.Space, batch: _trees.Tree) -> _trees.Tree:
     def converted(part: spaces.Space, values: np.ndarray) -> np.ndarray:
         if values.shape[1:] != part.shape:  # an image with its channels last
             values = np.moveaxis(values, -1, 1)
+        if values.dtype == part.dtype and values.dtype.kind != "f":
+            return values
         with np.errstate(invalid="ignore", over="ignore"):
             typed = values.astype(part.dtype, copy=False)
         fits = np.isfinite(typed) if typed.dtype.kind == "f" else typed == values

@@ -30,15 +30,14 @@ class PostgresEventLog:
 
     def read(self, statement: str, *values: Any) -> list[Any]:
         with self._connection() as connection:
-            return connection.execute(in_own_style(statement), values, binary=True).fetchall()
+            return self._executed(connection, statement, values).fetchall()
 
     def write(self, statement: str, rows: Sequence[Sequence[Any]]) -> int:
-        statement = in_own_style(statement)
         with self._connection() as connection:
             if len(rows) == 1:
-                return connection.execute(statement, rows[0]).rowcount
+                return self._executed(connection, statement, rows[0]).rowcount
             cursor = connection.cursor()
-            cursor.executemany(statement, rows)  # one pipeline, which commits whole
+            cursor.executemany(in_own_style(statement), rows)  # one pipeline, which commits whole
             return cursor.rowcount
 
     def last_final_number(self) -> int:
@@ -58,6 +57,13 @@ class PostgresEventLog:
         self.read(
             "SELECT setval(pg_get_serial_sequence('events', 'number'), MAX(number)) FROM events"
         )
+
+    def _executed(self, connection: Any, statement: str, values: Sequence[Any]) -> Any:
+        """Run a statement on the cursor that ran it last, which has its types worked out."""
+        cursors = vars(connection).setdefault("cursors_by_statement", {})
+        if statement not in cursors:
+            cursors[statement] = connection.cursor(binary=True)
+        return cursors[statement].execute(in_own_style(statement), values)
 
     @contextmanager
     def _connection(self) -> Iterator[Any]:
