@@ -117,8 +117,13 @@ class DraftLedger(GateLedger):
 
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
-        self.entries: list[Entry] = []
+        self._entries: list[Entry] = []
 
     def enter(self, entry: Entry) -> None:
         super().enter(entry)
-        self.entries.append(entry)
+        self._entries.append(entry)
+
+    def commit_to(self, ledger: GateLedger) -> None:
+        """Make the same entries in another ledger, inside its transaction."""
+        for entry in self._entries:
+            ledger.enter(entry)

@@ -144,8 +144,7 @@ class Learner:
         with store.record.transaction():
             if self._basis(Standing.read(self._documents)) != draft.basis:
                 return False
-            for entry in draft.ledger.entries:
-                store.gate.ledger.enter(entry)
+            draft.ledger.commit_to(store.gate.ledger)
             self._documents.put_bytes(live_terms.AGENT_KEY, content)
             self._documents.put(live_terms.STANDING_KEY, draft.standing.to_state())
             if draft.iteration is not None:
