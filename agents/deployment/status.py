@@ -19,6 +19,8 @@ def of(store: Store, traffic: Traffic | None) -> dict[str, Any]:
         past = store.past
         trial = store.current.trial
         watch = Watch(store)
+        # A promotion clears an alarm, and an agent may promote before anyone has looked.
+        alarm_times = (each["time"] for each in reversed(past.events) if each["action"] == ALARM)
         return {
             "running": store.fingerprint,
             "since": past.running_since or store.settings.began,
@@ -29,6 +31,7 @@ def of(store: Store, traffic: Traffic | None) -> dict[str, Any]:
             "delta_spent": store.gate.delta_spent,
             "trial": None if trial is None else StagedRollout(store, trial).summary(),
             "watch": None if watch.terms is None else watch.summary(),
+            "last_alarm": next(alarm_times, None),
             "episodes": episodes,
             "last_event": _as_json(past.events[-1]) if past.events else None,
         }
@@ -54,6 +57,8 @@ def by_topic(status: dict[str, Any]) -> dict[str, str]:
         "Trial": _describe_trial(status["trial"]) if status["trial"] else "none",
         "Watch": _describe_watch(status["watch"]) if status["watch"] else "none",
     }
+    if status["last_alarm"]:
+        lines["Last alarm"] = status["last_alarm"]
     if status["episodes"]:
         lines |= counts.in_words(status["episodes"])
     if status["last_event"]:

@@ -26,6 +26,8 @@ def write_status(path: archive.PathLike, store: Store, summary: dict[str, Any]) 
         figures,
         record=str(store.record.path or "a saved deployment"),
         topics=status.by_topic(summary),
+        has_watch=watch is not None,
+        last_alarm=summary["last_alarm"],
         has_alarm=bool(watch and watch["status"] == "alarm"),
         events=[_as_row(event) for event in reversed(events[-_MOST_EVENTS:])],
         older_events=max(len(events) - _MOST_EVENTS, 0),

@@ -11,16 +11,21 @@ import numpy as np
 import safe_rl as srl
 from experiments.audit import DELTA, within_delta
 from experiments.trials import Study
+from safe_rl.estimators.importance import IS
+from safe_rl.gate import Rung
+from safe_rl.search import SEARCHES
+from safe_rl.search.base import Search
+from safe_rl.search.proposal import Proposal
 
 _IN_FLIGHT = 64
 _WAIT = 100  # ticks of a clock on which one episode begins at each
 _NEVER = -1
-_STATES = 12
+_STATES = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    """When each outcome is reported. Every policy is worth 0.5, so every promotion is false.
+    """When each outcome is reported. Action 1 is a hair worse, so every promotion is false.
 
     Attributes:
         failure_delay: The ticks until a failure is reported.
@@ -44,10 +49,22 @@ SCENARIOS = {
     'Against `"incumbent"`, one action\'s successes never report': Scenario(
         rho_minus="incumbent", lost_after=0
     ),
-    "Failures last, with δ = 0.6 for many promotions across 64 in flight": Scenario(
+    "Failures last, with δ = 0.6, for many promotions across 64 in flight": Scenario(
         failure_delay=_IN_FLIGHT, delta=0.6
     ),
 }
+
+
+class _Eager(Search):
+    """Proposes action 1 a little more often, and always hopes for a pass, so that tests abound."""
+
+    train_fraction = 0.1
+    proposes_only_gains = True
+
+    def propose(self, policy: Any, *_: Any) -> Proposal:
+        leaning = policy.probs * [1, 1.3]
+        candidate = srl.TabularPolicy.from_probs(leaning / leaning.sum(axis=1, keepdims=True))
+        return Proposal([Rung(candidate, IS)], promising=True)
 
 
 def promotions(name: str, seed: int, episodes: int) -> list[int]:
@@ -55,17 +72,23 @@ def promotions(name: str, seed: int, episodes: int) -> list[int]:
     scenario = SCENARIOS[name]
     start = srl.TabularPolicy.from_probs([[0.5, 0.5]] * _STATES)
     spec = srl.ReturnSpec(1, (0, 1))
-    agent = srl.Daedalus(start, None, scenario.rho_minus, scenario.delta, spec=spec, seed=seed)
+    with mock.patch.dict(SEARCHES, eager=_Eager()):
+        agent = srl.Daedalus(
+            start, None, scenario.rho_minus, scenario.delta, search="eager", spec=spec, seed=seed
+        )
     rng = np.random.default_rng(seed)
     due: dict[int, list[Any]] = {}
     decisions = []
-    with mock.patch.object(time, "time") as clock, warnings.catch_warnings(action="ignore"):
-        clock.return_value = 0.0
+    tick = 0
+    with (
+        mock.patch.object(time, "time", lambda: float(tick)),
+        mock.patch.dict(SEARCHES, eager=_Eager()),
+        warnings.catch_warnings(action="ignore"),
+    ):
         live = agent.deploy(None, wait=_WAIT, default_reward=scenario.default_reward)
         for tick in range(episodes):
-            clock.return_value = float(tick)
             action = live.act(rng.integers(_STATES), episode=tick, rng=rng).action
-            success = rng.random() < 0.5
+            success = rng.random() < 0.5 - 1e-9 * action
             delay = scenario.success_delay if success else scenario.failure_delay
             if delay != _NEVER and not (success and action == scenario.lost_after):
                 due.setdefault(tick + delay, []).append((tick, success))

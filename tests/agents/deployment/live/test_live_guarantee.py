@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The agent has stalled")
 @pytest.mark.parametrize("name", audit_reporting.SCENARIOS)
 def test_promotions_are_rarely_false_however_failures_report(name):
     _, tests, passes = audit_reporting.promotions(name, seed=0, episodes=1200)
+    assert tests >= 8
     assert within_delta(passes, tests, audit_reporting.SCENARIOS[name].delta)
 
 

@@ -147,6 +147,7 @@ def test_the_watch_follows_the_episodes_and_rolls_back(place):
             break
     assert live.policy.fingerprint != fallen
     assert [event.action for event in live.history[-2:]] == ["alarm", "rollback"]
+    assert live.status()["last_alarm"] == live.history[-2].time
 
 
 def test_the_watch_takes_silence_and_missing_signals_as_they_count(pass_the_wait):
