@@ -80,8 +80,12 @@ def promotions(name: str, seed: int, episodes: int) -> list[int]:
     due: dict[int, list[Any]] = {}
     decisions = []
     tick = 0
+
+    def clock() -> float:
+        return float(tick)
+
     with (
-        mock.patch.object(time, "time", lambda: float(tick)),
+        mock.patch.object(time, "time", clock),
         mock.patch.dict(SEARCHES, eager=_Eager()),
         warnings.catch_warnings(action="ignore"),
     ):
