@@ -83,7 +83,7 @@ class Algorithm:
         setback = None
         if own := progress.own(episodes):
             progress = setbacks.observed(progress, own)
-            setback = setbacks.find(progress, own, self.gate.options, self.settings)
+            setback = setbacks.find(progress, own, len(episodes), self.gate.options, self.settings)
         if setback is not None:
             plan = self.plan(progress)
             progress, why = setbacks.respond(
@@ -227,7 +227,7 @@ class Algorithm:
             return max(min(share, size - _FEWEST), _FEWEST)
         # The search gets episodes only once they have been tested. But the first candidate and the
         # first floor must come from somewhere.
-        is_first = progress.train is None or progress.floor.first_level is None
+        is_first = len(progress.train or ()) < _FEWEST or progress.floor.first_level is None
         return size if is_first else 0
 
     def _learn_from(self, progress: Progress, episodes: Episodes) -> Progress:

@@ -85,14 +85,17 @@ def observed(progress: Progress, fresh: Episodes) -> Progress:
 
 
 def find(
-    progress: Progress, fresh: Episodes, options: GateOptions, settings: AgentSettings
+    progress: Progress, fresh: Episodes, size: int, options: GateOptions, settings: AgentSettings
 ) -> Setback | None:
-    """Return the evidence that the running policy is below its floor or outside a limit, if any."""
+    """Return the evidence that the running policy is below its floor or outside a limit, if any.
+
+    `fresh` holds that policy's own episodes among the `size` episodes of an iteration.
+    """
     running = progress.running
     if running.depth == 0 and not options.moves:
         return None  # there is no policy to go back to, and no floor to measure again
     # Where all of an iteration's episodes are tested at once, a test's worth is an iteration's.
-    test_size = running.test_size if settings.train_fraction and running.depth else len(fresh)
+    test_size = running.test_size if settings.train_fraction and running.depth else size
     samples = list(_samples(progress, fresh, test_size, settings.train_fraction))
     setback = _below_floor(progress, samples, test_size, options)
     if setback is not None or not running.within_limits:  # it cannot break what it never met

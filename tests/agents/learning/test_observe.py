@@ -1,5 +1,6 @@
 """Agents without an env, whose episodes arrive from outside."""
 
+import dataclasses
 import itertools
 import warnings
 
@@ -263,6 +264,27 @@ def test_it_goes_back_when_the_world_changes():
     assert agent.policy.fingerprint != EVEN.fingerprint
     agent.observe(table(agent.policy, 100, 9, chances=(0.9, 0.1)))
     assert agent.history[-1].went_back
+
+
+def test_one_bad_episode_among_an_earlier_policys_does_not_send_it_back():
+    both = (spaces.Discrete(1), spaces.Discrete(2))
+    options = {"spec": COIN, "episodes_per_iteration": 50, "n_steps": 32, "seed": 0}
+    agent = srl.SafePPO("MlpPolicy", None, 0.2, spaces=both, **options)
+    start = agent.policy
+    assert agent.observe(table(start, 100, 0))[-1].passed
+    agent.observe(table(start, 49, 1))
+    agent.observe(table(agent.policy, 1, 2, chances=(0, 0)))
+    assert len(agent.history) == 3
+    assert not agent.history[-1].went_back
+
+
+def test_an_agent_that_is_left_with_one_training_episode_learns_on():
+    both = (spaces.Discrete(1), spaces.Discrete(2))
+    options = {"spec": COIN, "episodes_per_iteration": 50, "n_steps": 32, "seed": 0}
+    agent = srl.SafePPO("MlpPolicy", None, 0.2, spaces=both, **options)
+    agent.observe(table(agent.policy, 50, 0))
+    agent._progress = dataclasses.replace(agent._progress, train=agent._progress.train[:1])
+    assert agent.observe(table(agent.policy, 100, 1))[-1].tested
 
 
 def call_members(rows):
