@@ -63,9 +63,14 @@ def test_two_learners_make_each_decision_once(place):
 
 
 def test_a_rollback_during_a_search_is_not_overruled(monkeypatch):
-    live = promoted("live.db", rho_minus="incumbent", episodes_per_iteration=200)
+    live = deployed("live.db", rho_minus="incumbent", margin=0.05, episodes_per_iteration=400)
+    trial = live.stage(srl.TabularPolicy.from_probs([[0.45, 0.55]]))
+    while trial.status == "running":
+        assignment = trial.assign()
+        trial.record(assignment, 1 if assignment.arm == "candidate" else 0.5)
     left = live.policy.fingerprint
-    serve(live, 200, seed=1)
+    assert left != EVEN.fingerprint
+    serve(live, 400, seed=1)  # enough to promote a successor of that policy
     store_agent = learning.agent.to_bytes
 
     def roll_back_first(saved):
