@@ -98,7 +98,7 @@ class SafeDeployment:
         simulator = Simulator(
             env,
             running=policy,
-            constraints=gate.constraints,
+            constraints=gate.options.constraints,
             n_envs=n_envs,
             n_jobs=n_jobs,
             probe=_checks.flag("probe", probe),

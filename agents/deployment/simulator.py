@@ -36,7 +36,7 @@ class Simulator:
         env: Anything that `collect` takes. With None, the running policy's rl-zoo run names the
             env. If it has no such run, asking for episodes is an error.
         running: The policy that runs.
-        constraints: The gate's constraints, whose signals are collected.
+        constraints: The constraints beside the floor on the return. Their signals are collected.
         n_envs: As in `collect`.
         n_jobs: As in `collect`.
         probe: Whether to check that the env keeps no state from one episode to the next.
@@ -128,6 +128,8 @@ class Simulator:
     ) -> list[float | None]:
         """Return for each constraint the pivot of a CVaR, chosen on a pilot, or else None.
 
+        As in `SafetyGate.constraints`, the floor on the return comes first. It has no pivot.
+
         Args:
             episodes: How many episodes the test may run. The pilot's are not among them.
             remember: Is told of the pilot's returns, if the range is a measured one.
@@ -145,4 +147,4 @@ class Simulator:
             report_extreme_returns(remember, pilot.returns, spec)
             on_policy = Trace(pilot, 0 * pilot.log_probs)  # every importance weight is 1
             quantities = [each.tuned(on_policy) for each in quantities]
-        return [getattr(each.outcome, "pivot", None) for each in quantities]
+        return [None, *(getattr(each.outcome, "pivot", None) for each in quantities)]

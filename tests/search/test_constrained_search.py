@@ -134,6 +134,14 @@ def test_a_rollout_promotes_only_within_the_limits_and_keeps_its_traffic_within_
     assert 0.35 * first < in_group < 0.65 * first
 
 
+def test_a_loaded_deployment_stages_as_a_new_one_does():
+    new = srl.SafeDeployment(START, ROAD, 11, constraints=[COST, TAIL], seed=0)
+    new.save("live.zip")
+    trials = [live.stage(BEST) for live in (new, srl.SafeDeployment.load("live.zip", ROAD))]
+    assert [trial.run(3000) for trial in trials] == ["promoted", "promoted"]
+    assert str(trials[1].decision) == str(trials[0].decision)
+
+
 def test_a_report_without_its_signals_is_refused_and_can_be_made_again():
     live = srl.SafeDeployment(START, ROAD, 11, constraints=[COST, CRASH], seed=0)
     for ticket in (live.stage(BEST).assign().id, live.watch().start()):
