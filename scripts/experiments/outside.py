@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from scipy import stats
 
 import safe_rl as srl
 from experiments.learning import BASELINE_VALUES, MARKETING, SIMPLE, true_value
@@ -55,7 +56,7 @@ TASKS = {
     CARTPOLE: Task(_safe_ppo, level=475),
 }
 _MARKETING = Task(
-    _daedalus(MARKETING, BASELINE_VALUES[MARKETING], episodes_per_iteration=25_000), level=0.052
+    _daedalus(MARKETING, BASELINE_VALUES[MARKETING], episodes_per_iteration=25_000), level=0.055
 )
 
 
@@ -111,9 +112,12 @@ def outside(study: Study) -> bool:
 
 def large_batches(study: Study) -> bool:
     """Batches of 30,000 on the marketing domain, whose iterations have 25,000."""
-    counts = []
+    means = []
+    cells = []
     for batch, size in ((0, 25_000), (30_000, 30_000)):
-        cases = [(MARKETING, batch, seed) for seed in study.seeds(1, 5)]
-        counts.append(np.mean(study.map(episodes_needed, cases, MARKETING)) / size)
-    row = [MARKETING, _MARKETING.level, *(f"{each:.1f}" for each in counts), counts[1] <= counts[0]]
+        cases = [(MARKETING, batch, seed) for seed in study.seeds(2, 40)]
+        counts = np.array(study.map(episodes_needed, cases, MARKETING)) / size
+        means.append(counts.mean())
+        cells.append(f"{counts.mean():.1f} ± {stats.sem(counts):.1f}")
+    row = [MARKETING, _MARKETING.level, *cells, means[1] <= means[0]]
     return study.table("large_batches", ["Environment", "Level", "Iterations", "Batches"], [row])
