@@ -386,7 +386,7 @@ def check_groups(constraints: Sequence[Constraint]) -> None:
     A signal depends on the actions, so a policy could move its bad episodes out of the subgroup.
     """
     limited = [constraint.outcome for constraint in constraints]
-    for name in _group_columns(constraints):
+    for name in group_columns(constraints):
         if find(name, limited):
             raise subgroup_after_acting_error(name, "a signal")
 
@@ -395,11 +395,11 @@ def wanted(constraints: Sequence[Constraint], observations: Space) -> InfoKeys:
     """Return the keys of an env's `info` that a collection must keep for these constraints."""
     signal_names = tuple(each.outcome for each in constraints if each.outcome != RETURN)
     group_names = tuple(
-        name for name in _group_columns(constraints) if not observed(name, observations)
+        name for name in group_columns(constraints) if not observed(name, observations)
     )
     return InfoKeys(signal_names, group_names)
 
 
-def _group_columns(constraints: Sequence[Constraint]) -> list[str]:
+def group_columns(constraints: Sequence[Constraint]) -> list[str]:
     """Return the names of the columns that define the constraints' subgroups."""
     return [name for constraint in constraints for name in constraint.where or ()]

@@ -43,8 +43,7 @@ def _last_to_prune(store: Store) -> int:
     with store.record.reading():
         # The agent's last episode stays, so that a copy of the log goes on from its number.
         last = Standing.read(documents).taken.number - 1
-        watch = read_state(store)
-        is_listening = watch.terms is not None and not watch.alarm
+        is_listening = read_state(store).is_listening
         return min(last, documents.get(live_terms.WATCHED_KEY)) if is_listening else last
 
 

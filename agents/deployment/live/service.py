@@ -18,8 +18,15 @@ NOT_LIVE = (
 
 
 def traffic_of(store: Store) -> Traffic | None:
-    """Return a deployment's live episodes for a command, or None if it logs none."""
-    return Traffic(store) if live_terms.is_live(store.record.documents) else None
+    """Return a deployment's live episodes for a command, or None if it logs none.
+
+    Any watch is first given the episodes that have settled, so that an alarm which is due sounds.
+    """
+    if not live_terms.is_live(store.record.documents):
+        return None
+    traffic = Traffic(store)
+    WatchFeed(store, traffic).catch_up()
+    return traffic
 
 
 def required_traffic(store: Store) -> Traffic:
@@ -48,9 +55,8 @@ class Live:
         """Return the episodes in start order, up to the first that is not settled."""
         traffic = self.traffic
         until = traffic.settle_overdue()
-        spec = Standing.read(self._store.record.documents).spec
-        if traffic.terms.default_reward is None:  # whether or not any episode is unreported yet
-            spec = unreported.whole(spec)
+        # Any episode may turn out unreported, and a test's estimator must not depend on that.
+        spec = unreported.whole(Standing.read(self._store.record.documents).spec)
         reader = assembly.Reader(traffic.events, traffic.terms, spec, traffic.constraints)
         start, settled = reader.unpruned(Place(), until, most=None)
         episodes = reader.as_episodes(settled, start)

@@ -26,7 +26,7 @@ from safe_rl.agents.deployment.live_terms import LiveTerms
 from safe_rl.agents.deployment.store import Store
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.data.subgroups import observed
-from safe_rl.objectives.constraints import Constraint
+from safe_rl.objectives.constraints import Constraint, group_columns
 from safe_rl.policies import Policy, Step
 from safe_rl.policies.distributions import listed
 from safe_rl.policies.view import View
@@ -59,12 +59,12 @@ class Traffic:
         self._reads_rows = isinstance(self.terms.observation_space, _cells.Rows)
         self.constraints = store.settings.gate_options.constraints
         self._limits = limits_of(self.spec, self.constraints)
-        self._group_names = [name for each in self.constraints for name in each.where or ()]
+        self._group_names = group_columns(self.constraints)
         self._starts_until_count = 0
 
     def check_can_watch(self, constraints: Sequence[Constraint]) -> None:
         """Refuse to watch a subgroup whose values `act` does not insist on."""
-        for name in (name for each in constraints for name in each.where or ()):
+        for name in group_columns(constraints):
             is_observed = not self._reads_rows and observed(name, self.terms.observation_space)
             if name not in self._group_names and not is_observed:
                 raise ValueError(

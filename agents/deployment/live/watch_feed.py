@@ -12,7 +12,6 @@ from safe_rl.agents.deployment.live.traffic import Traffic
 from safe_rl.agents.deployment.live_terms import Place
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.deployment.watch.editor import WatchEditor, read_state
-from safe_rl.agents.deployment.watch.state import WatchState
 from safe_rl.data.episodes import Episodes
 from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.constraints import Constraint, from_state
@@ -60,7 +59,7 @@ class WatchFeed:
 
     def catch_up(self, until: int | None = None) -> None:
         """Give the watch every episode that has settled, or those up to a number."""
-        if _is_listening(read_state(self._store)):
+        if read_state(self._store).is_listening:
             until = self._traffic.settle_overdue() if until is None else until
             while self._feed_some(until):
                 pass
@@ -70,7 +69,7 @@ class WatchFeed:
         with self._store.record.reading():
             state = read_state(self._store)
             after = self._documents.get(live_terms.WATCHED_KEY)
-        if not _is_listening(state):
+        if not state.is_listening:
             return False
         assert state.terms is not None
         assert state.spec is not None
@@ -88,10 +87,6 @@ class WatchFeed:
                 self._documents.put(live_terms.WATCHED_KEY, settled[-1].number)
                 _add(editor, episodes, totals)
         return True
-
-
-def _is_listening(state: WatchState) -> bool:
-    return state.terms is not None and not state.alarm
 
 
 def _totals(episodes: Episodes, limits: list[Constraint]) -> np.ndarray:

@@ -50,7 +50,7 @@ class WatchEditor:
 
     def _upgrade_from_format_2(self) -> None:
         self.timeline = format_2.upgrade(self._documents, self.state, self.spec)
-        if self.state.terms and not self.state.alarm:
+        if self.state.is_listening:
             self._episodes().replay(self.timeline.counted_from)
 
     def save(self) -> None:
@@ -200,7 +200,7 @@ class WatchEditor:
 
     def _counts_now(self, number: int) -> bool:
         """Return whether an episode began under the watch in force, which has not yet sounded."""
-        is_watching = self.state.terms is not None and not self.state.alarm
+        is_watching = self.state.is_listening
         return is_watching and number >= self.timeline.counted_from
 
     def _sound(self, alarm: Alarm | None, episodes: WatchedEpisodes) -> None:

@@ -62,6 +62,11 @@ class WatchState:
     alarm: bool = False
     rolled_back: bool = False
 
+    @property
+    def is_listening(self) -> bool:
+        """Whether a watch has begun and has not sounded, so that it takes more episodes."""
+        return self.terms is not None and not self.alarm
+
 
 @dataclass
 class PeriodCounts:

@@ -173,6 +173,17 @@ def test_the_watch_takes_silence_and_missing_signals_as_they_count(pass_the_wait
     assert "breaks the limit" in live.history[-1].note
 
 
+@pytest.mark.parametrize("command", [["status"], ["export", "-o", "episodes"]])
+def test_a_command_sounds_an_alarm_that_is_due(command, cli, pass_the_wait):
+    live = deployed("live.db", rho_minus=0.4)
+    live.watch()
+    for episode in range(60):
+        live.act(0, episode=episode)
+    pass_the_wait()
+    cli(*command, "live.db")
+    assert live.history[-1].action == "alarm"
+
+
 def test_a_watch_opens_its_periods_as_with_tickets():
     live = deployed(None, rho_minus=0.1)
     watch = live.watch(episodes=70)

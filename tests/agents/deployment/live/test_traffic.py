@@ -94,6 +94,18 @@ def test_without_a_default_an_incomplete_episode_is_the_worst(pass_the_wait):
     assert live.episodes().returns.tolist() == [1, -3, -3]
 
 
+def test_the_spec_of_the_episodes_does_not_depend_on_whether_any_is_unreported(pass_the_wait):
+    live = deployed(None, THREE_STEPS, default_reward=0.0)
+    serve(live, 3)
+    before = live.episodes().spec
+    play(live, "refused", 1)
+    with pytest.raises(ValueError, match="reward"):
+        live.reward("refused", -5, done=True)
+    pass_the_wait()
+    assert live.episodes().columns["unreported_return"].any()
+    assert live.episodes().spec == before
+
+
 def test_a_report_that_was_refused_counts_as_the_worst_until_it_is_corrected(pass_the_wait):
     live = deployed(None, THREE_STEPS, default_reward=0.0)
     for episode, wrong in (("left", -5), ("corrected", np.nan), ("too high", 5)):
