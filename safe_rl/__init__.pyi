@@ -34,6 +34,8 @@ from .evaluation.off_policy import hcope as hcope
 from .evaluation.off_policy import hcope_upper as hcope_upper
 from .evaluation.off_policy import predicted_bound as predicted_bound
 from .evaluation.off_policy import risk_curve as risk_curve
+from .evaluation.planning.request import SamplePlan as SamplePlan
+from .evaluation.planning.request import plan as plan
 from .evaluation.results import Bound as Bound
 from .evaluation.results import Clipping as Clipping
 from .evaluation.results import RiskCurve as RiskCurve
@@ -42,6 +44,7 @@ from .gate import Check as Check
 from .gate import Decision as Decision
 from .gate import SafetyGate as SafetyGate
 from .improvement import improve as improve
+from .objectives.comparators import Column as Column
 from .objectives.constraints import Constraint as Constraint
 from .policies import LinearPolicy as LinearPolicy
 from .policies import Mixture as Mixture
@@ -52,4 +55,6 @@ from .policies import load_policy as load_policy
 from .policies.acting import Step as Step
 from .policies.base import PolicyLike as PolicyLike
 from .policies.rows.function import from_function as from_function
+from .policies.rules import RulePolicy as RulePolicy
 from .policies.sb3 import from_sb3 as from_sb3
+from .report.signing import write_report as write_report

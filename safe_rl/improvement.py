@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,18 @@ from safe_rl.data.labelled import check_labels
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evaluation.evidence import Evidence
+from safe_rl.evaluation.gathering import check_comparator
 from safe_rl.gate import Decision, GateOptions, Rung, SafetyGate, TestPlan
+from safe_rl.objectives.comparators import LimitLike
 from safe_rl.objectives.constraints import ConstraintsLike
 from safe_rl.policies.base import Policy, PolicyLike
 from safe_rl.policies.coercion import as_policy
 from safe_rl.search import imitation
 from safe_rl.search.base import Search
+from safe_rl.search.best_action import best_action
 from safe_rl.search.constraint_estimate import estimate_constraints
+from safe_rl.search.gradient import GradientSearch
+from safe_rl.search.one_step import rules
 from safe_rl.search.upcoming import UpcomingTest
 
 _MAY_HAVE_LEARNT = (
@@ -28,11 +34,13 @@ _MAY_HAVE_LEARNT = (
     "or behavior= if one policy wrote the log."
 )
 
+NAMED_STARTS = (*imitation.NAMED, rules.NAME)  # the classes that may stand for a starting policy
+
 
 def improve(
     policy: PolicyLike,
     data: Episodes,
-    rho_minus: float | str | None = None,
+    rho_minus: LimitLike | None = None,
     delta: float = GateOptions.delta,
     *,
     constraints: ConstraintsLike = (),
@@ -45,6 +53,8 @@ def improve(
     train_fraction: float | None = None,
     gate: SafetyGate | None = None,
     n_jobs: int | None = None,
+    depth: int | None = None,
+    exploration: float | None = None,
 ) -> Decision:
     """Search near `policy` on part of the episodes, and test what is found on the rest.
 
@@ -55,9 +65,11 @@ def improve(
         policy: Where to start: usually the logging policy. If you do not have that one, pass
             "TabularPolicy", "LinearPolicy" or "MlpPolicy", and a policy of that class is fitted to
             the training episodes' actions. On a log with `features`, such a policy takes a raw row
-            and gives one of the log's own action labels.
+            and gives one of the log's own action labels. "RulePolicy" searches for a few rules
+            that people can read, on episodes of one step.
         data: The logged episodes.
-        rho_minus: A return in the env's units, or "incumbent".
+        rho_minus: As in `SafetyGate`; or "best_action", for always taking the action that did best
+            in the training episodes.
         delta: The chance of passing a policy that falls short.
         constraints: As in `SafetyGate`. The search trades return against them.
         seed: The seed of the search's random choices.
@@ -65,12 +77,16 @@ def improve(
         estimator: As in `hcope`.
         bound: As in `hcope`. With "betting" and a log in starting order, the search gets the
             earliest episodes, so that the logging policy may have been learning.
-        margin: With "incumbent", the loss that is tolerated.
+        margin: Against a policy, the loss that is tolerated.
         max_ratio: As in `hcope`.
         train_fraction: The share to search on; 0.2 for CMA-ES and 0.35 for the others, but
             0.5 on a log with features.
         gate: Use this gate, with its settings and memory, in place of `rho_minus` and the rest.
         n_jobs: Worker processes for the folds of "cma-kfold".
+        depth: For "RulePolicy", the most questions that rules ask of a row: 1 to 4, and 2 by
+            default.
+        exploration: For "RulePolicy", the share of rows that get a random action, so that the
+            policy's own log can test the next one. By default there is none.
 
     Examples:
         >>> import safe_rl as srl
@@ -97,9 +113,9 @@ def improve(
         gate = from_arguments
     elif from_arguments.terms != SafetyGate("incumbent").terms:  # some setting is not its default
         raise ValueError("gate= brings its own settings; set delta and the rest on the gate")
-    start = policy if isinstance(policy, str) and policy in imitation.NAMED else as_policy(policy)
+    start = policy if isinstance(policy, str) and policy in NAMED_STARTS else as_policy(policy)
     candidates = find(
-        searches.named(search),
+        search_for(start, search, depth=depth, exploration=exploration),
         start,
         data,
         gate,
@@ -107,8 +123,24 @@ def improve(
         train_fraction=train_fraction,
         n_jobs=n_jobs,
     )
-    decision, _ = candidates.test(gate)
-    return decision
+    decision, evidence = candidates.test(gate)
+    return decision.with_trail(evidence)
+
+
+def search_for(
+    start: Policy | str, name: str, *, depth: int | None, exploration: float | None
+) -> Search:
+    """Return the search that `improve` makes for these arguments."""
+    search = searches.named(name)
+    options: dict[str, Any] = {"depth": depth, "exploration": exploration}
+    given = {key: value for key, value in options.items() if value is not None}
+    if start != rules.NAME:
+        if given:
+            raise ValueError(f"{min(given)} goes with {rules.NAME!r}; leave it out")
+        return search
+    if not isinstance(search, GradientSearch):
+        raise ValueError(f"{rules.NAME!r} has a search of its own; leave search out")
+    return rules.RuleSearch(**given)
 
 
 @dataclass(frozen=True)
@@ -119,16 +151,21 @@ class Candidates:
         rungs: The candidates, in the order in which to test them.
         held_out: The episodes that the search has not seen.
         caveats: Any reasons why a test on those episodes is only approximate.
+        best_action: The policy that "best_action" stands for, if the gate asks for that.
     """
 
     rungs: list[Rung]
     held_out: Episodes
     caveats: tuple[str, ...]
+    best_action: Policy | None = None
 
     def test(
         self, gate: SafetyGate, *, reuse: bool = False, candidate_id: str | None = None
     ) -> tuple[Decision, Evidence]:
         """Return the gate's verdict. With `candidate_id`, it counts as a try of that candidate."""
+        plan = gate.plan()
+        if self.best_action is not None:
+            plan = plan.with_best_action(self.best_action)
         return gate.examine(
             self.rungs,
             self.held_out,
@@ -136,6 +173,7 @@ class Candidates:
             caveats=self.caveats,
             mark=True,
             candidate_id=candidate_id,
+            plan=plan,
         )
 
 
@@ -171,7 +209,12 @@ def find(
         test = dataclasses.replace(test, spec=spec)
 
     check_labels(start, data, whole=True)
-    policy = imitation.imitate(start, train) if isinstance(start, str) else start
+    action = best_action(train) if plan.asks_for_best_action else None
+    if action is not None:
+        plan = plan.with_best_action(action)
+    policy = _starting_policy(start, train)
+    for demand in plan.demands:
+        check_comparator(demand.comparator, policy, data)
     estimates = estimate_constraints(plan, policy, train)
     upcoming = UpcomingTest.of(plan, test.spec, test.behaviors, estimates)
     policy = search.start_for(policy, train)
@@ -184,7 +227,14 @@ def find(
         dataclasses.replace(rung, policy=rung.policy.fitted((train.identities,)))
         for rung in proposal.rungs
     ]
-    return Candidates(rungs, held_out=test, caveats=caveats)
+    return Candidates(rungs, held_out=test, caveats=caveats, best_action=action)
+
+
+def _starting_policy(start: Policy | str, train: Episodes) -> Policy:
+    """Return the policy that the user gave, or one of the class that the user named."""
+    if isinstance(start, Policy):
+        return start
+    return rules.uniform_rules(train) if start == rules.NAME else imitation.imitate(start, train)
 
 
 def _split(

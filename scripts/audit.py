@@ -5,6 +5,7 @@ import sys
 from experiments import (
     audit,
     audit_budget,
+    audit_comparators,
     audit_floors,
     audit_limits,
     audit_live,
@@ -26,6 +27,7 @@ PARTS = {
     "budget": audit_budget.budget,
     "limits": audit_limits.limits,
     "tables": audit_tables.tables,
+    "comparators": audit_comparators.comparators,
     "live": audit_live.live,
     "reporting": audit_reporting.reporting,
     "faults": faults.faults,

@@ -105,16 +105,16 @@ def _total(quantity: Quantity, outcome: ArrayLike, signals: Signals, spec: Retur
     if summed.unsigned:  # a +1 and a −1 are two events, and must not add up to none
         steps = np.abs(steps)
     with np.errstate(over="ignore"):
-        return float(summed.checked(steps.sum(keepdims=True))[0])
+        totals = summed.add_up(steps, np.array([0, len(steps)])) if len(steps) else np.zeros(1)
+        return float(summed.checked(totals)[0])
 
 
 def _is_in_subgroup(quantity: Quantity, signals: Signals) -> bool:
     """Return whether a constraint concerns the episode. Every column that it names is required."""
-    is_member = True
-    for name, listed in quantity.group.terms if quantity.group else ():
-        reported = _required(signals, name)
-        is_member &= any(matches(reported, value) for value in listed)
-    return is_member
+    group = quantity.group
+    if group is None:
+        return True
+    return group.has_member({name: _required(signals, name) for name in group.names})
 
 
 def group_values(quantities: Sequence[Quantity], signals: Signals | None) -> GroupValues:
@@ -123,7 +123,7 @@ def group_values(quantities: Sequence[Quantity], signals: Signals | None) -> Gro
     return frozenset(
         (name, value)
         for group in groups
-        for name, listed in group.terms
+        for name, listed in group.listed
         for value in listed
         if matches((signals or {})[name], value)
     )

@@ -95,6 +95,7 @@ class SafeDeployment:
         seed = _random.resolve(seed)
         policy = as_policy(incumbent).frozen()
         gate = SafetyGate(rho_minus, delta, seed=seed, record=None, **gate_options)
+        gate.options.check_needs_no_log("a deployment")
         simulator = Simulator(
             env,
             running=policy,

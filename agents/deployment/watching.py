@@ -18,7 +18,13 @@ from safe_rl.agents.deployment.watch.state import WatchDocuments, WatchState, Wa
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.gate import SafetyGate
 from safe_rl.gate.mean_floor import MeanFloor
-from safe_rl.objectives.constraints import ConstraintsLike, checked, from_state, to_state
+from safe_rl.objectives.constraints import (
+    ConstraintsLike,
+    check_needs_no_log,
+    checked,
+    from_state,
+    to_state,
+)
 
 OK = "ok"
 ALARM = "alarm"
@@ -174,6 +180,7 @@ def checked_terms(
     if rho_minus is None and gate.options.comparator.is_policy:
         raise ValueError("a watch needs a floor in the env's units; pass rho_minus=")
     limits = gate.options.constraints if constraints is None else checked(constraints)
+    check_needs_no_log(limits, "a watch")
     for limit in limits:
         if limit.comparator.is_policy:
             raise ValueError(

@@ -188,6 +188,7 @@ class Daedalus(sb3_interface.SB3Interface):
             budget=budget,
             max_ratio=max_ratio,
         )
+        gate_options.check_needs_no_log("an agent")
         weights_seed = _random.derive(settings.seed, "weights")
         if env is None:
             source = None

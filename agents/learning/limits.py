@@ -70,7 +70,7 @@ def undersized_subgroup(plan: TestPlan, test: Episodes) -> str:
         if group.members(test).sum() < fewest:
             return f"the subgroup where {group} has too few of {len(test):,} test episodes"
         seen = group.values_seen(test)
-        for name, values in group.terms:
+        for name, values in group.listed:
             for value in values:
                 if (name, value) not in seen:
                     return f"none of {len(test):,} test episodes has {value!r} as its {name}"

@@ -35,6 +35,7 @@ COMMANDS = {
     "export": "write a deployment's live episodes to Parquet, and prune them",
     "copy": "copy a record, between files and PostgreSQL",
     "collect": "run a policy and write its episodes to a file",
+    "plan": "say how many episodes a test needs, or the least gain that a size can show",
     "evaluate": "test a candidate policy on logged episodes",
     "improve": "search logged episodes for a better policy, and test it",
     "example": "write a small synthetic log to try the other commands on",

@@ -6,6 +6,7 @@ the parsed flags into what the library takes.
 
 import argparse
 import ast
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,13 @@ from typing import Any
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.gate import GateOptions
 from safe_rl.objectives import constraints
+from safe_rl.objectives.comparators import Column
 from safe_rl.storage import archive
 from safe_rl.storage.database import Location, Url, location
 
 _CONSTRAINT_EXAMPLE = "cost at_most:25 limits:0,100 where:country=DE"
+_NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"
+_RANGE = re.compile(rf"(?P<at_least>{_NUMBER})?\.\.(?P<below>{_NUMBER})?")
 
 
 def literal(value: Any) -> Any:
@@ -106,7 +110,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         type=literal,
         default="incumbent",
         help="the mean return that the candidate must reach: a number, or 'incumbent' for that of "
-        "the policy that runs now (default: incumbent)",
+        "the policy that runs now; improve also takes 'best_action' (default: incumbent)",
     )
     add(
         "--delta",
@@ -118,7 +122,7 @@ def add_gate(parser: argparse.ArgumentParser) -> None:
         "--margin",
         type=float,
         default=GateOptions.margin,
-        help="with 'incumbent', how much worse the candidate may be (default: %(default)s)",
+        help="against a policy, how much worse the candidate may be (default: %(default)s)",
     )
     add_constraints(add)
     add(
@@ -145,7 +149,7 @@ def gate_options_from(args: argparse.Namespace) -> dict[str, Any]:
         "estimator": args.estimator,
         "bound": args.bound,
         "max_ratio": args.max_ratio,
-        "constraints": constraints_from(args),
+        "constraints": _constraints(args),
     }
 
 
@@ -163,8 +167,12 @@ def add_constraints(add_argument: Callable[..., object]) -> None:
 
 def constraints_from(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Return the checked arguments of a `Constraint` for each `--constraint`."""
+    return [constraints.to_state(constraint) for constraint in _constraints(args)]
+
+
+def _constraints(args: argparse.Namespace) -> tuple[constraints.Constraint, ...]:
     parsed = [_parse_constraint(outcome, pairs) for outcome, *pairs in args.constraint or ()]
-    return [constraints.to_state(constraint) for constraint in constraints.checked(parsed)]
+    return constraints.checked(parsed)
 
 
 def _parse_constraint(outcome: str, pairs: list[str]) -> dict[str, Any]:
@@ -179,17 +187,29 @@ def _parse_constraint(outcome: str, pairs: list[str]) -> dict[str, Any]:
     for pair in pairs:
         key, colon, value = pair.partition(":")
         key = key.replace("-", "_")
-        if not colon or (key == "where" and "=" not in value):
+        if not colon or (key in ("where", "minus") and "=" not in value):
             raise ValueError(
                 "--constraint takes a name and then KEY:VALUE pairs, "
                 f"not {key + colon + value!r}; write them as in: {_CONSTRAINT_EXAMPLE}"
             )
-        if key == "where":
-            column, _, labels = value.partition("=")
-            set_once(parsed.setdefault("where", {}), column, labels.split(","))
+        if key in ("where", "minus"):
+            column, _, accepted = value.partition("=")
+            set_once(parsed.setdefault(key, {}), column, _parse_accepted(accepted))
+        elif value.startswith("column="):
+            set_once(parsed, key, Column(value.removeprefix("column=")))
+        elif value.startswith("policy="):
+            set_once(parsed, key, Path(value.removeprefix("policy=")))
         else:
             set_once(parsed, key, literal(value))
     return parsed
+
+
+def _parse_accepted(text: str) -> list[str] | dict[str, float]:
+    """Return a subgroup's values, as in "DE,FR", or its range, as in "18..30" for 18 <= x < 30."""
+    match = _RANGE.fullmatch(text)
+    if match is None or not any(match.groups()):
+        return text.split(",")
+    return {key: float(end) for key, end in match.groupdict().items() if end}
 
 
 def place(text: str) -> Location:

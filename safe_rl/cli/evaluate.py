@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     def prepare(gate: SafetyGate) -> offline.PreparedTest:
         candidates = args.column or [models.load(path, args) for path in args.policy]
-        data = logs.read(args, candidates, may_stream=True)
+        data = logs.read(args, [*candidates, *gate.plan().other_policies], may_stream=True)
         rungs = [Rung(candidate, if_uncovered=_ADVICE_IF_UNCOVERED) for candidate in candidates]
         return lambda: gate.examine(
             rungs, data, n_jobs=args.n_jobs, select=True, candidate_id=args.candidate_id

@@ -2,16 +2,19 @@
 
 import argparse
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, cast
 
 from safe_rl.cli import arguments, environments
 from safe_rl.data.returns import AUTO, SpecLike, of_env
 from safe_rl.data.shards import Shards
+from safe_rl.data.steps.allocation import ESTIMATE, Propensities
 from safe_rl.data.tables import folders, formats, read_episodes, roles
 from safe_rl.data.tables.reader import ReadOptions
 from safe_rl.env_checks.recipes import make_env
 from safe_rl.policies.rows.policy import RowPolicy
+from safe_rl.policies.rules import RulePolicy
 from safe_rl.storage import archive
 
 # A folder with more rows than this is read one file at a time. The value is a round number: it
@@ -20,10 +23,15 @@ _MAX_ROWS_WITHOUT_STREAMING = 5_000_000
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that describe a log. Each key of `ReadOptions` has a flag of the same name."""
+    """Add the log itself, and the flags that say how it is read."""
     parser.add_argument(
         "log", type=Path, help="a CSV, Excel, JSON Lines, Parquet or episodes file, or a folder"
     )
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how a log is read. Each key of `ReadOptions` has one of its name."""
     add = parser.add_argument_group("the log").add_argument
     add(
         "--columns",
@@ -39,9 +47,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--features", nargs="+", default=(), metavar="NAME", help="the columns that a policy reads")
     add(
         "--propensities",
-        choices=["estimate"],
-        help="estimate the action probabilities of a log that lacks them; "
-        "the result is then approximate",
+        type=_parse_propensities,
+        help="for a log without probabilities: a trial's allocation, as 1/3 or as "
+        "email=0.8,none=0.2; or 'estimate', after which the result is approximate",
     )
     add("--signals", nargs="+", default=(), metavar="NAME", help="the columns that constraints use")
     add("--action-labels", nargs="+", help="the action column's labels, in the policy's order")
@@ -127,8 +135,23 @@ def _features(args: argparse.Namespace, policies: Sequence[Any], path: Path) -> 
         return tuple(name for item in args.features for name in item.split(","))
     if archive.kind(path):  # saved episodes have their observations already
         return ()
-    row_policies = [policy for policy in policies if isinstance(policy, RowPolicy)]
-    return tuple(name for policy in row_policies for name in policy.features)
+    row_policies = [policy for policy in policies if isinstance(policy, RowPolicy | RulePolicy)]
+    return tuple(dict.fromkeys(name for policy in row_policies for name in policy.features))
+
+
+def _parse_propensities(text: str) -> Propensities:
+    """Return the `propensities` that a flag spells."""
+    if text == ESTIMATE:
+        return text
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    try:
+        if "=" not in text:
+            return float(Fraction(text))
+        return {label: float(Fraction(chance)) for label, _, chance in pairs}
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is none of 'estimate', a probability such as 1/3, and email=0.8,none=0.2"
+        ) from None
 
 
 def _parse_role(item: str) -> tuple[str, str | list[str]]:

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from safe_rl.gate import Decision
 from safe_rl.policies import Policy
+from safe_rl.policies.rules import RulePolicy
 from safe_rl.storage import archive
 from safe_rl.storage.database import Location
 
@@ -51,14 +53,20 @@ class Drafts(contextlib.ExitStack):
         if path is not None and isinstance(decision.policy, Policy):
             decision.policy.save(self.path_for(path))
 
+    def add_exports(self, decision: Decision, paths: Sequence[Path]) -> None:
+        """Draft the rules that the decision certifies, if there are any, as SQL or as JSON."""
+        if isinstance(decision.policy, RulePolicy):
+            for path in paths:
+                self.path_for(path).write_bytes(decision.policy.exported(path))
+
     def add_report(
         self, decision: Decision, grounds: Any, inputs: dict[str, str], path: Path | None
     ) -> None:
-        """Draft the HTML report, if `path` is given. The arguments are those of `write_report`."""
+        """Draft the HTML report, if `path` is given. The arguments are those of `write_page`."""
         if path is not None:
-            from safe_rl.report.page import write_report  # Matplotlib is slow to import
+            from safe_rl.report.page import write_page  # Matplotlib is slow to import
 
-            write_report(self.path_for(path), decision, grounds, inputs)
+            write_page(self.path_for(path), decision, grounds, inputs)
 
 
 def exit_code(decision: Decision) -> int:
@@ -71,7 +79,7 @@ def print_decision(decision: Decision, args: argparse.Namespace, policy_path: Pa
     written = policy_path if decision.passed else None
     warning = NO_RECORD_WARNING if args.record is None else ""
     if args.json:
-        extra_fields = {
+        extra_fields: dict[str, Any] = {
             "exact": decision.exact,
             "conditional": decision.conditional,
             "condition": decision.condition,
@@ -79,11 +87,15 @@ def print_decision(decision: Decision, args: argparse.Namespace, policy_path: Pa
             "advice": decision.advice,
             "output": str(written) if written else None,
         }
+        if isinstance(decision.policy, RulePolicy):
+            extra_fields["rules"] = json.loads(decision.policy.to_json())
         print(json.dumps(decision.to_dict() | extra_fields, indent=2))
         return
     verdict, *checks = str(decision).split("\n")
     lines = [f"{verdict} {warning}".rstrip(), *checks]
     lines += [f"  - {note}" for note in decision.notes]
+    if isinstance(decision.policy, RulePolicy):
+        lines.append(str(decision.policy))
     if written:
         lines.append(f"Wrote the certified policy to {written}")
     print("\n".join(lines))

@@ -69,6 +69,7 @@ def declare(data: Data, behavior: Policy | str) -> Data:
         behaviors=np.full(len(data), tag(behavior)),
         behavior_tables=tables(behavior),
         prob_decimals=None,
+        logged_labels=None,  # the behaviour policy's numbering is the log's from now on
     )
 
 

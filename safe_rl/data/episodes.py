@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from safe_rl import _spaces, _trees, identity
+from safe_rl._cells import Cell
 from safe_rl._types import Observation, PathLike
 from safe_rl.data import long_texts
 from safe_rl.data.joining import concatenate
@@ -78,6 +80,10 @@ class Episodes(Ragged, Log["Episodes"]):
         start_times: When each episode began, or NaN where unknown, if the log has times.
             Date-times become seconds since 1970, and other times stay the log's own numbers.
         behavior_policy: The one policy that ran all these episodes, if known. It is not saved.
+        logged_labels: While the actions are numbered for scoring some policy, the `action_labels`
+            that the log had, or () if it had none. It is not saved.
+        logged_observations: Likewise, the log's own observations, while `observations` has the form
+            that some policy reads.
 
     Examples:
         >>> import safe_rl as srl
@@ -96,7 +102,7 @@ class Episodes(Ragged, Log["Episodes"]):
         episode: ArrayLike | None = None,
         obs: Observation | None = None,
         action: ArrayLike | None = None,
-        action_prob: ArrayLike | None = None,
+        action_prob: ArrayLike | Mapping[Cell, float] | None = None,
         action_log_prob: ArrayLike | None = None,
         step: ArrayLike | None = None,
         time: ArrayLike | None = None,
@@ -126,7 +132,8 @@ class Episodes(Ragged, Log["Episodes"]):
             episode: Each row's episode id. Without it, every row is a one-step episode.
             obs: What the policy saw at each step.
             action: The action that the env received.
-            action_prob: The behaviour policy's probability of that action, or its density.
+            action_prob: The behaviour policy's probability of that action, or its density. For a
+                trial it may be one number for all rows, or a number for each action's label.
             action_log_prob: The logarithm of `action_prob`. If both are given, they must agree.
             step: Each row's index in its episode, counted from 0 or from 1.
             time: Date-times or numbers that order an episode's rows. If there is no `time`, no
@@ -175,12 +182,13 @@ class Episodes(Ragged, Log["Episodes"]):
         from safe_rl.data.steps.assemble import Declared, assemble
         from safe_rl.data.steps.cells import Steps
 
+        is_allocation = isinstance(action_prob, Mapping | Real)
         roles = {
             "episode": episode,
             "obs": obs,
             "action": action,
             "reward": reward,
-            "action_prob": action_prob,
+            "action_prob": None if is_allocation else action_prob,
             "action_log_prob": action_log_prob,
             "step": step,
             "time": time,
@@ -200,6 +208,7 @@ class Episodes(Ragged, Log["Episodes"]):
             clipped=clipped,
             in_start_order=in_start_order,
             signals=tuple(signals or ()),
+            propensities=cast(Any, action_prob) if is_allocation else None,
         )
         other_columns = {**(columns or {}), **(signals or {})}
         data = assemble(cls, Steps(roles, other_columns), declared)
@@ -288,7 +297,7 @@ class Episodes(Ragged, Log["Episodes"]):
     def to_state(self) -> dict[str, Any]:
         """Return the dict of arrays and plain values that `save` stores."""
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del state["behavior_policy"]
+        del state["behavior_policy"], state["logged_labels"], state["logged_observations"]
         state["spec"] = dataclasses.asdict(self.spec)
         for name in SPACE_FIELDS:
             state[name] = _spaces.to_state(state[name])

@@ -104,6 +104,12 @@ def _is_implied(chances: ActionChances | None, labels: Sequence[Cell]) -> bool:
     if len(labels) == 2:
         # Two constant probabilities that fall short of 1 show that there was a third action.
         return not (len(constants) == 2 and sum(constants) < 1 - _TOLERANCE)
+    return are_constant_and_complete(chances)
+
+
+def are_constant_and_complete(chances: ActionChances) -> bool:
+    """Return whether each logged action always has one probability, and those sum to 1."""
+    constants = [chance for _, chance in chances if chance is not None]
     return len(constants) == len(chances) and abs(sum(constants) - 1) <= _TOLERANCE
 
 
@@ -137,13 +143,18 @@ def declared_actions(candidate: Policy | str, data: Ragged) -> Sequence[Cell] | 
     return data.action_labels or range(n_actions)
 
 
+def listed_actions(data: Ragged) -> Sequence[Cell] | None:
+    """Return the actions, if the user or the env has said that there are these and no others."""
+    if data.actions is None or data.column_decimals is not None:
+        return None
+    if isinstance(data.action_space, spaces.Discrete):
+        return data.action_labels or range(int(data.action_space.n))
+    return data.action_labels if data.actions_declared else None
+
+
 def has_two_declared_actions(data: Ragged) -> bool:
     """Return whether the user or the env has said that there are two actions and no others."""
-    if data.actions is None or data.column_decimals is not None:
-        return False
-    if isinstance(data.action_space, spaces.Discrete):
-        return bool(data.action_space.n == 2)
-    return data.actions_declared and len(data.action_labels or ()) == 2
+    return len(listed_actions(data) or ()) == 2
 
 
 def columns_for_each_action(name: str, data: Ragged) -> list[np.ndarray]:

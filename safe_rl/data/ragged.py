@@ -19,7 +19,16 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.view import View
 
 # The fields that have a row for each step, and those that have a row for each episode.
-BY_STEP = ("observations", "actions", "rewards", "log_probs", "all_log_probs", "masks", "rows")
+BY_STEP = (
+    "observations",
+    "actions",
+    "rewards",
+    "log_probs",
+    "all_log_probs",
+    "masks",
+    "rows",
+    "logged_observations",
+)
 BY_EPISODE = (
     "identities",
     "behaviors",
@@ -91,6 +100,8 @@ class Ragged:
     max_weight: float | None = None
     start_times: np.ndarray | None = None
     behavior_policy: Policy | None = None
+    logged_labels: tuple[Cell, ...] | None = None
+    logged_observations: Column = None
 
     def __post_init__(self) -> None:
         for name in (*BY_STEP, *BY_EPISODE, "offsets", "columns"):

@@ -145,7 +145,8 @@ class Shards(Log[Episodes]):
             candidate: A policy, or the name of a column of its probabilities.
         """
         first_episode = self._settle()
-        is_useful = implied.declared_actions(candidate, first_episode) is not None
+        knows_actions = implied.declared_actions(candidate, first_episode) is not None
+        is_useful = knows_actions or first_episode.actions_declared
         if is_useful and first_episode.action_chances is not None and not self._has_action_chances:
             chances = implied.joined(list(self.map(implied.action_chances)))
             self._reader = dataclasses.replace(self._reader, action_chances=chances)

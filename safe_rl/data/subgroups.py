@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl._cells import Cell, find, fold, matches, text
+from safe_rl._cells import Cell, find, fold, matches, numbers, text
+from safe_rl.data.intervals import Interval
 from safe_rl.data.log import Log
 from safe_rl.data.ragged import GROUP, SIGNAL, Ragged
 
@@ -31,15 +32,15 @@ _LISTED_CHARACTERS = 60
 
 @dataclass(frozen=True)
 class Group:
-    """A `Group` picks the episodes whose first row has a listed value in each of some columns.
+    """A `Group` picks the episodes whose first row has an accepted value in each of some columns.
 
     Records store a hash of a group's repr, so the names of this class and its field must stay.
 
     Attributes:
-        terms: Pairs of a column's name and the values that are accepted in that column.
+        terms: Pairs of a column's name and what is accepted there: some values, or an interval.
     """
 
-    terms: tuple[tuple[str, tuple[Cell, ...]], ...]
+    terms: tuple[tuple[str, tuple[Cell, ...] | Interval], ...]
 
     @classmethod
     def of(cls, where: Any) -> "Group":
@@ -52,8 +53,38 @@ class Group:
             folded = fold(name)
             if _NAMES_AFTER_ACTING.fullmatch(folded) and "_" not in folded:
                 raise subgroup_after_acting_error(name, f"the {folded}")
-            terms.append((name, _accepted_values(name, given)))
+            accepted: tuple[Cell, ...] | Interval
+            if isinstance(given, Mapping):
+                accepted = Interval.of(name, given)
+            else:
+                accepted = _accepted_values(name, given)
+            terms.append((name, accepted))
         return cls(tuple(terms))
+
+    def to_where(self) -> dict[str, Any]:
+        """Return the subgroup as plain values, which `of` reads."""
+        where: dict[str, Any] = {}
+        for name, accepted in self.terms:
+            if isinstance(accepted, Interval):
+                where[name] = accepted.to_state()
+            else:
+                where[name] = accepted[0] if len(accepted) == 1 else list(accepted)
+        return where
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns that define the subgroup."""
+        return [name for name, _ in self.terms]
+
+    @property
+    def listed(self) -> list[tuple[str, tuple[Cell, ...]]]:
+        """The terms that list their values."""
+        return [(name, accepted) for name, accepted in self.terms if isinstance(accepted, tuple)]
+
+    def has_member(self, row: Mapping[str, Any]) -> bool:
+        """Return whether an episode with these values is in the subgroup."""
+        cells = {name: np.array([row[name]], dtype=object) for name in self.names}
+        return all(_accepts(name, accepted, cells[name])[0] for name, accepted in self.terms)
 
     def members(self, data: Ragged) -> np.ndarray:
         """Return a flag for each episode that says whether the episode is in this subgroup."""
@@ -61,9 +92,7 @@ class Group:
         if not len(data):
             return inside
         for name, accepted in self.terms:
-            levels, codes = _levels(data, name)
-            is_accepted = [any(matches(level, value) for value in accepted) for level in levels]
-            inside &= np.array(is_accepted)[codes]
+            inside &= _accepts(name, accepted, _first_cells(data, name))
         return inside
 
     def values_seen(self, data: Ragged) -> set[tuple[str, Cell]]:
@@ -71,8 +100,8 @@ class Group:
         seen: set[tuple[str, Cell]] = set()
         if not len(data):
             return seen
-        for name, accepted in self.terms:
-            levels, _ = _levels(data, name)
+        for name, accepted in self.listed:
+            levels = np.unique(_first_cells(data, name))
             for value in accepted:
                 if any(matches(level, value) for level in levels):
                     seen.add((name, value))
@@ -85,15 +114,26 @@ class Group:
             seen: The union of `values_seen` over every part of the log.
             log: The log. It is read again only to list, in the error, the values that do occur.
         """
-        for name, accepted in self.terms:
+        for name, accepted in self.listed:
             for value in accepted:
                 if (name, value) not in seen:
                     raise _absent_value_error(log, name, value)
 
     def __str__(self) -> str:
         return " and ".join(
-            f"{name} is {' or '.join(map(repr, accepted))}" for name, accepted in self.terms
+            accepted.describe(name)
+            if isinstance(accepted, Interval)
+            else f"{name} is {' or '.join(map(repr, accepted))}"
+            for name, accepted in self.terms
         )
+
+
+def _accepts(name: str, accepted: tuple[Cell, ...] | Interval, cells: np.ndarray) -> np.ndarray:
+    """Flag the cells of one column that a subgroup's term accepts."""
+    if isinstance(accepted, Interval):
+        return accepted.contains(numbers(name, cells))
+    levels, codes = np.unique(cells, return_inverse=True)
+    return np.array([any(matches(level, value) for value in accepted) for level in levels])[codes]
 
 
 def observed(name: str, observations: Any) -> bool:
@@ -127,16 +167,19 @@ def _accepted_values(name: str, given: Any) -> tuple[Cell, ...]:
     values = [value.item() if isinstance(value, np.generic) else value for value in listed]
     # Only NaN differs from itself, and no episode could match it.
     if not values or not all(isinstance(value, Cell) and value == value for value in values):
-        raise ValueError(f"where gives {name} {given!r}; pass text, a number or a list")
+        raise ValueError(
+            f"where gives {name} {given!r}; pass text, a number or a list, or a range such as "
+            "{'at_least': 18, 'below': 30}"
+        )
     return tuple(values)
 
 
-def _levels(data: Ragged, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return a column's distinct values in the first rows, and each episode's index among them."""
+def _first_cells(data: Ragged, name: str) -> np.ndarray:
+    """Return the one cell that a column holds in each episode's first row."""
     cells = _first_values(data, name)
     if cells.size != len(data):
         raise ValueError(f"{name!r} holds several values; name one, such as obs_0")
-    return np.unique(cells.ravel(), return_inverse=True)
+    return cells.ravel()
 
 
 def _first_values(data: Ragged, name: str) -> np.ndarray:
@@ -193,5 +236,5 @@ def _absent_value_error(log: Log, name: str, value: Cell) -> ValueError:
 
 def _level_names(data: Ragged, name: str) -> set[str]:
     """Return a column's distinct values in the first rows, as an error message shows them."""
-    levels, _ = _levels(data, name)
+    levels = np.unique(_first_cells(data, name))
     return {text(level)[:_LISTED_CHARACTERS] for level in levels}

@@ -13,6 +13,7 @@ Learning* (2015). docs/methods.md derives the estimators that are not in that th
 """
 
 from safe_rl.estimators.budgeted import Budgeted
+from safe_rl.estimators.paired import Paired
 from safe_rl.estimators.stopped import Stopped
 
-__all__ = ["Budgeted", "Stopped"]
+__all__ = ["Budgeted", "Paired", "Stopped"]

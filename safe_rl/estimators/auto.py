@@ -1,13 +1,14 @@
 """`estimator="auto"`, which picks the estimator that is predicted to give the tightest bound.
 
 It chooses among NPDIS, IS and the stopped, budgeted and modelled estimators, with their caps and
-centres. The choice uses training episodes only, and must never see the episodes that are tested.
-A poor choice then gives a looser bound, but never a wrong one. The constants here are judgements,
-not derived. They affect the test's power, and not its guarantee.
+centres. Against another policy, it tunes the paired estimator or chooses for each side. The choice
+uses training episodes only, and must never see the episodes that are tested. A poor choice then
+gives a looser bound, but never a wrong one. The constants here are judgements, not derived. They
+affect the test's power, and not its guarantee.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,27 +17,28 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.gaffke import saddlepoint_bound, summarise
 from safe_rl.data.labelled import has_features
 from safe_rl.data.returns import ReturnSpec
+from safe_rl.estimators import auto_paired
 from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.budgeted import Budgeted, cached_corrections, corrections
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.importance import IS
-from safe_rl.estimators.modelled import Modelled, fit_outcome_model
+from safe_rl.estimators.modelled import MIN_EPISODES_FOR_MODEL, Modelled, fit_outcome_model
+from safe_rl.estimators.paired_tables import PairedTables
 from safe_rl.estimators.per_decision import NPDIS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.stopped import Stopped, fit_stop_chance, stop
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.trace import Trace
+from safe_rl.estimators.two_sided import TwoSided
 from safe_rl.estimators.weighted import weighted_mean
 from safe_rl.objectives.outcomes import Outcome
 from safe_rl.objectives.statistics import FunctionOfTotal
 
 # A smaller log is better spent on the test alone, with no pilot set aside.
-_MIN_EPISODES_FOR_PILOT = 100
+MIN_EPISODES_FOR_PILOT = 100
 # With fewer training episodes in a subgroup, the choice for that subgroup uses all the episodes.
 _MIN_EPISODES_IN_GROUP = 20
-# With fewer training episodes, no model is fitted.
-_MIN_EPISODES_FOR_MODEL = 200
 # Predicted losses are noisy, so the default stays unless a rival cuts its loss to this share.
 _LOSS_SHARE_TO_REPLACE_DEFAULT = 0.75
 # Options whose loss is within this factor of the least count as equally good.
@@ -54,6 +56,7 @@ class Auto(Estimator):
     """`Auto` is a placeholder. `chosen_on` or `chosen_for` replaces it with a real estimator."""
 
     name = "auto"
+    needs_support = False
 
     def samples(self, trace: Trace, outcome: Outcome, max_ratio: float = np.inf) -> Samples:
         raise ValueError(f"{self.name!r} chooses for a bound; name the estimator, such as cwpdis")
@@ -62,18 +65,17 @@ class Auto(Estimator):
         return None
 
     def chosen_on(self, train: Trace, plan: Plan, size: int) -> Estimator:
+        if plan.quantity.has_two_sides:
+            return self._for_two_sides(train, plan, size)
         spec = plan.quantity.outcome.spec
-        group = plan.quantity.group
-        if group is not None:  # only the subgroup's share of the episodes will be tested
-            in_group = group.members(train.data)
-            size = max(round(size * (in_group.sum() + 1) / (len(in_group) + 1)), 2)
-            if in_group.sum() >= _MIN_EPISODES_IN_GROUP:
-                train = train.of(in_group)
+        train, size = _in_subgroup(train, plan, size)
         if not self._can_compare_for(plan.bound) or not self._has_rivals(train, spec):
             return _default_estimator(plan.bound, spec, size)
         return self._choose(_Forecaster(train, plan, size))
 
     def chosen_for(self, survey: Survey, plan: Plan) -> tuple[Estimator, Pilot]:
+        if plan.quantity.has_two_sides:
+            return self._for_two_sides_of_log(survey, plan)
         spec = plan.quantity.outcome.spec
         default = _default_estimator(plan.bound, spec, survey.rough_size)
         if not self._can_compare_for(plan.bound):
@@ -82,10 +84,60 @@ class Auto(Estimator):
             return IS, NO_PILOT  # every weight is 1, so the samples are the outcomes themselves
         if not self._has_rivals(survey.first_episode_trace, spec):
             return default, NO_PILOT
-        if survey.size < _MIN_EPISODES_FOR_PILOT:
+        if survey.size < MIN_EPISODES_FOR_PILOT:
             return _default_estimator(plan.bound, spec, survey.size), NO_PILOT
         left_to_test = survey.size - len(survey.trace.data)
         return self.chosen_on(survey.trace, plan, left_to_test), survey.pilot
+
+    def _for_two_sides(self, train: Trace, plan: Plan, size: int) -> Estimator:
+        """Return the paired estimator where it applies, and otherwise one for each side."""
+        spec = plan.quantity.outcome.spec
+        # A search's trace may lack the candidate's table, which the test will have.
+        if self._can_pair(train, plan) or (self._pairs(plan) and not self._has_rivals(train, spec)):
+            train, size = _in_subgroup(train, plan, size)
+            _, (_, other) = plan.quantity.sides(train)
+            return auto_paired.tuned(train, other, plan, _independent_size(train, size))
+        bound = _with_exact_default(plan.bound)
+        first, second = (
+            self.chosen_on(scored, Plan(side, bound, plan.delta), size)
+            for side, scored in plan.quantity.sides(train)
+        )
+        return TwoSided(first, second)
+
+    def _for_two_sides_of_log(self, survey: Survey, plan: Plan) -> tuple[Estimator, Pilot]:
+        """Do what `chosen_for` does, for a gain over another policy or for a gap."""
+        first_episode = survey.first_episode_trace
+        is_paired = self._can_pair(first_episode, plan)
+        sides = plan.quantity.sides(first_episode)
+        has_choice = is_paired or (
+            self._can_compare_for(plan.bound)
+            and any(self._has_rivals(scored, side.outcome.spec) for side, scored in sides)
+        )
+        if has_choice and not plan.bound.anytime and survey.size >= MIN_EPISODES_FOR_PILOT:
+            pilot = (
+                survey.pilot_of(auto_paired.pilot_size(survey.size)) if is_paired else survey.pilot
+            )
+            train = survey.trace_on(pilot)
+            return self.chosen_on(train, plan, survey.size - len(train.data)), pilot
+        if is_paired:
+            return auto_paired.UNTUNED, NO_PILOT
+        bound = _with_exact_default(plan.bound)
+        first, second = (
+            _default_estimator(bound, side.outcome.spec, survey.rough_size) for side, _ in sides
+        )
+        return TwoSided(first, second), NO_PILOT
+
+    def _pairs(self, plan: Plan) -> bool:
+        """Return whether the paired estimator is among the choices for a plan."""
+        return plan.quantity.comparator.is_policy and plan.quantity.outcome.spec.horizon == 1
+
+    def _can_pair(self, trace: Trace, plan: Plan) -> bool:
+        """Return whether the paired estimator has anything to go on. No outcome bears on that."""
+        if not self._pairs(plan):
+            return False
+        _, (_, other) = plan.quantity.sides(trace)
+        tables = PairedTables.of(trace, other)
+        return tables.has_both_policies or tables.allows_centring
 
     def _can_compare_for(self, bound: BoundMethod) -> bool:
         """Return whether estimators are compared on training episodes for this bound."""
@@ -126,6 +178,9 @@ class AutoWithinFamily(Auto):
         self.needs_tables = family.needs_tables  # type: ignore[misc]
         self._options = options
 
+    def _pairs(self, plan: Plan) -> bool:
+        return False
+
     def _can_compare_for(self, bound: BoundMethod) -> bool:
         return bound.needs_floor and not (bound.needs_ceiling or bound.needs_weights)
 
@@ -138,6 +193,29 @@ class AutoWithinFamily(Auto):
         if not options:  # too few episodes to fit a model
             options = list(forecaster.budgeted_options())
         return _best(options, forecaster.losses(options))
+
+
+def _in_subgroup(train: Trace, plan: Plan, size: int) -> tuple[Trace, int]:
+    """Return the training trace and the test's size within the plan's subgroup, if it has one."""
+    group = plan.quantity.group
+    if group is None:
+        return train, size
+    in_group = group.members(train.data)
+    size = max(round(size * (in_group.sum() + 1) / (len(in_group) + 1)), 2)
+    return (train.of(in_group) if in_group.sum() >= _MIN_EPISODES_IN_GROUP else train), size
+
+
+def _independent_size(train: Trace, size: int) -> int:
+    """Return how many samples a bound will see of `size` such episodes: one for each unit."""
+    units = identity.units(train.data.identities)
+    if units is None:
+        return size
+    return max(round(size * Design(units=units).shares(len(units)).mean()), 2)
+
+
+def _with_exact_default(bound: BoundMethod) -> BoundMethod:
+    """Return the bound without its liking for self-normalised estimators, which need support."""
+    return replace(bound, of_statistic=None)
 
 
 def _default_estimator(bound: BoundMethod, spec: ReturnSpec, size: int) -> Estimator:
@@ -188,8 +266,7 @@ class _Forecaster:
         self.outcome = plan.quantity.outcome
         self._plan = plan
         self._design = Design(units=identity.units(trace.data.identities))
-        if self._design.units is not None:  # the bound will see one sample per unit
-            size = max(round(size * self._design.shares(len(trace.data)).mean()), 2)
+        size = _independent_size(trace, size)
         self._size = size
 
         self._is_samples = IS.samples(trace, self.outcome)
@@ -251,7 +328,7 @@ class _Forecaster:
 
     def modelled_options(self) -> Iterator[_Option]:
         """Yield a modelled estimator for each cap, if there are enough episodes to fit a model."""
-        if len(self.trace.data) < _MIN_EPISODES_FOR_MODEL:
+        if len(self.trace.data) < MIN_EPISODES_FOR_MODEL:
             return
         # Held-out predictions keep the model from looking better than it will be in the test.
         model, held_out_predictions = fit_outcome_model(self.trace.data, self.outcome)

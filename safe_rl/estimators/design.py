@@ -6,7 +6,7 @@ may treat as independent draws.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from safe_rl import identity
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators import weighted
+from safe_rl.estimators.gaps import Matching
 from safe_rl.estimators.samples import Samples, SelfNormalisedSamples
 from safe_rl.estimators.trace import capped
 
@@ -33,12 +34,14 @@ class Design:
         sampling_weights: One over the chance that the episode was kept, if the log was thinned.
         max_weight: The largest sampling weight possible.
         start_times: When the episode began, if the log has times. An unknown time is NaN.
+        matching: For the gap between two subgroups, how their episodes are matched.
     """
 
     units: np.ndarray | None = None
     sampling_weights: np.ndarray | None = None
     max_weight: float | None = None
     start_times: np.ndarray | None = None
+    matching: Matching | None = None
 
     @classmethod
     def of(cls, data: Episodes) -> "Design":
@@ -56,7 +59,7 @@ class Design:
     @property
     def is_simple(self) -> bool:
         """Whether the episodes themselves are independent and equally likely draws."""
-        return self.units is None and self.sampling_weights is None
+        return self.units is None and self.sampling_weights is None and self.matching is None
 
     def __getitem__(self, index: np.ndarray) -> "Design":
         def picked(column: np.ndarray | None) -> np.ndarray | None:
@@ -67,6 +70,7 @@ class Design:
             sampling_weights=picked(self.sampling_weights),
             max_weight=self.max_weight,
             start_times=picked(self.start_times),
+            matching=None if self.matching is None else self.matching[index],
         )
 
     @classmethod
@@ -80,11 +84,13 @@ class Design:
                     for part, size in zip(parts, sizes, strict=True)
                 ]
             )
+        matchings = [part.matching for part in parts if part.matching is not None]
         return cls(
             units=_all_or_none("unit", [part.units for part in parts]),
             sampling_weights=_all_or_none("weight", [part.sampling_weights for part in parts]),
             max_weight=max(filter(None, (part.max_weight for part in parts)), default=None),
             start_times=start_times,
+            matching=Matching.joined(matchings) if matchings else None,
         )
 
     def shares(self, size: int) -> np.ndarray:
@@ -103,6 +109,8 @@ class Design:
                 "a self-normalised estimator is resampled episode by episode, which ignores this "
                 "log's units or weights; use the default estimator and bound"
             )
+        if self.matching is not None:
+            return self._matched(samples, self.matching)
         if self.sampling_weights is None:
             return _by_unit(samples, self.units)
         if self.units is not None:
@@ -114,13 +122,39 @@ class Design:
             log_weights=samples.log_weights,
             outcomes=samples.outcomes,
             is_gain=samples.is_gain,
+            comparator_log_weights=samples.comparator_log_weights,
+            comparator_outcomes=samples.comparator_outcomes,
             scaled_weights=self.sampling_weights / self.max_weight,
         )
+
+    def _matched(self, samples: Samples, matching: Matching) -> Samples:
+        """Return a sample of the gap for each episode, or unit, of the smaller subgroup.
+
+        The larger subgroup's are dealt out among those, and averaged. No two samples then share an
+        episode, and each has a mean of at most the gap.
+        """
+        if self.sampling_weights is not None:
+            raise ValueError("a gap cannot allow for sampling weights; limit each subgroup apart")
+        in_second = matching.in_second
+        if in_second.all() or not in_second.any():
+            return samples[:0]
+        if self.units is not None and np.isin(self.units[in_second], self.units[~in_second]).any():
+            raise ValueError("a unit has episodes in both subgroups of a gap; keep each in one")
+        sides = []
+        for is_member in (~in_second, in_second):
+            rows = np.flatnonzero(is_member)[np.argsort(matching.positions[is_member])]
+            side = samples[rows]
+            sides.append(side if self.units is None else _by_unit(side, self.units[rows]))
+        size = min(map(len, sides))
+        first, second = (_averaged(side, np.arange(len(side)) % size) for side in sides)
+        return first.less(replace(second, outcomes=1 - second.outcomes))
 
     def check_bound(self, bound: BoundMethod) -> None:
         """Raise `ValueError` for a bound that does not hold under this design."""
         if self.sampling_weights is not None and not bound.monotone:
             raise ValueError(f"{bound.name} cannot allow for sampling weights; use gaffke")
+        if self.matching is not None and (bound.anytime or bound.needs_identical):
+            raise ValueError(f"{bound.name} cannot bound the gap between subgroups; use gaffke")
         if self.units is not None and bound.needs_weights:
             raise ValueError(f"{bound.name} weighs single episodes, not units; use gaffke")
 
@@ -161,24 +195,33 @@ def _numbered(units: Any) -> np.ndarray:
 
 
 def _by_unit(samples: Samples, units: Any) -> "UnitMeans":
-    """Average the samples within each unit. A mean keeps the limits of what it averages."""
-    unit_of = _numbered(units)
-    sizes = np.bincount(unit_of)
+    """Average the samples within each unit."""
+    return _averaged(samples, _numbered(units))
+
+
+def _averaged(samples: Samples, group_of: np.ndarray) -> "UnitMeans":
+    """Average the samples within groups numbered from 0. A mean keeps the limits of its terms."""
+    sizes = np.bincount(group_of)
 
     def mean(column: np.ndarray) -> np.ndarray:
-        return np.bincount(unit_of, column) / sizes
+        return np.bincount(group_of, column) / sizes
 
-    weights = capped(samples.log_weights)
-    mean_weights = mean(weights)
-    logged_outcomes = mean(samples.outcomes)
-    outcomes = np.divide(
-        mean(weights * samples.outcomes),
-        mean_weights,
-        out=logged_outcomes.copy(),
-        where=mean_weights > 0,
+    def weighted_means(log_weights: Any, outcomes: Any) -> tuple[Any, Any]:
+        """Return each group's log of its mean weight, and its weighted mean outcome."""
+        if log_weights is None:
+            return None, None
+        weights = capped(log_weights)
+        mean_weights = mean(weights)
+        means = np.divide(
+            mean(weights * outcomes), mean_weights, out=mean(outcomes), where=mean_weights > 0
+        )
+        with np.errstate(divide="ignore"):
+            return np.log(mean_weights), means
+
+    log_weights, outcomes = weighted_means(samples.log_weights, samples.outcomes)
+    comparator_log_weights, comparator_outcomes = weighted_means(
+        samples.comparator_log_weights, samples.comparator_outcomes
     )
-    with np.errstate(divide="ignore"):
-        log_weights = np.log(mean_weights)
     return UnitMeans(
         values=mean(samples.values),
         low=samples.low,
@@ -186,7 +229,9 @@ def _by_unit(samples: Samples, units: Any) -> "UnitMeans":
         log_weights=log_weights,
         outcomes=outcomes,
         is_gain=samples.is_gain,
-        logged_outcomes=logged_outcomes,
+        comparator_log_weights=comparator_log_weights,
+        comparator_outcomes=comparator_outcomes,
+        logged_outcomes=mean(samples.outcomes),
     )
 
 

@@ -18,6 +18,8 @@ from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace
 from safe_rl.objectives.outcomes import Outcome
 
+MIN_EPISODES_FOR_MODEL = 200  # a judgement: with fewer training episodes, no model is fitted
+
 
 @dataclass(frozen=True, eq=False)
 class Modelled(Estimator):

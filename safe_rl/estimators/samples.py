@@ -1,6 +1,7 @@
 """The samples that an estimator hands to a confidence bound.
 
 `Samples.gain` is the only place where the behaviour policy's value is subtracted.
+`Samples.less` does the same for any other comparator.
 """
 
 import dataclasses
@@ -40,8 +41,11 @@ class Samples:
         high: The greatest sample possible, or infinity. It is called the ceiling.
         log_weights: The logarithm of each episode's final importance weight.
         outcomes: Each episode's observed outcome, in [0, 1].
-        is_gain: Whether the values estimate the gain over the behaviour policy.
+        is_gain: Whether the values estimate a difference, such as the gain over another policy.
         excess: If outcomes are clipped, the amount that clipping took off each.
+        comparator_log_weights: The `log_weights` of the side that is subtracted, unless that is the
+            behaviour policy.
+        comparator_outcomes: The `outcomes` of that side.
     """
 
     values: np.ndarray
@@ -51,6 +55,8 @@ class Samples:
     outcomes: np.ndarray
     is_gain: bool = False
     excess: np.ndarray | None = None
+    comparator_log_weights: np.ndarray | None = None
+    comparator_outcomes: np.ndarray | None = None
 
     # Making other samples
 
@@ -62,6 +68,28 @@ class Samples:
         return dataclasses.replace(
             self, values=self.values - self._behavior_outcomes, low=self.low - 1, is_gain=True
         )
+
+    def less(self, negated: "Samples") -> "Samples":
+        """Return samples of a difference, given samples of 1 less the value to subtract.
+
+        Each side's mean is at most its true value, so the result's is at most the true difference.
+        """
+        return Samples(
+            values=self.values + negated.values - 1,
+            low=self.low + negated.low - 1,
+            high=np.inf,
+            log_weights=self.log_weights,
+            outcomes=self.outcomes,
+            is_gain=True,
+            comparator_log_weights=negated.log_weights,
+            comparator_outcomes=1 - negated.outcomes,
+        )
+
+    def with_comparator_weights(self) -> Self | None:
+        """Return the samples with the comparator's weights, if any, for the checks on weights."""
+        if self.comparator_log_weights is None:
+            return None
+        return dataclasses.replace(self, log_weights=self.comparator_log_weights)
 
     def against(self, threshold: float) -> "Samples":
         """Return plain samples whose mean reaches the threshold exactly when the quantity does.
@@ -116,7 +144,7 @@ class Samples:
 
     @property
     def logged(self) -> float:
-        """The behaviour policy's observed value of the same quantity, which is 0 for a gain."""
+        """The behaviour policy's observed value of the same quantity. Against itself, that is 0."""
         return self._mean(self._behavior_outcomes - self._baseline)
 
     @property
@@ -193,15 +221,26 @@ class Samples:
     @property
     def _baseline(self) -> np.ndarray | float:
         """What was subtracted from each sample, which is 0 unless the samples are of a gain."""
-        return self._behavior_outcomes if self.is_gain else 0.0
+        if self.comparator_log_weights is None or self.comparator_outcomes is None:
+            return self._behavior_outcomes if self.is_gain else 0.0
+        # These terms' mean is the comparator's WIS estimate, and their spread gives its noise.
+        weights = weighted.relative_weights(self.comparator_log_weights)
+        if not weights.any():
+            return (
+                1.0  # the log shows nothing of the comparator, which counts against the candidate
+            )
+        weights /= self._mean(weights)
+        value = self._mean(weights * self.comparator_outcomes)
+        return value + weights * (self.comparator_outcomes - value)
 
     # Hooks that subclasses override
 
     @property
     def _array_fields(self) -> list[str]:
         """The names of the fields that have one entry per sample."""
-        names = ["values", "log_weights", "outcomes"]
-        return names if self.excess is None else [*names, "excess"]
+        optional = ("excess", "comparator_log_weights", "comparator_outcomes")
+        present = [name for name in optional if getattr(self, name) is not None]
+        return ["values", "log_weights", "outcomes", *present]
 
     @property
     def _behavior_outcomes(self) -> np.ndarray:

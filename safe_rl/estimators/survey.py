@@ -20,9 +20,14 @@ from safe_rl.estimators.trace import Candidate, Trace, trace
 # The pilot's size is a judgement. A larger one chooses better, but is slower and leaves fewer
 # episodes to test.
 _PILOT_SHARE = 0.1
-_MAX_PILOT_EPISODES = 2000
+MAX_PILOT_EPISODES = 2000
 _SPLIT_NUMBER = 1  # each use of `identity.position` has its own number, so splits are unrelated
 _ASSUMED_SIZE_ON_DISK = 10**6  # episodes, for a log that is too large to count without reading it
+
+
+def pilot_size(episodes: int) -> int:
+    """Return how many episodes the usual pilot takes from a log."""
+    return min(int(_PILOT_SHARE * episodes), MAX_PILOT_EPISODES)
 
 
 def _positions(identities: np.ndarray) -> np.ndarray:
@@ -86,17 +91,24 @@ class Survey:
     @cached_property
     def pilot(self) -> Pilot:
         """The pilot: a tenth of the log, but at least one episode and at most the limit above."""
-        size, shortlist = self._size_and_shortlist
+        return self.pilot_of(pilot_size(self.size))
+
+    def pilot_of(self, episodes: int) -> Pilot:
+        """Return the pilot of so many episodes, but at least one and at most the limit above."""
+        _size, shortlist = self._size_and_shortlist
         positions = np.sort(_positions(shortlist.identities))
-        pilot_size = np.clip(int(_PILOT_SHARE * size), 1, len(positions))
-        return Pilot(cutoff=positions[pilot_size - 1])
+        return Pilot(cutoff=positions[np.clip(episodes, 1, len(positions)) - 1])
 
     @cached_property
     def trace(self) -> Trace:
         """The candidate's trace on the pilot's episodes."""
+        return self.trace_on(self.pilot)
+
+    def trace_on(self, pilot: Pilot) -> Trace:
+        """Return the candidate's trace on the episodes of any pilot."""
         _size, shortlist = self._size_and_shortlist
         positions = _positions(shortlist.identities)
-        in_pilot = np.argsort(positions)[: np.sum(positions <= self.pilot.cutoff)]
+        in_pilot = np.argsort(positions)[: np.sum(positions <= pilot.cutoff)]
         return trace(self._candidate, shortlist[in_pilot])
 
     @cached_property
@@ -120,8 +132,8 @@ def _count_and_shortlist(part: Episodes) -> tuple[int, Episodes]:
 
 def _lowest_positions(data: Episodes) -> Episodes:
     """Return as many episodes as a pilot can hold, choosing those with the lowest positions."""
-    if len(data) <= _MAX_PILOT_EPISODES:
+    if len(data) <= MAX_PILOT_EPISODES:
         return data
     positions = _positions(data.identities)
-    last = _MAX_PILOT_EPISODES - 1
+    last = MAX_PILOT_EPISODES - 1
     return data[positions <= np.partition(positions, last)[last]]

@@ -84,11 +84,13 @@ class Trace:
     def of(self, episodes: np.ndarray) -> "Trace":
         """Return the trace of the episodes that a boolean mask selects."""
         rows = np.repeat(episodes, self.data.lengths)
+        own_tables = self.candidate_only_tables
         return Trace(
             self.data[episodes],
             log_ratios=self.log_ratios[rows],
             log_max_ratios=None if self.log_max_ratios is None else self.log_max_ratios[rows],
             tables=[self.table[rows]] if self.tables else [],
+            candidate_only_tables=[np.concatenate(own_tables)[rows]] if own_tables else [],
         )
 
     @cached_property
@@ -260,6 +262,9 @@ def _from_columns(name: str, data: Episodes) -> Trace:
     log_probs, table = candidate.log_probs(name, data)
     if table is None:
         return Trace(data, log_probs - data.log_probs, tables=[])
+    if data.all_log_probs is None:
+        own_tables = [table] if data.column_decimals is None else []
+        return Trace(data, log_probs - data.log_probs, candidate_only_tables=own_tables)
     log_max_ratios = _log_max_ratios(table, data.all_log_probs)
     return Trace(data, log_probs - data.log_probs, log_max_ratios, tables=[table])
 

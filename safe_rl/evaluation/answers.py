@@ -19,6 +19,7 @@ from safe_rl.estimators.trace import Candidate, Trace, trace
 from safe_rl.evaluation import guards
 from safe_rl.evaluation.log_facts import LogFacts
 from safe_rl.evaluation.question import Question
+from safe_rl.objectives import comparators
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def _reduce(candidate: Candidate, questions: Sequence[Question], data: Episodes)
     """Score the candidate on one part of a log, once for all the questions."""
     recipe = None if isinstance(candidate, str) else candidate.env_recipe
     assumptions = data.assumptions + conditions.check(recipe, data.conditions, data.lengths.max())
+    for policy in comparators.policies_among(each.quantity.comparator for each in questions):
+        assumptions += conditions.check(policy.env_recipe, data.conditions, data.lengths.max())
     needs_tables = any(question.method.estimator.needs_tables for question in questions)
     scored = trace(candidate, data, tables=needs_tables or data.estimated)
     answers = [_answer(candidate, question, scored, data) for question in questions]
@@ -78,7 +81,7 @@ def _reduce(candidate: Candidate, questions: Sequence[Question], data: Episodes)
         behaviors=np.unique(data.behaviors),
         uncovered=scored.uncovered,
         in_start_order=data.in_start_order,
-        assumptions=assumptions,
+        assumptions=tuple(dict.fromkeys(assumptions)),
         overlap=guards.overlap(scored) if data.estimated else None,
         balances=(sample_ratio.balance(scored.data),),
     )
@@ -104,7 +107,7 @@ def _answer(candidate: Candidate, question: Question, scored: Trace, data: Episo
             needed_by=f"{estimator} with {method.bound.name}",
         )
     samples = quantity.samples(estimator, scored, max_ratio)
-    design = Design.of(data)
+    design = quantity.design(data)
     is_tested = _tested_episodes(question, data)
     if is_tested is not None:
         samples = samples[is_tested]
@@ -114,7 +117,7 @@ def _answer(candidate: Candidate, question: Question, scored: Trace, data: Episo
     if spec.automatic:
         totals = quantity.outcome.totals(data)
         extremes = (float(totals.min()), float(totals.max()))
-    group_values = set() if quantity.group is None else quantity.group.values_seen(data)
+    group_values = set().union(*(group.values_seen(data) for group in quantity.groups))
     return Answer(samples=samples, design=design, extremes=extremes, group_values=group_values)
 
 
@@ -129,6 +132,7 @@ def _tested_episodes(question: Question, data: Episodes) -> np.ndarray | None:
     outside_pilot = question.pilot.left_to_test(data.identities)
     if outside_pilot is not None:
         flags.append(outside_pilot)
-    if question.quantity.group is not None:
-        flags.append(question.quantity.group.members(data))
+    members = question.quantity.members(data)
+    if members is not None:
+        flags.append(members)
     return np.logical_and.reduce(flags) if flags else None

@@ -15,7 +15,7 @@ def as_candidate(policy: PolicyLike) -> Candidate:
 
 
 def depends_on(candidates: Sequence[Candidate], evidence: Evidence) -> bool:
-    """Return whether a candidate or the estimator was fitted on these episodes or their units."""
+    """Return whether a policy or the estimator was fitted on these episodes or their units."""
     of_policies = [each.fitted_on for each in candidates if not isinstance(each, str)]
     fitted = identity.merge(*of_policies, evidence.method.estimator.fitted_on)
     episodes = evidence.log.identities

@@ -13,6 +13,7 @@ from safe_rl.data.returns import Span
 from safe_rl.estimators.base import UNCOVERED, Quantity
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.samples import Samples, SelfNormalisedSamples
+from safe_rl.estimators.survey import Pilot
 from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation import guards
 from safe_rl.evaluation.log_facts import LogFacts
@@ -39,6 +40,7 @@ class Evidence:
         outliers: The indices of the samples that are too heavy to trust.
         candidate: The candidate that was scored, for a report that asks more about it.
         data: The log that it was scored on, for the same purpose.
+        pilot: The episodes that chose the method, and so are not tested.
         widened: If outcomes lie outside a measured range, the evidence on a range that holds them.
     """
 
@@ -52,6 +54,7 @@ class Evidence:
     outliers: np.ndarray
     candidate: Candidate
     data: Log
+    pilot: Pilot
     widened: "Evidence | None" = None
 
     @property
@@ -106,7 +109,8 @@ class Evidence:
             return np.inf
         # A per-decision estimator also learns from episodes whose final weight is next to nothing.
         per_decision = self.method.estimator.by_step and self.quantity.outcome.spec.horizon > 1
-        if per_decision and samples.mean_weight <= 1:
+        other_side = samples.with_comparator_weights() or samples
+        if per_decision and min(samples.mean_weight, other_side.mean_weight) <= 1:
             return np.inf
         return samples.steady - _ROUNDING
 
@@ -174,6 +178,8 @@ class Evidence:
             log_weights=samples.log_weights,
             outcomes=raw,
             is_gain=samples.is_gain,
+            comparator_log_weights=samples.comparator_log_weights,
+            comparator_outcomes=raw,
         )
         estimate = self.design.independent(unclipped).steady
         return Clipping.of(
@@ -183,6 +189,14 @@ class Evidence:
             unclipped_estimate=self.quantity.in_user_units(estimate),
             widened=self.in_full.quantity.outcome.spec,
         )
+
+    @property
+    def _unit_count(self) -> int | None:
+        """How many units the tested episodes belong to, if the log has units."""
+        if self.design.units is None:
+            return None
+        is_one_sample_each = self.design.matching is None
+        return len(self.samples if is_one_sample_each else np.unique(self.design.units))
 
     def _notes(self) -> list[str]:
         """Return the sentences that say what the bound concerns and what it assumes."""
@@ -236,10 +250,10 @@ class Evidence:
             estimator=str(self.method.estimator),
             method=self.method.bound.name,
             episodes=len(self.by_episode),
-            units=None if self.design.units is None else len(self.samples),
+            units=self._unit_count,
             effective_sample_size=self.samples.effective_size,
             mean_weight=self.samples.mean_weight,
-            relative=samples.is_gain,
+            relative=self.quantity.comparator.is_policy,
             notes=(*caveats, *self._notes()),
             clipping=self.clipping,
             overlap=self.overlap,

@@ -2,12 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from safe_rl import _parallel
+import numpy as np
+
+from safe_rl import _parallel, _spaces
+from safe_rl._cells import Rows
 from safe_rl.data import ranges
 from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log
+from safe_rl.estimators.comparator_trace import blaming
 from safe_rl.estimators.design import Design
+from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.survey import Survey
 from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation import answers, guards
@@ -15,6 +21,8 @@ from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.log_facts import LogFacts
 from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.question import Question
+from safe_rl.objectives.comparators import Comparator, OtherPolicy
+from safe_rl.policies.base import Policy
 
 
 @_parallel.one_thread()
@@ -42,8 +50,9 @@ def gather(
         survey: The candidate's scores on the log's pilot, if the caller has them already.
     """
     survey = survey or Survey(candidate, data, n_jobs)
-    if not isinstance(candidate, str) and candidate.action_labels is not None:
-        check_labels(candidate, data.first(), whole=data.in_memory() is not None)
+    _check_labels(candidate, data)
+    for question in questions:
+        check_comparator(question.quantity.comparator, candidate, data)
     if data.spec.set_aside:
         ranges.require_rewards(data.spec)
 
@@ -65,11 +74,55 @@ def gather(
     return found
 
 
+def _check_labels(policy: Candidate, data: Log) -> None:
+    if not isinstance(policy, str) and policy.action_labels is not None:
+        check_labels(policy, data.first(), whole=data.in_memory() is not None)
+
+
+def check_comparator(comparator: Comparator, candidate: Candidate, data: Log) -> None:
+    """Refuse a comparator whose actions are not those of the log, or of the candidate."""
+    if not isinstance(comparator, OtherPolicy):
+        return
+    policy = comparator.policy
+    data.prepare_for(policy)
+    with blaming(comparator):
+        _check_labels(policy, data)
+    if _goes_by_fixed_numbers(policy) and _goes_by_fixed_numbers(candidate):
+        assert isinstance(policy, Policy)
+        assert isinstance(candidate, Policy)
+        if not _spaces.same_actions(policy.action_space, candidate.action_space):
+            raise ValueError(
+                f"cannot compare with {comparator.name}: its actions are {policy.action_space}, "
+                f"and the candidate's are {candidate.action_space}; give both the same actions"
+            )
+
+
+def _goes_by_fixed_numbers(policy: Candidate) -> bool:
+    """Return whether a policy's action space lists all its actions, and they have no labels."""
+    if isinstance(policy, str) or policy.observation_space == Rows():
+        return False
+    return policy.action_labels is None and not policy.traits.is_open_ended
+
+
+def _check_two_sides(method: Method) -> None:
+    """Refuse a method that is not valid for a gain over another policy, or for a gap."""
+    bound = method.bound
+    if bound.needs_ceiling or bound.needs_weights:
+        raise ValueError(f"{bound.name} cannot bound a difference of two estimates; use gaffke")
+    if method.estimator.needs_support:
+        raise ValueError(
+            f"{method.estimator} could credit the candidate for actions that the log lacks; "
+            "against another policy, use estimator='auto', 'is' or 'npdis'"
+        )
+
+
 def _settled(question: Question, data: Log, survey: Survey, delta: float) -> Question:
     """Let the pilot settle a question, and refuse a method that cannot be used on this log."""
     in_memory = data.in_memory()
     bound = question.method.bound
     question.method.estimator.check_applies(question.quantity.outcome.spec)
+    if question.quantity.has_two_sides:
+        _check_two_sides(question.method)
     if data.spec.set_aside and bound.anytime:
         raise ValueError(
             f"{bound.name} needs a range that was fixed before the log began; in place "
@@ -94,8 +147,8 @@ def _evidence_on(
     data.check_identities(facts.identities)
     found = []
     for question, answer in zip(questions, answered, strict=True):
-        if question.quantity.group is not None:
-            question.quantity.group.check_values(answer.group_values, data)
+        for group in question.quantity.groups:
+            group.check_values(answer.group_values, data)
         answer.design.check_bound(question.method.bound)
         samples = answer.design.independent(answer.samples)
         _check_sample_count(question, len(samples), answer.design)
@@ -108,12 +161,23 @@ def _evidence_on(
             design=answer.design,
             extremes=answer.extremes,
             log=facts,
-            outliers=guards.outliers(samples.against(1.0)),
+            outliers=_outliers(question.quantity.comparator, samples),
             candidate=candidate,
             data=data,
+            pilot=question.pilot,
         )
         found.append(evidence)
     return found
+
+
+def _outliers(comparator: Comparator, samples: Samples) -> np.ndarray:
+    """Return the samples that are too heavy to trust, by the weights of either side."""
+    found = guards.outliers(samples.against(1.0))
+    other_side = samples.with_comparator_weights()
+    if other_side is None:
+        return found
+    with blaming(comparator) if isinstance(comparator, OtherPolicy) else nullcontext():
+        return np.union1d(found, guards.outliers(other_side.against(1.0)))
 
 
 def _check_size(size: int, method: Method, *, counted: str) -> None:
@@ -126,10 +190,10 @@ def _check_size(size: int, method: Method, *, counted: str) -> None:
 
 def _check_sample_count(question: Question, size: int, design: Design) -> None:
     """Refuse a question that is left with too few independent samples."""
-    group = question.quantity.group
-    if group is not None and size < question.method.least_samples:
+    groups = " or that where ".join(map(str, question.quantity.groups))
+    if groups and size < question.method.least_samples:
         raise ValueError(
-            f"the subgroup where {group} is empty or nearly so: it has {size} of the "
+            f"the subgroup where {groups} is empty or nearly so: it has {size} of the "
             "episodes to test; check its values, or collect more episodes"
         )
     _check_size(size, question.method, counted="episodes" if design.units is None else "units")
@@ -145,7 +209,7 @@ def _check_behavior_policies(question: Question, facts: LogFacts) -> None:
             f"{count}; use gaffke or cut"
         )
     is_one_known_policy = count == 1 and facts.behaviors[0] != 0
-    if question.quantity.comparator.is_policy and not is_one_known_policy:
+    if question.quantity.comparator.is_logger and not is_one_known_policy:
         raise ValueError(
             "'incumbent' needs episodes that all come from that one policy; collect them "
             "with it, declare an imported log's with behavior= (--behavior), or pass a number"

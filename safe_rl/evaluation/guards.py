@@ -87,7 +87,10 @@ def _require_mean_at_most_one(weights: np.ndarray) -> None:
     if weights.max() > _DOMINANT_SHARE * weights.sum():
         remedy = f"one episode alone weighs {weights.max():.3g}, so look for a tiny action_prob"
     else:
-        remedy = "log them exactly, or pass prob_decimals= if they are rounded"
+        remedy = (
+            "log them exactly, or pass prob_decimals= if they are rounded. A policy's own "
+            "probabilities must also sum to 1 over the actions"
+        )
     raise ValueError(
         f"the mean importance weight is {weights.mean():.4g}, provably above 1, so the logged "
         f"probabilities are wrong; {remedy}"

@@ -135,7 +135,7 @@ class Bound:
             the estimator.
         effective_sample_size: How many equally weighted episodes the weighted ones are worth.
         mean_weight: The mean importance weight, which is near 1 when the log covers the policy.
-        relative: Whether the bound and the estimates are gains over the behaviour policy, and not
+        relative: Whether the bound and the estimates are gains over another policy, and not
             returns.
         notes: What the bound concerns and assumes.
         clipping: If the bound concerns the clipped return, the range and the episodes outside it.

@@ -46,6 +46,7 @@ class Check:
         passed: Whether the bound certifies the constraint.
         reason: As in `Decision`, for this constraint alone.
         episodes_needed: As in `Decision`, for this constraint alone.
+        episodes_for_power: As in `Decision`, for this constraint alone.
 
     Examples:
         >>> import safe_rl as srl
@@ -61,6 +62,7 @@ class Check:
     passed: bool
     reason: str = ""
     episodes_needed: int | None = None
+    episodes_for_power: int | None = None
 
     @property
     def value(self) -> float:
@@ -79,7 +81,7 @@ class Check:
             return f"not tested: {self.constraint}"
         text = f"{self._status}: {self.constraint}. {self._finding}."
         if self.episodes_needed:
-            text += f" About {self.episodes_needed:,} new episodes may settle it."
+            text += f" About {forecast_in_words(self.episodes_needed, self.episodes_for_power)}."
         return text
 
     @property
@@ -98,6 +100,14 @@ class Check:
         if self.constraint.bounds_a_share:
             return f"The share of episodes that keep to it {claim}, against {self.limit:g}"
         return f"It {claim}"
+
+
+def forecast_in_words(needed: int, for_power: int | None) -> str:
+    """Return the episodes that may settle a refusal, as a clause that follows "about"."""
+    clause = f"{needed:,} new episodes may settle it"
+    if for_power is None:
+        return clause
+    return f"{clause}, and {for_power:,} would give 80% power if the estimate is right"
 
 
 def judge(
@@ -173,6 +183,7 @@ def to_dict(check: Check) -> dict[str, Any]:
         "value": check.value,
         "limit": check.limit,
         "episodes_needed": check.episodes_needed,
+        "episodes_for_power": check.episodes_for_power,
         "bound": dataclasses.asdict(check.bound),
     }
 
@@ -185,6 +196,7 @@ def from_dict(plain: dict[str, Any]) -> Check:
         passed=plain["passed"],
         reason=plain.get("reason", ""),
         episodes_needed=plain.get("episodes_needed"),
+        episodes_for_power=plain.get("episodes_for_power"),
     )
 
 

@@ -1,10 +1,12 @@
 """The gate's verdict, in fields, in words and as JSON."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.results import Bound
+from safe_rl.evaluation.trail import Trail
 from safe_rl.gate import check as checking
 from safe_rl.gate.check import (
     CLOSER,
@@ -18,6 +20,7 @@ from safe_rl.gate.check import (
     Check,
 )
 from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.comparators import BEHAVIOR_POLICY, Limit, checked_limit, limit_to_state
 from safe_rl.objectives.constraints import BEST, INITIAL, return_constraint
 from safe_rl.policies import Policy
 
@@ -42,13 +45,13 @@ _CAUSES = {
 # The fields that `to_dict` stores as they are, under their own names.
 _PLAIN_FIELDS = (
     "passed",
-    "rho_minus",
     "threshold",
     "reason",
     "delta_spent",
     "candidate",
     "data",
     "episodes_needed",
+    "episodes_for_power",
     "weight",
     "own_lower",
     "remedy",
@@ -69,7 +72,7 @@ class Decision:
         bound: The bound on the return. After a ladder, which is several candidates tested in a
             fixed order, its `lower` is the threshold itself.
         rho_minus: The `rho_minus` that the gate was given.
-        threshold: What `bound.lower` had to reach: `rho_minus`, −margin for "incumbent", or the
+        threshold: What `bound.lower` had to reach: `rho_minus`, −margin against a policy, or the
             number in force for "initial" and "best".
         reason: "passed", "looks_worse", "too_little_evidence", "not_covered", "hidden_loss",
             "drifting", "sample_ratio" or "not_tested". With "closer_to_limit", an agent has
@@ -78,6 +81,8 @@ class Decision:
         candidate: The fingerprint of the policy that the verdict concerns.
         data: The fingerprint of the tested episodes.
         episodes_needed: With too little evidence, a rough number of fresh episodes that would pass.
+        episodes_for_power: The number with which a test on a log would pass 80% of the time, if the
+            estimate is right.
         weight: For a blend, the candidate's share of the mixture.
         own_lower: After a ladder, a 1−δ lower bound for the policy that was picked. It and the
             threshold each hold with that confidence singly; their maximum does not.
@@ -88,6 +93,7 @@ class Decision:
         choice: From `select`, the index of the candidate that the verdict concerns.
         tries: How many tests this gate has given the candidate, this one included.
         tries_delta: The sum of the δ of those tests, which never exceeds 1.5 times the gate's δ.
+        trail: What `write_report` needs to score the candidate again. It is not stored.
 
     Examples:
         >>> import safe_rl as srl
@@ -101,7 +107,7 @@ class Decision:
     passed: bool
     policy: Policy | str | None
     bound: Bound
-    rho_minus: float | str
+    rho_minus: Limit
     threshold: float
     reason: str
     delta_spent: float
@@ -116,6 +122,8 @@ class Decision:
     choice: int | None = None
     tries: int = 1
     tries_delta: float | None = None
+    episodes_for_power: int | None = None
+    trail: Trail | None = field(default=None, compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -169,8 +177,8 @@ class Decision:
         if self.reason == TOO_LITTLE_EVIDENCE and self.episodes_needed is None:
             cause = "There is too little evidence, and no telling how many episodes would do."
         elif self.reason == TOO_LITTLE_EVIDENCE:
-            needed = f"about {self.episodes_needed:,} new episodes may settle it"
-            cause = f"There is too little evidence: {needed}."
+            needed = checking.forecast_in_words(self.episodes_needed or 0, self.episodes_for_power)
+            cause = f"There is too little evidence: about {needed}."
         return f"{cause} {self.remedy}".strip()
 
     def __str__(self) -> str:
@@ -226,11 +234,12 @@ class Decision:
     @property
     def _finding_of_bound(self) -> str:
         claim = self.bound.claim
+        comparator = self.checks[0].constraint.comparator if self.checks else BEHAVIOR_POLICY
+        over = f" over {comparator.name}" if self.bound.relative else ""
         if self.passed and self.own_lower is not None:
             own = f"As a separate claim at that confidence, it is at least {self.own_lower:.5g}."
-            return f"{claim}. {own}"
+            return f"{claim}{',' + over if over and not comparator.is_logger else ''}. {own}"
         relation = "against" if self.bound.lower >= self.threshold else "short of"
-        over = " over the incumbent" if self.bound.relative else ""
         return f"{claim}, {relation} {self.threshold:g}{over}."
 
     @property
@@ -240,9 +249,18 @@ class Decision:
             return f"That is candidate number {self.choice + 1}{name}."
         return "" if self.weight is None else f"The candidate's weight is {self.weight:g}."
 
+    def with_trail(self, evidence: Evidence) -> "Decision":
+        """Return the decision with what `write_report` needs, which keeps its candidate in memory.
+
+        Args:
+            evidence: The evidence on the return that the decision rests on.
+        """
+        return dataclasses.replace(self, trail=Trail.of(evidence))
+
     def to_dict(self) -> dict[str, Any]:
         """Return every field but the policy, as plain values for JSON."""
         return {key: getattr(self, key) for key in _PLAIN_FIELDS} | {
+            "rho_minus": limit_to_state(self.rho_minus),
             "bound": dataclasses.asdict(self.bound),
             "checks": [checking.to_dict(check) for check in self.checks],
         }
@@ -263,7 +281,10 @@ class Decision:
             checks = [checking.judge(demand, bound, reason=plain["reason"])]
         fields = {key: plain[key] for key in _PLAIN_FIELDS if key in plain}
         shipped = policy if plain["passed"] or plain["reason"] == CLOSER else None
-        return cls(**fields, policy=shipped, bound=bound, checks=tuple(checks))
+        rho_minus = plain["rho_minus"]
+        if isinstance(rho_minus, dict):
+            rho_minus = checked_limit("rho_minus", rho_minus)
+        return cls(**fields, rho_minus=rho_minus, policy=shipped, bound=bound, checks=tuple(checks))
 
 
 def _names(checks: list[Check]) -> str:

@@ -5,23 +5,26 @@ thumb with no derivation: changing one changes only the explanation that a user 
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 
-from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.classical import STUDENT
 from safe_rl.data import implied
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import capped
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate.check import LOOKS_WORSE, NOT_COVERED, TOO_LITTLE_EVIDENCE
+from safe_rl.objectives.comparators import OtherPolicy
 from safe_rl.objectives.outcomes import Return
 from safe_rl.objectives.statistics import Sum
 
 # Forecasts of the episodes needed, which the on-policy test makes too.
 MOST_EPISODES = 10**9  # a forecast beyond this is no advice
 FORECAST_ROOM = 1.1  # a forecast is an average, which half of all tests would just miss
+POWER = 0.8  # the conventional chance of a pass, for which a second forecast is made
 _SUBGROUP_ROOM = 1.05  # further room, since the size of a subgroup in a new log varies
 _SEARCH_PRECISION = 1.1  # the search for a size stops once its two ends are within this factor
 _ENOUGH_SAMPLES = 100_000  # more are thinned out, which saves time and hardly changes a forecast
@@ -35,6 +38,11 @@ _WEIGHT_STANDARD_ERRORS = 4
 _SMALL_LOG = 100
 _LEAST_MEAN_WEIGHT = 0.95
 _LEAST_MEAN_WEIGHT_OF_SMALL_LOG = 0.2
+
+_COMPARATOR_UNCOVERED = (
+    "That concerns the side which is subtracted: whatever the log does not show of it counts as "
+    "the best outcome."
+)
 
 _LOOKS_WORSE_DELTA = 0.05  # "looks worse" is said with at least 95% confidence, whatever δ is
 _LEAST_LEAD = 1 / 4  # an estimate that leads by less of its own noise supports no forecast
@@ -52,6 +60,7 @@ class Diagnosis:
     reason: str
     episodes_needed: int | None = None
     remedy: str = ""
+    episodes_for_power: int | None = None
 
 
 def diagnose(
@@ -74,15 +83,29 @@ def diagnose(
         return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=remedy)
     if _is_not_covered(samples):
         return Diagnosis(NOT_COVERED, remedy=if_uncovered)
+    other_side = samples.with_comparator_weights()
+    if other_side is not None and _is_not_covered(other_side):
+        return Diagnosis(NOT_COVERED, remedy=_COMPARATOR_UNCOVERED)
     if samples.rough_upper(min(delta, _LOOKS_WORSE_DELTA), evidence.log.uncovered) < threshold:
         return Diagnosis(LOOKS_WORSE)
-    what_to_declare = implied.advice(evidence.candidate, evidence.data.first()) or ""
+    what_to_declare = _what_to_declare(evidence)
     if samples.steady - threshold <= samples.noise * _LEAST_LEAD:
         return Diagnosis(TOO_LITTLE_EVIDENCE, remedy=what_to_declare)
-    needed = _episodes_needed(evidence, threshold=threshold, delta=next_delta)
+    needed, for_power = _episodes_needed(evidence, threshold=threshold, delta=next_delta)
     on_range = _loose_range_advice(evidence, threshold=threshold, delta=delta, needed=needed)
     remedy = f"{on_range} {what_to_declare}".strip()
-    return Diagnosis(TOO_LITTLE_EVIDENCE, episodes_needed=needed, remedy=remedy)
+    return Diagnosis(
+        TOO_LITTLE_EVIDENCE, episodes_needed=needed, remedy=remedy, episodes_for_power=for_power
+    )
+
+
+def _what_to_declare(evidence: Evidence) -> str:
+    """Return what would let a tighter estimator apply to a column, of either side."""
+    policies = [evidence.candidate]
+    if isinstance(evidence.quantity.comparator, OtherPolicy):
+        policies.append(evidence.quantity.comparator.policy)
+    data = evidence.data.first()
+    return next(filter(None, (implied.advice(policy, data) for policy in policies)), "")
 
 
 def _is_not_covered(samples: Samples) -> bool:
@@ -106,11 +129,16 @@ def _thinned(samples: Samples) -> Samples:
     return samples[:: 1 + len(samples) // _ENOUGH_SAMPLES]
 
 
-def _episodes_needed(evidence: Evidence, *, threshold: float, delta: float) -> int | None:
-    """Return the number of fresh episodes at which the predicted bound reaches the threshold."""
+def _episodes_needed(
+    evidence: Evidence, *, threshold: float, delta: float
+) -> tuple[int | None, int | None]:
+    """Return the fresh episodes whose predicted bound reaches the threshold, and those for `POWER`.
+
+    Both take the estimate for the truth.
+    """
     bound = evidence.method.bound
     if bound.predict is None:
-        return None
+        return None, None
     if not bound.needs_floor:
         bound = STUDENT  # a cheap stand-in for any of the approximate bounds
     samples = evidence.samples.against(threshold)
@@ -123,24 +151,31 @@ def _episodes_needed(evidence: Evidence, *, threshold: float, delta: float) -> i
     )
     # Moving the target has the same effect as moving the thinned samples to the expected mean.
     target = threshold - (expected_mean - plain.estimate)
+    bad_luck = ndtri(POWER) * plain.values.std()
+
+    def passes_on_average(size: float) -> bool:
+        return plain.predict(bound, delta, int(size), 0) >= target
+
+    def passes_with_bad_luck(size: float) -> bool:
+        return bool(plain.predict(bound, delta, int(size), 0) - bad_luck / size**0.5 >= target)
+
     episodes = len(evidence.log.identities)
-    if evidence.quantity.group is None and evidence.design.units is None:
-        return _least_size(plain, bound, target=target, delta=delta, above=episodes)
-    # Here there are fewer samples than episodes, so the forecast has to be scaled up.
-    samples_needed = _least_size(plain, bound, target=target, delta=delta, above=len(samples))
-    if samples_needed is None:
-        return None
-    return to_two_digits(_SUBGROUP_ROOM * samples_needed * episodes / len(samples))
+    is_one_sample_each = evidence.quantity.group is None and evidence.design.units is None
+    above = episodes if is_one_sample_each else len(samples)
+    enough = _least_size(passes_on_average, above=above)
+    if enough is None:
+        return None, None
+    needed = max(above + 1, to_two_digits(FORECAST_ROOM * enough))
+    if not is_one_sample_each:  # there are fewer samples than episodes
+        needed = to_two_digits(_SUBGROUP_ROOM * needed * episodes / len(samples))
+    for_power = _least_size(passes_with_bad_luck, above=len(samples))
+    if for_power is None:
+        return needed, None
+    return needed, max(needed, to_two_digits(for_power * episodes / len(samples)))
 
 
-def _least_size(
-    samples: Samples, bound: BoundMethod, *, target: float, delta: float, above: int
-) -> int | None:
-    """Return roughly how many such samples, more than `above`, bring the bound to `target`."""
-
-    def passes(size: float) -> bool:
-        return samples.predict(bound, delta, int(size), 0) >= target
-
+def _least_size(passes: Callable[[float], bool], *, above: int) -> float | None:
+    """Return roughly the least number of samples, more than `above`, that passes."""
     too_few = float(above)
     enough = float(MOST_EPISODES)
     if not passes(enough):
@@ -151,7 +186,7 @@ def _least_size(
             enough = middle
         else:
             too_few = middle
-    return max(above + 1, to_two_digits(FORECAST_ROOM * enough))
+    return enough
 
 
 def _loose_range_advice(
@@ -165,6 +200,8 @@ def _loose_range_advice(
     least = samples.outcomes.min()
     most = samples.outcomes.max()
     if not bound.needs_floor or most - least > _LOOSE_SHARE:
+        return ""
+    if evidence.quantity.has_two_sides:
         return ""
     if not isinstance(outcome, Return | Sum) or spec.conditional or not evidence.design.is_simple:
         return ""

@@ -26,6 +26,8 @@ def has_drifted(evidence: Evidence, *, threshold: float, delta: float) -> bool:
     for share in _LATEST:
         latest = times >= np.nanquantile(times, 1 - share)
         samples = evidence.design[latest].independent(evidence.by_episode[latest])
+        if not len(samples):  # one subgroup of a gap has no episode there
+            continue
         if samples.rough_upper(delta / len(_LATEST), evidence.log.uncovered) < threshold:
             return True
     return False

@@ -23,6 +23,8 @@ from safe_rl.gate.options import GateOptions
 from safe_rl.gate.plan import TestPlan
 from safe_rl.gate.tested_rung import TestedRung
 from safe_rl.gate.verdict import Findings, decide
+from safe_rl.objectives.comparators import Column
+from safe_rl.objectives.constraints import group_columns
 from safe_rl.policies import Policy
 
 
@@ -69,7 +71,13 @@ class OffPolicyTest:
             notes = (looks.NOTE,)
         if key is not None:
             next_delta = delta  # a further look keeps its δ
-        caveats = self.caveats + admit(candidates, first[0], tested_before, reuse=self.reuse)
+        caveats = self.caveats + admit(
+            candidates,
+            first[0],
+            tested_before,
+            comparators=self.plan.other_policies,
+            reuse=self.reuse,
+        )
 
         # These are generators, so that the rungs above a ladder's first failure are never scored.
         rest = (self._gather(rung, spec, delta / shares) for rung in self.rungs[1:])
@@ -121,17 +129,28 @@ class OffPolicyTest:
             return delta, delta
         return delta, options.delta_of(test_number=test_number, try_number=try_number + 1)
 
+    def _check_subgroups(self, candidate: Policy | str) -> None:
+        """Refuse a subgroup that is defined by a policy's probability of the action taken."""
+        constraints = self.plan.constraints
+        whose = {
+            each.limit.name: "comparator" for each in constraints if isinstance(each.limit, Column)
+        }
+        if isinstance(candidate, str):
+            whose[candidate] = "candidate"
+        for column, policy in whose.items():
+            if find(column, group_columns(constraints)):
+                raise subgroup_after_acting_error(
+                    column, f"the {policy}'s probability of the action"
+                )
+
     def _gather(self, rung: Rung, spec: ReturnSpec, delta: float) -> list[Evidence]:
         """Score one candidate on the log, and return its evidence on each demand."""
+        self._check_subgroups(rung.policy)
         method = self.plan.method
         on_return, *others = self.plan.demands
         questions = [Question(on_return.quantity(spec), method.using(rung.estimator))]
         tunings = rung.tunings or [Tuning()] * len(others)
         for demand, tuning in zip(others, tunings, strict=True):
-            if isinstance(rung.policy, str) and find(rung.policy, demand.constraint.where or ()):
-                raise subgroup_after_acting_error(
-                    rung.policy, "the candidate's probability of the action"
-                )
             question = Question(
                 quantity=demand.quantity(spec, tuning.pivot),
                 # The gate's own estimator is meant for the return, and may not suit this outcome.

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from safe_rl import _checks, identity
 from safe_rl.data.log import Log, as_log
@@ -25,6 +25,7 @@ from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.gate.memory import Memory
 from safe_rl.gate.options import GateOptions
 from safe_rl.gate.plan import TestPlan
+from safe_rl.objectives.comparators import Limit, LimitLike
 from safe_rl.objectives.constraints import Constraint, ConstraintsLike, return_constraint
 from safe_rl.policies import Policy
 from safe_rl.policies.base import PolicyLike
@@ -39,8 +40,9 @@ class SafetyGate:
     episodes and the candidates that it has tested, and the δ that it has spent.
 
     Args:
-        rho_minus: A return in the env's units, or "incumbent" for "no worse than the policy that
-            logged the episodes".
+        rho_minus: A return in the env's units, or a policy that the candidate must be no worse
+            than. That is "incumbent" for the one that logged the episodes, or any policy or
+            `Column`, which need never have run.
         delta: The chance of passing a policy that falls short; 0.05 by default.
         constraints: Further limits. A pass that breaks any has a chance of at most δ.
         estimator: The estimator for the return, as in `hcope`. The default is "auto", which the
@@ -48,8 +50,8 @@ class SafetyGate:
         bound: As in `hcope`; "gaffke" by default. With "betting", the same candidate may be tested
             again as its log grows, at no cost in δ.
         seed: For the bounds that draw random numbers; 0 by default.
-        margin: With "incumbent", the loss that is tolerated; 0 by default. Margins add up across
-            promotions.
+        margin: Against a policy, the loss that is tolerated; 0 by default. A negative one asks for
+            a gain. Margins add up across promotions.
         budget: "test", the default, gives each test δ. "run" gives the k-th test δ/(k(k+1)), so
             that δ covers them all.
         max_ratio: As in `hcope`.
@@ -72,7 +74,7 @@ class SafetyGate:
 
     def __init__(
         self,
-        rho_minus: float | str,
+        rho_minus: LimitLike,
         delta: float = GateOptions.delta,
         *,
         constraints: ConstraintsLike = GateOptions.constraints,
@@ -157,9 +159,9 @@ class SafetyGate:
         return self.constraints[0].threshold
 
     @property
-    def rho_minus(self) -> float | str:
+    def rho_minus(self) -> Limit:
         """The `rho_minus` that the gate was given."""
-        return self.options.rho_minus
+        return cast(Limit, self.options.rho_minus)
 
     @property
     def delta(self) -> float:
@@ -183,7 +185,7 @@ class SafetyGate:
 
     @property
     def relative(self) -> bool:
-        """Whether the gate compares the return with that of the policy that logged the episodes."""
+        """Whether the gate compares the return with that of another policy."""
         return self.options.comparator.is_policy
 
     @property
@@ -255,7 +257,7 @@ class SafetyGate:
         """
         if candidate_id is not None and not isinstance(policy, str):
             raise ValueError("candidate_id names a column's policy; a policy has its fingerprint")
-        decision, _ = self.examine(
+        decision, evidence = self.examine(
             [Rung(policy)],
             data,
             incumbent=incumbent,
@@ -263,7 +265,7 @@ class SafetyGate:
             n_jobs=n_jobs,
             candidate_id=candidate_id,
         )
-        return decision
+        return decision.with_trail(evidence)
 
     def select(
         self,
@@ -289,10 +291,10 @@ class SafetyGate:
         if isinstance(candidates, str | Mapping) or not isinstance(candidates, Iterable):
             raise ValueError("select takes a list of candidates; for a single one, use test")
         rungs = [Rung(candidate) for candidate in candidates]
-        decision, _ = self.examine(
+        decision, evidence = self.examine(
             rungs, data, incumbent=incumbent, reuse=reuse, n_jobs=n_jobs, select=True
         )
-        return decision
+        return decision.with_trail(evidence)
 
     def examine(
         self,
@@ -370,6 +372,7 @@ class SafetyGate:
             bound: A bound at no more than the δ that `spend` returned.
             reason_to_refuse: The decision's `reason`, if it is a refusal.
         """
+        self.options.check_needs_no_log("conclude")
         if bound.relative != self.options.comparator.is_policy:
             raise ValueError("a bound on the gain goes with rho_minus='incumbent', and only that")
         check = judge(self._demands[0], bound, reason=reason_to_refuse)

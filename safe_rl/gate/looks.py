@@ -15,6 +15,8 @@ from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.gate.memory import Look, Memory
 from safe_rl.gate.options import GateOptions
+from safe_rl.gate.tries import name_of
+from safe_rl.objectives.comparators import OtherPolicy
 
 NOTE = (
     "This goes on from an earlier look at the same bound, and spends no more δ. The candidate is "
@@ -45,9 +47,11 @@ def key(candidate: Candidate, found: Sequence[Evidence], options: GateOptions) -
 def _question_as_text(evidence: Evidence) -> str:
     quantity = evidence.quantity
     method = evidence.method
+    comparator = quantity.comparator
+    other = f" against {name_of(comparator.policy)}" if isinstance(comparator, OtherPolicy) else ""
     return (
         f"(Quantity(outcome={quantity.outcome!r}, relative={quantity.relative!r}, "
-        f"group={quantity.group!r}), {method.estimator.to_state()!r}, {method.bound.name!r})"
+        f"group={quantity.group!r}), {method.estimator.to_state()!r}, {method.bound.name!r}){other}"
     )
 
 

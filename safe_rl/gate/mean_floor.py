@@ -52,7 +52,7 @@ class MeanFloor:
         above, it hides the very returns that break the limit.
         """
         caps_return = self.constraint.outcome == RETURN and self.constraint.at_most is not None
-        return self.comparator.is_policy or caps_return
+        return self.comparator.is_difference or caps_return
 
     def quantity(self, spec: ReturnSpec, pivot: float | None = None) -> Quantity:
         """Return the quantity to bound.

@@ -11,7 +11,14 @@ from safe_rl.estimators.table import EstimatorLike
 from safe_rl.evaluation.method import Method
 from safe_rl.gate import tries
 from safe_rl.objectives import constraints as limits
-from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for
+from safe_rl.objectives.comparators import (
+    BEST_ACTION,
+    INCUMBENT,
+    Comparator,
+    checked_limit,
+    comparator_for,
+    limit_to_state,
+)
 from safe_rl.objectives.constraints import BEST, INITIAL, ConstraintsLike, return_constraint
 
 _PER_CENT = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
@@ -40,7 +47,7 @@ class GateOptions:
             may be given in any form that `SafetyGate` takes, and become a tuple of `Constraint`.
     """
 
-    rho_minus: float | str
+    rho_minus: Any
     delta: float = 0.05
     _: KW_ONLY
     constraints: Sequence[Any] = ()
@@ -54,7 +61,9 @@ class GateOptions:
     def __post_init__(self) -> None:
         self._check_floor()
         checked = {
-            "rho_minus": _number_or_text(self.rho_minus),
+            "rho_minus": self.rho_minus
+            if self.moves
+            else checked_limit("rho_minus", self.rho_minus),
             "margin": _number_or_text(self.margin),
             "constraints": limits.checked(self.constraints),
             "delta": _checks.fraction("delta", self.delta),
@@ -74,7 +83,7 @@ class GateOptions:
                 raise ValueError(
                     f"margin is {self.margin}; pass the loss that is tolerated, at least 0"
                 )
-        elif isinstance(self.rho_minus, str) and self.rho_minus != INCUMBENT:
+        elif isinstance(self.rho_minus, str) and self.rho_minus not in (INCUMBENT, BEST_ACTION):
             raise ValueError(
                 f"rho_minus is {self.rho_minus!r}; pass a number, 'incumbent', 'initial' or 'best'"
             )
@@ -82,6 +91,11 @@ class GateOptions:
             return_constraint(self.rho_minus, self.margin)
         elif self.rho_minus != INCUMBENT:
             raise ValueError("a margin goes with rho_minus='incumbent'; lower rho_minus instead")
+
+    def check_needs_no_log(self, who: str) -> None:
+        """Refuse options that only a gate can test, on a log. `who` is for the error."""
+        on_return = [] if self.needs_measuring else [return_constraint(self.rho_minus, self.margin)]
+        limits.check_needs_no_log([*on_return, *self.constraints], who)
 
     @cached_property
     def method(self) -> Method:
@@ -98,7 +112,7 @@ class GateOptions:
     @property
     def moves(self) -> bool:
         """Whether `rho_minus` is "initial" or "best", so that an agent measures the floor."""
-        return self.rho_minus in (INITIAL, BEST)
+        return isinstance(self.rho_minus, str) and self.rho_minus in (INITIAL, BEST)
 
     @property
     def margin_share(self) -> float | None:
@@ -132,7 +146,7 @@ class GateOptions:
     def terms(self) -> dict[str, object]:
         """The options that say what a pass means, as plain values. Only the seed is left out."""
         return {
-            "rho_minus": self.rho_minus,
+            "rho_minus": limit_to_state(self.rho_minus),
             "delta": self.delta,
             "margin": self.margin,
             "budget": self.budget,

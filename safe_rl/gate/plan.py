@@ -10,6 +10,7 @@ from safe_rl.data.log import Log
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.evaluation.method import Method
 from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.comparators import BEST_ACTION, policies_among
 from safe_rl.objectives.constraints import Constraint, return_constraint
 from safe_rl.policies import Policy
 
@@ -46,7 +47,30 @@ class TestPlan:
     @property
     def compares(self) -> bool:
         """Whether any demand compares the candidate with the behaviour policy."""
-        return any(demand.comparator.is_policy for demand in self.demands)
+        return any(demand.comparator.is_logger for demand in self.demands)
+
+    @property
+    def other_policies(self) -> list[Policy]:
+        """The other policies that the demands compare the candidate with."""
+        return policies_among(demand.comparator for demand in self.demands)
+
+    @property
+    def asks_for_best_action(self) -> bool:
+        """Whether some demand compares with "best_action", which is yet to be chosen."""
+        return any(constraint.limit == BEST_ACTION for constraint in self.constraints)
+
+    def with_best_action(self, policy: Policy) -> "TestPlan":
+        """Return the plan with the policy that always takes some action for "best_action"."""
+
+        def resolved(constraint: Constraint) -> Constraint:
+            if constraint.limit != BEST_ACTION:
+                return constraint
+            if constraint.at_most is None:
+                return dataclasses.replace(constraint, at_least=policy)
+            return dataclasses.replace(constraint, at_most=policy)
+
+        demands = tuple(MeanFloor(resolved(constraint)) for constraint in self.constraints)
+        return dataclasses.replace(self, demands=demands)
 
     def with_threshold(self, rho_minus: float) -> "TestPlan":
         """Return the plan with a measured number as the floor under the return."""
@@ -77,6 +101,11 @@ class TestPlan:
         on_return, *others = self.demands
         is_measured = self.floor_is_measured or spec.automatic
         if on_return.level(on_return.quantity(spec)) >= 1 and not is_measured:
+            if on_return.comparator.is_policy:
+                raise ValueError(
+                    f"a gain of {self.threshold:g} is unreachable: returns lie in "
+                    f"[{spec.low:g}, {spec.high:g}]; pass a margin in the env's own units"
+                )
             raise ValueError(
                 f"rho_minus={on_return.constraint.at_least} is unreachable: returns lie in "
                 f"[{spec.low:g}, {spec.high:g}]; pass a lower one, in the env's own units"

@@ -182,7 +182,7 @@ class OnPolicyTest:
         group = track.quantity.group
         if group is None:
             return ""
-        for name, listed in group.terms:
+        for name, listed in group.listed:
             for value in listed:
                 if len(listed) > 1 and (name, value) not in self.group_values:
                     return f"{name} is {value!r}"

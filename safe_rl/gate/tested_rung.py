@@ -115,7 +115,12 @@ class TestedRung:
             check = self._check(place, replace(bound, notes=(*bound.notes, *notes)))
             if check.reason == TOO_LITTLE_EVIDENCE:
                 why = self._diagnosis(place)
-                check = replace(check, reason=why.reason, episodes_needed=why.episodes_needed)
+                check = replace(
+                    check,
+                    reason=why.reason,
+                    episodes_needed=why.episodes_needed,
+                    episodes_for_power=why.episodes_for_power,
+                )
                 remedy = remedy or why.remedy
             checks.append(check)
 

@@ -53,6 +53,7 @@ def decide(
     if len(checks) != 1 + len(options.constraints):
         raise ValueError("this gate has constraints, which one bound cannot meet; use test")
     reason = gravest(check.reason for check in checks)
+    unmet = [check for check in checks if check.reason not in CLEARED]
     tried = memory.tries_of(name)
     return Decision(
         passed=all(check.passed for check in checks),
@@ -64,7 +65,8 @@ def decide(
         delta_spent=memory.spent,
         candidate=policy.fingerprint if isinstance(policy, Policy) else findings.candidate,
         data=findings.data,
-        episodes_needed=_episodes_needed(checks),
+        episodes_needed=_enough_for_all([check.episodes_needed for check in unmet]),
+        episodes_for_power=_enough_for_all([check.episodes_for_power for check in unmet]),
         weight=findings.weight,
         own_lower=findings.own_lower,
         remedy=findings.remedy,
@@ -76,9 +78,8 @@ def decide(
     )
 
 
-def _episodes_needed(checks: Sequence[Check]) -> int | None:
+def _enough_for_all(needed: Sequence[int | None]) -> int | None:
     """Return the episodes that would settle every unmet check, if each of them has a forecast."""
-    needed = [check.episodes_needed for check in checks if check.reason not in CLEARED]
     if not needed or None in needed:
         return None
     return max(filter(None, needed))

@@ -12,9 +12,26 @@ from safe_rl._cells import Cell, find
 from safe_rl.data.returns import RETURN, ReturnSpec, checked_pair
 from safe_rl.data.signals import InfoKeys
 from safe_rl.data.subgroups import Group, observed, subgroup_after_acting_error
-from safe_rl.objectives.comparators import INCUMBENT, Comparator, comparator_for
+from safe_rl.objectives.comparators import (
+    Comparator,
+    LimitLike,
+    OtherPolicy,
+    OtherSubgroup,
+    checked_limit,
+    comparator_for,
+    limit_to_state,
+)
 from safe_rl.objectives.outcomes import Negated, Outcome, Return
-from safe_rl.objectives.statistics import Happens, Reaches, Shortfall, Sum, Total, between
+from safe_rl.objectives.statistics import (
+    DiscountedTotal,
+    Happens,
+    Reaches,
+    Shortfall,
+    Sum,
+    Total,
+    TotalPerStep,
+    between,
+)
 
 # The two values of `rho_minus` for which an agent measures the floor itself.
 INITIAL = "initial"
@@ -27,6 +44,9 @@ _MEDIAN = 0.5  # a tail holds at most this share of the episodes
 # one leaves less room above the limit.
 _DEFAULT_PIVOT_SHARE = 1 / 4
 
+Where: TypeAlias = Mapping[str, Cell | Sequence[Cell] | Mapping[str, float]]
+"""For each of some columns: a value, a list of values, or the ends of a range."""
+
 
 @dataclass(frozen=True, repr=False)
 class Constraint:
@@ -34,11 +54,11 @@ class Constraint:
 
     Args:
         outcome: "return", or the name of a signal: a key of the env's `info`, or a log's column.
-            A signal is summed over the episode, without discount.
-        at_least: A limit from below, as a number. A mean or a chance also takes "incumbent", which
-            stands for the value under the policy that logged the episodes.
+            A signal is summed over the episode.
+        at_least: A limit from below, as a number. A mean or a chance also takes a policy's own
+            value: "incumbent" for the policy that logged the episodes, or any policy or `Column`.
         at_most: A limit from above, in the same forms. Give either this or `at_least`.
-        margin: With "incumbent", how much worse than that policy the candidate may be.
+        margin: Against a policy, how much worse than that policy the candidate may be.
         statistic: "mean" is the expected sum. "chance" is the chance that the outcome is nonzero
             at some step. "quantile" is the `alpha`-quantile of the sum. "cvar" is the mean over
             the worst `alpha` of the episodes.
@@ -46,8 +66,13 @@ class Constraint:
             quantile with `at_most`, at least 0.5.
         limits: The least and the greatest sum of an episode. A signal's mean and CVaR need them.
         where: A subgroup, such as `{"country": "DE"}`. Only episodes that start with these values
-            count, and a list allows any of its values. The values must be fixed before the first
-            action.
+            count, and a list allows any of its values. A range of numbers is a mapping with
+            "at_least" or "above", and "at_most" or "below". The values must be fixed before the
+            first action.
+        minus: A second subgroup. The limit is then on the gap: the mean or the chance in `where`,
+            less that in this one.
+        gamma: A discount for a signal's sum.
+        per_step: Divide each episode's sum by its number of steps. `limits` concern the result.
 
     Examples:
         >>> import safe_rl as srl
@@ -61,13 +86,16 @@ class Constraint:
 
     outcome: str
     _: KW_ONLY
-    at_least: float | str | None = None
-    at_most: float | str | None = None
+    at_least: LimitLike | None = None
+    at_most: LimitLike | None = None
     margin: float = 0.0
     statistic: str = MEAN
     alpha: float | None = None
     limits: tuple[float, float] | None = None
-    where: Mapping[str, Cell | Sequence[Cell]] | None = None
+    where: Where | None = None
+    minus: Where | None = None
+    gamma: float | None = None
+    per_step: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.outcome, str) or not self.outcome.strip():
@@ -78,28 +106,31 @@ class Constraint:
         for name, value in self._checked_fields().items():
             object.__setattr__(self, name, value)
         self._check_statistic()
+        self._check_total()
+        self._check_gap()
         check_groups([self])
 
     def _checked_fields(self) -> dict[str, Any]:
         """Validate the numbers and the subgroup, and return them in one form that can be stored."""
         side = self._side_name
-        fields: dict[str, Any] = {"margin": _checks.finite("margin", self.margin)}
-        if not self.comparator.is_policy:
-            if isinstance(self.limit, str):
-                raise ValueError(f"{side} is {self.limit!r}; pass a number or 'incumbent'")
-            fields[side] = _checks.finite(side, self.limit)
-            if self.margin:
-                raise ValueError(f"a margin goes with 'incumbent'; change {side} instead")
+        fields: dict[str, Any] = {
+            "margin": _checks.finite("margin", self.margin),
+            "per_step": _checks.flag("per_step", self.per_step),
+            side: checked_limit(side, self.limit),
+        }
+        if self.margin and not comparator_for(fields[side]).is_policy:
+            raise ValueError(f"a margin goes with 'incumbent' or a policy; change {side} instead")
+        if self.gamma is not None:
+            fields["gamma"] = _checks.fraction("gamma", self.gamma, closed=True)
         if self.limits is not None:
             low, high = checked_pair("limits", self.limits)
             if low == high:
                 raise ValueError(f"limits is {self.limits!r}; leave room between the two")
             fields["limits"] = (low, high)
         if self.where is not None:
-            fields["where"] = {
-                name: values[0] if len(values) == 1 else list(values)
-                for name, values in Group.of(self.where).terms
-            }
+            fields["where"] = Group.of(self.where).to_where()
+        if self.minus is not None:
+            fields["minus"] = Group.of(self.minus).to_where()
         if self._statistic.of_tail:
             fields["alpha"] = _checks.fraction(f"a {self.statistic}'s alpha", self.alpha)
         return fields
@@ -107,23 +138,42 @@ class Constraint:
     def _check_statistic(self) -> None:
         """Refuse arguments that the statistic cannot use, and require those that it needs."""
         statistic = self._statistic
-        compares = self.comparator.is_policy
+        compares = self.comparator.is_difference
         if statistic.of_tail and compares:
             raise ValueError(
-                f"a {self.statistic} takes a number: the incumbent's episodes do not bound a "
+                f"a {self.statistic} takes a number, and no minus=: episodes do not bound a "
                 "difference of quantiles or of CVaRs"
             )
         if not statistic.of_tail and self.alpha is not None:
             raise ValueError("alpha goes with statistic='quantile' or 'cvar'; leave it out")
-        if statistic.needs_limits and self.limits is None and self.outcome != RETURN:
+        has_known_limits = self.limits is not None or (self.outcome == RETURN and not self.per_step)
+        if statistic.needs_limits and not has_known_limits:
             raise ValueError(
-                f"the {self.statistic} of {self.outcome} needs limits=(low, high): the least and "
-                "the greatest sum that an episode can have"
+                f"the {self.statistic} of {self.total.subject} needs limits=(low, high): the "
+                "least and the greatest sum that an episode can have"
             )
         if statistic.is_probability and not compares and not 0 <= self.threshold <= 1:
             raise ValueError(f"a chance of {self.limit} is outside [0, 1]; write 1% as 0.01")
         if self.alpha is not None:
             self._check_tail(self.alpha)
+
+    def _check_total(self) -> None:
+        """Refuse a `gamma` or a `per_step` that would be ignored or ambiguous."""
+        if self.gamma is not None and self.outcome == RETURN:
+            raise ValueError("gamma discounts a signal; the return's discount is the ReturnSpec's")
+        if self.gamma is not None and self.per_step:
+            raise ValueError("give either gamma or per_step")
+        if self._statistic.is_probability and (self.gamma is not None or self.per_step):
+            raise ValueError("a chance concerns any one step; leave gamma and per_step out")
+
+    def _check_gap(self) -> None:
+        """Refuse a second subgroup without a first one, or with a policy as the limit."""
+        if self.minus is None:
+            return
+        if self.where is None:
+            raise ValueError("minus= is the second subgroup of a gap; give the first as where=")
+        if not isinstance(self.limit, float):
+            raise ValueError(f"the gap between two subgroups takes a number as {self._side_name}")
 
     def _check_tail(self, alpha: float) -> None:
         """Refuse an alpha that names the harmless side, where 1 − alpha was surely meant."""
@@ -155,7 +205,17 @@ class Constraint:
     def __str__(self) -> str:
         limit = self.comparator.describe(self.limit)
         margin = f" {self.threshold:+g}" if self.margin else ""
+        if self.minus is not None:
+            return f"{self.subject} {self._relation} {limit}"
         return f"{self._statistic_in_words} {self._relation} {limit}{margin}{self._where_clause}"
+
+    @property
+    def total(self) -> Total:
+        """What the constraint adds up over an episode."""
+        if self.gamma is not None:
+            return DiscountedTotal(self.outcome, self.limits, gamma=self.gamma)
+        kind = TotalPerStep if self.per_step else Total
+        return kind(self.outcome, self.limits)
 
     @property
     def limit(self) -> Any:
@@ -169,12 +229,14 @@ class Constraint:
 
     @property
     def comparator(self) -> Comparator:
-        """What the candidate is compared with: a number, or the policy that logged the episodes."""
+        """What the candidate is compared with: a number, a policy or a second subgroup."""
+        if self.minus is not None:
+            return OtherSubgroup(Group.of(self.minus))
         return comparator_for(self.limit)
 
     @property
     def relative(self) -> bool:
-        """Whether the constraint concerns the change from the policy that logged the episodes."""
+        """Whether the constraint concerns the change from another policy."""
         return self.comparator.is_policy
 
     @property
@@ -193,8 +255,9 @@ class Constraint:
     def subject(self) -> str:
         """What the constraint's bound is on, in words."""
         if self.bounds_a_share:
-            return f"P({self.outcome} {self._relation} {self.limit:g}){self._where_clause}"
-        return self._statistic_in_words + self._where_clause
+            return f"P({self.total.subject} {self._relation} {self.limit:g}){self._where_clause}"
+        second = f", less that where {Group.of(self.minus)}," if self.minus else ""
+        return self._statistic_in_words + self._where_clause + second
 
     @property
     def _statistic(self) -> "Statistic":
@@ -208,7 +271,7 @@ class Constraint:
 
     @property
     def _statistic_in_words(self) -> str:
-        return self._statistic.words.format(name=self.outcome, alpha=self.alpha)
+        return self._statistic.words.format(name=self.total.subject, alpha=self.alpha)
 
     @property
     def _side_name(self) -> str:
@@ -262,7 +325,7 @@ def _mean(constraint: Constraint, spec: ReturnSpec) -> Outcome:
     low, high = constraint.limits
     return Sum(
         spec=between(spec.horizon, sign * low, sign * high),
-        total=Total(constraint.outcome, constraint.limits),
+        total=constraint.total,
         sign=sign,
     )
 
@@ -278,7 +341,7 @@ def _chance(constraint: Constraint, spec: ReturnSpec) -> Outcome:
 def _quantile(constraint: Constraint, spec: ReturnSpec) -> Outcome:
     return Reaches(
         spec=between(spec.horizon, 0, 1),
-        total=Total(constraint.outcome, constraint.limits),
+        total=constraint.total,
         sign=constraint.direction,
         mark=constraint.direction * constraint.limit,
     )
@@ -286,7 +349,7 @@ def _quantile(constraint: Constraint, spec: ReturnSpec) -> Outcome:
 
 def _cvar(constraint: Constraint, spec: ReturnSpec) -> Outcome:
     if constraint.limits is not None:
-        total = Total(constraint.outcome, constraint.limits)
+        total = constraint.total
     elif spec.automatic:
         raise ValueError(
             "CVaR needs limits on the return that you declared, since an automatic range would "
@@ -321,18 +384,18 @@ STATISTICS = {
 
 def return_constraint(rho_minus: Any, margin: Any = 0.0) -> Constraint:
     """Return the constraint that `rho_minus` and `margin` stand for. Errors use those two names."""
-    if rho_minus in (INITIAL, BEST) or str(margin).endswith("%"):
+    is_measured = isinstance(rho_minus, str) and rho_minus in (INITIAL, BEST)
+    if is_measured or str(margin).endswith("%"):
         raise ValueError(
             "'initial', 'best' and margins in per cent are measured by Daedalus and SafePPO "
             "as they learn; here, pass a number or 'incumbent', and a margin in return units"
         )
-    if rho_minus != INCUMBENT:
-        if isinstance(rho_minus, str):
-            raise ValueError(f"rho_minus is {rho_minus!r}; pass a number or 'incumbent'")
-        _checks.finite("rho_minus", rho_minus)
-        if _checks.finite("margin", margin):
-            raise ValueError("a margin goes with rho_minus='incumbent'; lower rho_minus instead")
-    return Constraint(RETURN, at_least=rho_minus, margin=margin)
+    limit: Any = checked_limit("rho_minus", rho_minus)
+    if not comparator_for(limit).is_policy and _checks.finite("margin", margin):
+        raise ValueError(
+            "a margin goes with rho_minus='incumbent' or a policy; lower rho_minus instead"
+        )
+    return Constraint(RETURN, at_least=limit, margin=margin)
 
 
 def checked(constraints: Any) -> tuple[Constraint, ...]:
@@ -363,8 +426,12 @@ def _as_constraint(item: Any) -> Constraint:
 
 def to_state(constraint: Constraint) -> dict[str, Any]:
     """Return a constraint as plain values for JSON and YAML, which `from_state` reads."""
-    keys = ("outcome", "at_least", "at_most", "margin", "statistic", "alpha", "where")
-    state = {key: getattr(constraint, key) for key in keys}
+    keys = ("outcome", "at_least", "at_most", "margin", "statistic", "alpha", "where", "minus")
+    state = {key: getattr(constraint, key) for key in (*keys, "gamma")}
+    for side in ("at_least", "at_most"):
+        state[side] = limit_to_state(state[side])
+    if constraint.per_step:
+        state["per_step"] = True
     if constraint.limits is not None:
         state["limits"] = list(constraint.limits)
     return {key: value for key, value in state.items() if value is not None}
@@ -402,4 +469,19 @@ def wanted(constraints: Sequence[Constraint], observations: Space) -> InfoKeys:
 
 def group_columns(constraints: Sequence[Constraint]) -> list[str]:
     """Return the names of the columns that define the constraints' subgroups."""
-    return [name for constraint in constraints for name in constraint.where or ()]
+    return [name for each in constraints for name in (*(each.where or ()), *(each.minus or ()))]
+
+
+def check_needs_no_log(constraints: Sequence[Constraint], who: str) -> None:
+    """Refuse the constraints that only a gate can test, on a log.
+
+    Args:
+        constraints: The constraints, with the one that `rho_minus` stands for if it is known.
+        who: What was given them, for the error.
+    """
+    for constraint in constraints:
+        if isinstance(constraint.comparator, OtherPolicy | OtherSubgroup):
+            raise ValueError(
+                f"{who} cannot test '{constraint}', since it compares only with a number or with "
+                "'incumbent'; test that on a log, with SafetyGate or improve"
+            )

@@ -114,6 +114,9 @@ class Negated(Outcome):
     def per_step(self, data: Episodes) -> np.ndarray:
         return -self.original.per_step(data)
 
+    def totals(self, data: Episodes) -> np.ndarray:
+        return -self.original.totals(data)
+
     def of_total(self, totals: np.ndarray) -> np.ndarray:
         return -self.original.of_total(totals)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from safe_rl.data import signals
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.offsets import step_indices
 from safe_rl.data.ragged import outside
 from safe_rl.data.returns import RETURN, ReturnSpec, Span
 from safe_rl.objectives.outcomes import Outcome
@@ -33,14 +34,33 @@ class Total:
     clip: bool = False
     unsigned: bool = False
 
-    def steps(self, data: Episodes) -> np.ndarray:
-        """Return what each step adds to its episode's total."""
+    @property
+    def subject(self) -> str:
+        """What is totalled, in words."""
+        return self.name
+
+    def values(self, data: Episodes) -> np.ndarray:
+        """Return each step's value."""
         steps = data.discounted_rewards if self.name == RETURN else signals.signal(data, self.name)
         return np.abs(steps) if self.unsigned else steps
 
     def of(self, data: Episodes) -> np.ndarray:
         """Return each episode's total."""
-        return self.checked(np.add.reduceat(self.steps(data), data.offsets[:-1]))
+        return self.checked(self.add_up(self.values(data), data.offsets))
+
+    def add_up(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Return each episode's total, given the values of its steps."""
+        return np.add.reduceat(values, offsets[:-1])
+
+    def so_far(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Return, for each step, the total that its episode would have if it ended there."""
+        starts = offsets[:-1]
+        totals = np.cumsum(values)
+        return totals - np.repeat(totals[starts] - values[starts], np.diff(offsets))
+
+    def after(self, total: float, value: float, step: int) -> float:
+        """Return one episode's total after the step of this index, given the total before it."""
+        return total + value
 
     def checked(self, totals: np.ndarray) -> np.ndarray:
         """Return the totals within the limits. One outside them is an error unless `clip` is on."""
@@ -51,10 +71,48 @@ class Total:
             is_outside = outside(totals, low, high)
             if is_outside.any():
                 raise ValueError(
-                    f"an episode's {self.name} sums to {totals[is_outside][0]:g}, outside its "
+                    f"an episode's {self.subject} sums to {totals[is_outside][0]:g}, outside its "
                     f"declared limits [{low:g}, {high:g}]; fix the env or the log, or widen limits"
                 )
         return totals.clip(low, high)
+
+
+@dataclass(frozen=True)
+class DiscountedTotal(Total):
+    """A `DiscountedTotal` is Σ γᵗ·cₜ, for a signal c."""
+
+    gamma: float = 1.0
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} discounted by {self.gamma:g}"
+
+    def add_up(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return super().add_up(values * self.gamma ** step_indices(offsets), offsets)
+
+    def so_far(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return super().so_far(values * self.gamma ** step_indices(offsets), offsets)
+
+    def after(self, total: float, value: float, step: int) -> float:
+        return total + value * self.gamma**step
+
+
+class TotalPerStep(Total):
+    """A `TotalPerStep` is an episode's sum, divided by its own number of steps."""
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} per step"
+
+    def add_up(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return super().add_up(values, offsets) / np.diff(offsets)
+
+    def so_far(self, values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        # Dividing by the final length would tell an estimator's model how the episode goes on.
+        return super().so_far(values, offsets) / (step_indices(offsets) + 1)
+
+    def after(self, total: float, value: float, step: int) -> float:
+        return total + (value - total) / (step + 1)
 
 
 @dataclass(frozen=True)
@@ -83,11 +141,8 @@ class FunctionOfTotal(Outcome):
 
     def per_step(self, data: Episodes) -> np.ndarray:
         """Return how each step changes the outcome so far, so a search knows the step to blame."""
-        steps = self.total.steps(data)
         starts = data.offsets[:-1]
-        running_totals = np.cumsum(steps)
-        running_totals -= np.repeat(running_totals[starts] - steps[starts], data.lengths)
-        so_far = self.of_total(running_totals)
+        so_far = self.of_total(self.total.so_far(self.total.values(data), data.offsets))
         before_any_step = self.of_total(np.zeros(1))
         changes = np.diff(so_far, prepend=before_any_step)
         changes[starts] = so_far[starts] - before_any_step
@@ -99,7 +154,8 @@ class FunctionOfTotal(Outcome):
         if self.total.limits is not None:
             low, high = self.total.limits
             verb = "is clipped to" if self.total.clip else "always lies in"
-            notes.append(f"An episode's {self.total.name} {verb} [{low:g}, {high:g}], as declared.")
+            subject = self.total.subject
+            notes.append(f"An episode's {subject} {verb} [{low:g}, {high:g}], as declared.")
         return notes
 
 

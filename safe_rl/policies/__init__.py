@@ -4,7 +4,8 @@ From the bottom up, the package holds:
 
 - distributions over a batch of actions (`distributions`, `gaussian`, `point`, `blends`);
 - the base class (`acting`, `base`), with what it reads (`view`) and reports (`traits`, `probes`);
-- the kinds of policy (`tabular`, `linear`, `adjusted`, `mixture`, `masks`, `rows`, `sb3`);
+- the kinds of policy (`tabular`, `linear`, `adjusted`, `mixture`, `masks`, `rows`, `rules`,
+  `sb3`);
 - functions that take any kind (`searchable`, `storage`, `coercion`, `export`).
 """
 

@@ -290,6 +290,18 @@ class Policy(Actor):
             "to get one, or serve this policy's own predict"
         )
 
+    def to_sql(self, *, table: str | None = None) -> str:
+        """Return a SQL expression for a row's action. Only a `RulePolicy` has one.
+
+        Args:
+            table: As in `RulePolicy.to_sql`.
+        """
+        raise ValueError(only_rules_export(self, "SQL"))
+
+    def to_json(self) -> str:
+        """Return the policy as JSON for other programs. Only a `RulePolicy` has that form."""
+        raise ValueError(only_rules_export(self, "JSON"))
+
     def export(self, path: PathLike) -> None:
         """Write an ONNX model that acts as this policy does, on raw observations.
 
@@ -303,6 +315,14 @@ class Policy(Actor):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.fingerprint}>"
+
+
+def only_rules_export(policy: Policy, form: str) -> str:
+    """Return the error message for a policy that has no faithful form as SQL, JSON or ONNX."""
+    return (
+        f"a {type(policy).__name__} cannot be exported as {form}; serve its own predict, or "
+        "certify rules with improve('RulePolicy', ...), which export as SQL and JSON"
+    )
 
 
 def custom_policy_from_state(policy_class: type[Policy], state: dict[str, Any]) -> Policy:

@@ -21,6 +21,7 @@ from safe_rl.policies.masks import Masked
 from safe_rl.policies.mixture import Mixture, Shifted
 from safe_rl.policies.rows.function import FunctionPolicy
 from safe_rl.policies.rows.policy import RowPolicy
+from safe_rl.policies.rules import RulePolicy
 from safe_rl.policies.tabular import TabularPolicy
 from safe_rl.storage import archive
 from safe_rl.storage.database import LocationLike
@@ -38,6 +39,7 @@ _CLASSES: dict[str, type[Policy]] = {
         Masked,
         RowPolicy,
         FunctionPolicy,
+        RulePolicy,
         Uniform,
     )
 }

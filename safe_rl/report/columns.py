@@ -9,6 +9,8 @@ from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Candidate
 from safe_rl.gate import Decision
+from safe_rl.objectives.comparators import Column
+from safe_rl.objectives.constraints import group_columns
 
 # These two keep a summary short enough for a cell of the table.
 _MAX_CATEGORIES_SHOWN = 6
@@ -81,7 +83,10 @@ def _cells_by_role(data: Episodes) -> dict[str, np.ndarray | None]:
 def _uses_in_test(decision: Decision, candidate: Candidate) -> dict[str, str]:
     """Return the columns that the constraints or the candidate name, and what each is used as."""
     constraints = [check.constraint for check in decision.checks[1:]]  # the first is on the return
-    uses = {name: "a subgroup's value" for each in constraints for name in each.where or ()}
+    uses = dict.fromkeys(group_columns(constraints), "a subgroup's value")
+    for check in decision.checks:
+        if isinstance(check.constraint.limit, Column):
+            uses[check.constraint.limit.name] = "the comparator's probability"
     uses |= {each.outcome: "a signal" for each in constraints}
     if isinstance(candidate, str):
         uses[candidate] = "the candidate's probability"

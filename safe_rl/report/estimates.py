@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from safe_rl.estimators.comparator_trace import comparator_trace
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.doubly_robust import DR, WDR
 from safe_rl.estimators.importance import IS
@@ -11,6 +12,7 @@ from safe_rl.estimators.self_normalised import CWPDIS, WIS
 from safe_rl.estimators.trace import trace
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import point_estimate
+from safe_rl.objectives.comparators import OtherPolicy
 
 # A larger log is thinned to about this many steps. The value trades the precision of these
 # estimates against the time that a report takes, and does not affect the verdict.
@@ -37,7 +39,8 @@ def side_by_side(evidence: Evidence) -> dict[str, float]:
     scored = trace(evidence.candidate, data)
     design = Design.of(data)
     baseline = 0.0
-    if evidence.quantity.relative:
+    comparator = evidence.quantity.comparator
+    if comparator.is_logger:
         mean = np.average(outcome.normalised(data), weights=design.shares(len(data)))
         baseline = spec.low + spec.span * float(mean)
 
@@ -48,5 +51,7 @@ def side_by_side(evidence: Evidence) -> dict[str, float]:
         if not design.is_simple and estimator not in (IS, WIS):  # only these allow for the design
             continue
         with warnings.catch_warnings(action="ignore"):  # the page itself notes missing support
+            if isinstance(comparator, OtherPolicy):
+                baseline = point_estimate(estimator, comparator_trace(comparator, data), outcome)
             estimates[label + label_suffix] = point_estimate(estimator, scored, outcome) - baseline
     return estimates

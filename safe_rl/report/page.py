@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from safe_rl.estimators.trace import capped
+from safe_rl.estimators.trace import capped, trace
 from safe_rl.evaluation.band import of_own_returns, return_band
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import curve
 from safe_rl.gate import Decision
 from safe_rl.gate.arm_outcomes import Runs
-from safe_rl.report import columns, estimates, plots, templates
+from safe_rl.policies.rules import RulePolicy
+from safe_rl.report import balance, breakdown, columns, estimates, plots, segments, templates
 from safe_rl.storage import archive
 
 # The figures, and the template's variables that depend on the kind of test, each by name
 _Content = tuple[dict[str, Figure], dict[str, Any]]
 
 
-def write_report(
+def write_page(
     path: archive.PathLike,
     decision: Decision,
     evidence: Evidence | Runs,
@@ -45,13 +46,17 @@ def write_report(
         **facts,
         confidence=f"{100 * (1 - decision.bound.delta):.6g}%",
         inputs=inputs,
+        comparator=decision.checks[0].constraint.comparator,
     )
     archive.write_text(path, page)
 
 
 def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
     """Return the content of a report on an off-policy test."""
-    label = "Gain over the logging policy" if decision.bound.relative else "Expected return"
+    comparator = evidence.quantity.comparator
+    label = "Expected return"
+    if comparator.is_policy:
+        label = f"Gain over the {'logging policy' if comparator.is_logger else 'comparator'}"
     threshold = decision.threshold
     in_full = evidence.in_full
     spec = in_full.quantity.outcome.spec
@@ -64,11 +69,22 @@ def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
     }
     figures = {
         "risk": plots.risk_plot(curve(evidence), threshold=threshold, label=label),
-        "returns": plots.distributions(weighted_returns),
         "growth": plots.bound_by_episodes(in_full, decision.bound.delta, threshold, label),
         "weights": plots.weights(evidence),
-        "band": plots.band(return_band(evidence.candidate, evidence.data, decision.bound.delta)),
     }
+    if not _is_yes_or_no(returns):
+        band = return_band(evidence.candidate, evidence.data, decision.bound.delta)
+        figures |= {"returns": plots.distributions(weighted_returns), "band": plots.band(band)}
+
+    scored = trace(evidence.candidate, breakdown.sample_of(evidence))
+    by_feature = segments.by_feature(scored.data)
+    parts = breakdown.of(in_full, scored, by_feature)
+    if len(parts.by_time) > 1:
+        figures["time"] = plots.gain_over_time(parts.by_time)
+    has_ratio_test = any(each is not None for each in evidence.log.balances)
+    logged_mean = float(np.average(returns, weights=shares))
+    over_logger = spec.span * (in_full.samples.steady - in_full.samples.logged)
+    candidate = evidence.candidate
     if evidence.overlap is not None:
         figures["overlap"] = plots.propensities(evidence.data.first().log_probs)
     return figures, {
@@ -76,10 +92,25 @@ def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
         "estimates": estimates.side_by_side(in_full),
         "columns": columns.as_read(evidence.data.first(), decision, evidence.candidate),
         "spec": spec,
-        "observed": {"in the log": np.average(returns, weights=shares)},
+        "observed": {"in the log": logged_mean},
+        "candidate_name": f"the column {candidate!r}" if isinstance(candidate, str) else None,
+        "rules": str(candidate) if isinstance(candidate, RulePolicy) else None,
+        "period": segments.period_in_words(evidence.design.start_times),
+        "log_size": len(evidence.log.identities),
+        "candidate_mean": logged_mean + over_logger,
+        "over_running": over_logger,
+        "breakdown": parts,
+        "arms": balance.arms(scored, parts.actions),
+        "imbalance": balance.largest_imbalance(scored, parts.actions, by_feature),
+        "sample_ratio_p": evidence.log.sample_ratio_p if has_ratio_test else None,
         "may_look_again": evidence.method.bound.anytime,
         "behaviors": [f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
     }
+
+
+def _is_yes_or_no(returns: np.ndarray) -> bool:
+    """Return whether the returns take just two values, so that a mean says all there is to say."""
+    return len(np.unique(returns)) <= 2
 
 
 def _content_for_runs(decision: Decision, runs: Runs) -> _Content:
@@ -89,10 +120,17 @@ def _content_for_runs(decision: Decision, runs: Runs) -> _Content:
     if runs.returns.shape[1] > 1:
         returns["incumbent"] = runs.returns[:, 1]
     returns["candidate"] = runs.returns[:, 0]
-    figures = {
-        "returns": plots.distributions({name: (x, None) for name, x in returns.items()}),
-        "growth": plots.bounds_over_time(runs.looks, decision.threshold, label),
-        "band": plots.band(of_own_returns(returns["candidate"], runs.spec, decision.bound.delta)),
-    }
+    figures = {"growth": plots.bounds_over_time(runs.looks, decision.threshold, label)}
+    if not _is_yes_or_no(runs.returns):
+        band = of_own_returns(returns["candidate"], runs.spec, decision.bound.delta)
+        figures["returns"] = plots.distributions({name: (x, None) for name, x in returns.items()})
+        figures["band"] = plots.band(band)
+    mean = returns["candidate"].mean()
     observed = {f"of the {name}, unclipped": x.mean() for name, x in returns.items()}
-    return figures, {"ran_candidate": True, "spec": runs.spec, "observed": observed}
+    return figures, {
+        "ran_candidate": True,
+        "spec": runs.spec,
+        "observed": observed,
+        "candidate_mean": mean,
+        "over_running": mean - returns["incumbent"].mean() if "incumbent" in returns else None,
+    }

@@ -157,6 +157,18 @@ def bound_by_episodes(evidence: Evidence, delta: float, threshold: float, label:
     return figure
 
 
+def gain_over_time(periods: Sequence[Any]) -> Figure:
+    """Plot the estimated gain in each period of a log, with its interval."""
+    figure, axes = _axes("Start of the period", "Estimated gain")
+    gains = [np.nan if period.gain is None else period.gain for period in periods]
+    errors = [period.error for period in periods]
+    axes.errorbar(range(len(periods)), gains, errors, fmt="o", color=BLUE, capsize=3)
+    axes.axhline(0, color="black", linewidth=0.8)
+    names = [period.name.replace(" ", "\n") for period in periods]
+    axes.set_xticks(range(len(periods)), names, fontsize="small")
+    return figure
+
+
 def bounds_over_time(looks: np.ndarray, threshold: float, label: str) -> Figure:
     """Plot a sequential test's bounds. Each row of `looks` is (episodes, lower, upper)."""
     figure, axes = _axes("Episodes of each policy", label)

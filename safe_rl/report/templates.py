@@ -19,7 +19,13 @@ def render(name: str, figures: Mapping[str, Figure], **variables: Any) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"number": "{:.4g}".format, "count": "{:,.0f}".format}
+    environment.filters |= {
+        "number": "{:.4g}".format,
+        "rough": "{:.2g}".format,
+        "signed": "{:+.3g}".format,
+        "percent": "{:.1%}".format,
+        "count": "{:,.0f}".format,
+    }
     return environment.get_template(name).render(
         **variables,
         images={name: _as_base64_png(figure) for name, figure in figures.items()},

@@ -1,8 +1,8 @@
 """Candidate selection: searches that propose policies from training episodes alone.
 
 `base.py` says what a `Search` is. A search is told of the `UpcomingTest`, but never sees that
-test's episodes, and returns a `Proposal`. The searches are in `gradient.py`, `evolution.py`, `ppo/`
-and `blend.py`. The other modules are parts that they share.
+test's episodes, and returns a `Proposal`. The searches are in `gradient.py`, `evolution.py`,
+`ppo/`, `one_step/` and `blend.py`. The other modules are parts that they share.
 """
 
 from safe_rl import _checks

@@ -12,6 +12,7 @@ from safe_rl.estimators.trace import Trace, trace
 from safe_rl.estimators.weighted import effective_sample_size
 from safe_rl.gate import TestPlan
 from safe_rl.gate.mean_floor import MeanFloor
+from safe_rl.objectives.comparators import OtherSubgroup
 from safe_rl.policies import Policy
 
 # The factors in `bound_width` that are not 1. They are rough, tuned choices. They only steer a
@@ -37,6 +38,7 @@ class ConstraintEstimate:
         std: The standard deviation of one episode's outcome.
         effective_size: How many episodes the estimate effectively rests on.
         share: The share of all episodes that the constraint concerns, which is its subgroup's.
+        subtracted: The mean outcome of another policy to compare with, or in a second subgroup.
     """
 
     quantity: Quantity
@@ -45,11 +47,13 @@ class ConstraintEstimate:
     std: float
     effective_size: float
     share: float
+    subtracted: float = 0.0
 
     @property
     def slack(self) -> float:
         """How far inside the limit the policy is. Against itself, a policy gains 0."""
-        return -self.threshold + (0.0 if self.quantity.relative else self.mean)
+        value = 0.0 if self.quantity.comparator.is_logger else self.mean - self.subtracted
+        return value - self.threshold
 
     @property
     def standard_error(self) -> float:
@@ -105,11 +109,20 @@ def _estimate(demand: MeanFloor, scored: Trace, train: Episodes) -> ConstraintEs
         mean = samples.steady
         std = float(samples.outcomes.std())
         effective_size = samples.effective_size
+    share = (len(members.data) + 1) / (len(scored.data) + 1)  # never 0
+    subtracted = 0.0
+    if quantity.has_two_sides:
+        _, (side, other) = quantity.sides(scored)
+        other = other if side.group is None else other.of(side.group.members(other.data))
+        subtracted = IS.samples(other, quantity.outcome).steady if other.data else mean
+    if isinstance(quantity.comparator, OtherSubgroup):  # the two subgroups' variances add up
+        share = 1 / (1 / share + (len(scored.data) + 1) / (len(other.data) + 1))
     return ConstraintEstimate(
         quantity=quantity,
         threshold=demand.level(quantity),
         mean=mean,
         std=std,
         effective_size=effective_size,
-        share=(len(members.data) + 1) / (len(scored.data) + 1),  # never 0
+        share=share,
+        subtracted=subtracted,
     )

@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from safe_rl import _parallel
 from safe_rl._cells import Rows
 from safe_rl.data import scoring
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, capped, ratios
-from safe_rl.policies import network
+from safe_rl.policies import Policy, network
 from safe_rl.policies.parametric import Parametric
 from safe_rl.search import critic, ladder, tables, tradeoff
+from safe_rl.search import rows as raw_rows
 from safe_rl.search.fisher import Fisher, ScoreMatrix, pieces
 from safe_rl.search.local import LocalSearch
+from safe_rl.search.one_step import ranking
 from safe_rl.search.proposal import Proposal
 from safe_rl.search.upcoming import UpcomingTest
 
@@ -52,6 +55,16 @@ class GradientSearch(LocalSearch):
 
     def resumed(self, memory: dict[str, Any] | None, remaining: float) -> "GradientSearch":
         return GradientSearch(is_repeated=True)
+
+    def propose(
+        self, policy: Policy, train: Episodes, upcoming: UpcomingTest, seed: int, n_jobs: int | None
+    ) -> Proposal:
+        is_one_choice_a_row = policy.observation_space == Rows() and train.spec.horizon == 1
+        can_rank = is_one_choice_a_row and not (self._is_repeated or raw_rows.is_table(policy))
+        if upcoming.on_limits and can_rank:  # a gradient would only set out towards the limits
+            with _parallel.one_thread():
+                return ranking.propose(policy, train, upcoming)
+        return super().propose(policy, train, upcoming, seed, n_jobs)
 
     def search_from(
         self,

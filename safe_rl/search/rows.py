@@ -42,8 +42,8 @@ def uninformed(train: Episodes, *, table: bool, hidden: int) -> RowPolicy:
         table: Give the policy one state for each combination of the features' values.
         hidden: The width of its hidden layer, or 0 for none.
     """
-    labels = _action_labels(train, None)
-    train = labelled.renumbered(_thinned(train), labels)
+    labels = action_labels(train, None)
+    train = labelled.renumbered(thinned(train), labels)
     rows = labelled.rows_of(train)
     encoding = Encoding.fitted(rows, labelled.categories_of(train))
     if table:
@@ -74,11 +74,10 @@ def movable(policy: Policy, train: Episodes, upcoming: UpcomingTest) -> Parametr
 
     The correction is linear in forests' predictions of the advantages, one forest for each check.
     """
-    unmasked = policy.original if isinstance(policy, Masked) else policy
-    if isinstance(unmasked, RowPolicy) and unmasked.encoding.cells is not None:
+    if is_table(policy):
         return searchable(policy)  # a table can already express every interaction
-    train = _thinned(readable(policy, train))
-    labels = _action_labels(train, policy)
+    train = thinned(readable(policy, train))
+    labels = action_labels(train, policy)
     rows = labelled.rows_of(train)
     encoding = Encoding.fitted(rows, labelled.categories_of(train))
     critic_inputs = np.column_stack([encoding.plain(rows), train.steps])
@@ -86,20 +85,30 @@ def movable(policy: Policy, train: Episodes, upcoming: UpcomingTest) -> Parametr
         _advantage_targets(as_rewards(check, train), critic_inputs, len(labels))
         for check in upcoming.checks
     ]
-    encoding = _with_scores(encoding, rows, targets_by_check)
+    encoding = with_forests(encoding, rows, targets_by_check)
+    layer = np.zeros((len(labels) * len(targets_by_check) + 1, len(labels)))
+    return RowPolicy(encoding, labels, [layer], policy)
 
+
+def is_table(policy: Policy) -> bool:
+    """Return whether a policy on rows has a state for each combination of its features' values."""
+    unmasked = policy.original if isinstance(policy, Masked) else policy
+    return isinstance(unmasked, RowPolicy) and unmasked.encoding.cells is not None
+
+
+def with_forests(encoding: Encoding, rows: Table, targets_by_check: list[np.ndarray]) -> Encoding:
+    """Return the encoding that gives a forest's predictions of each table of targets, scaled."""
+    encoding = _with_scores(encoding, rows, targets_by_check)
     inputs = encoding.plain(rows)
     forests = []
     for targets in targets_by_check:
         forest = Forest.fitted(inputs, targets)
         scale = float(forest(inputs[:_ROWS_FOR_SCALE]).std()) or 1
         forests.append(dataclasses.replace(forest, values=forest.values / scale))
-    encoding = dataclasses.replace(encoding, forests=forests, forests_only=True)
-    layer = np.zeros((len(labels) * len(forests) + 1, len(labels)))
-    return RowPolicy(encoding, labels, [layer], policy)
+    return dataclasses.replace(encoding, forests=forests, forests_only=True)
 
 
-def _action_labels(train: Episodes, start: Policy | None) -> list[Cell]:
+def action_labels(train: Episodes, start: Policy | None) -> list[Cell]:
     """Return the actions to choose among: the starting policy's, or else the log's."""
     if start is not None and start.action_labels is None:
         first_row_table = np.asarray(start.at(train.view(slice(1), 1)).table())
@@ -114,7 +123,7 @@ def _action_labels(train: Episodes, start: Policy | None) -> list[Cell]:
     return labels
 
 
-def _thinned(train: Episodes) -> Episodes:
+def thinned(train: Episodes) -> Episodes:
     """Return evenly spaced episodes, with at most about `_MOST_ROWS` steps in all."""
     return train[:: 1 + len(train.rewards) // _MOST_ROWS]
 

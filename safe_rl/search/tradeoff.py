@@ -17,12 +17,10 @@ _MOST_AMOUNT = 5
 
 def as_rewards(check: UpcomingCheck, data: Episodes) -> Episodes:
     """Return the episodes with the check's outcome in place of rewards, in normalised units."""
-    outcome = check.plan.quantity.outcome
-    group = check.plan.quantity.group
+    quantity = check.plan.quantity
+    outcome = quantity.outcome
     rewards = outcome.per_step(data) / outcome.spec.span
-    if group is not None:  # the mean over all episodes is then the subgroup's mean
-        is_member = group.members(data)
-        rewards = rewards * np.repeat(is_member, data.lengths) / max(is_member.mean(), 1e-9)
+    rewards = rewards * np.repeat(quantity.factors(data), data.lengths)
     spec = dataclasses.replace(data.spec, gamma=outcome.spec.gamma)
     return dataclasses.replace(data, rewards=rewards, spec=spec)
 

@@ -9,11 +9,13 @@ import numpy as np
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.auto import AUTO
 from safe_rl.estimators.base import Estimator, Plan
+from safe_rl.estimators.importance import IS
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.self_normalised import steadiest
 from safe_rl.estimators.trace import Trace
 from safe_rl.gate import TestPlan
 from safe_rl.gate.ladder import Tuning
+from safe_rl.objectives.comparators import OtherSubgroup
 from safe_rl.search.constraint_estimate import ConstraintEstimate
 
 # How many widths of its bound inside a limit a candidate is meant to be. At one width, about half
@@ -53,7 +55,8 @@ class UpcomingCheck:
     @property
     def wanted_slack(self) -> float:
         """How far inside the limit a candidate must be, to be likely to pass."""
-        return self._likely_margin(relative=self.plan.quantity.relative and not self.eased)
+        is_gain = self.plan.quantity.comparator.is_policy
+        return self._likely_margin(relative=is_gain and not self.eased)
 
     @property
     def needed_change(self) -> float:
@@ -79,11 +82,8 @@ class UpcomingCheck:
 
     def in_subgroup(self, trace: Trace) -> Trace:
         """Return the trace within the check's subgroup, or whole if that has hardly come up."""
-        group = self.plan.quantity.group
-        if group is None:
-            return trace
-        is_member = group.members(trace.data)
-        return trace if is_member.sum() < 2 else trace.of(is_member)
+        is_member = self.plan.quantity.members(trace.data)
+        return trace if is_member is None or is_member.sum() < 2 else trace.of(is_member)
 
     def choose_estimator(self, trace: Trace) -> Estimator:
         """Return the estimator to test a candidate with, given its trace on training episodes."""
@@ -92,11 +92,18 @@ class UpcomingCheck:
     def estimate(self, trace: Trace) -> float:
         """Return a candidate's estimated value, or its gain, by CWPDIS where that applies."""
         quantity = self.plan.quantity
+        if isinstance(quantity.comparator, OtherSubgroup):
+            return self.samples(trace, IS).steady
         return quantity.samples(steadiest(quantity.outcome.spec), trace).estimate
 
     def samples(self, trace: Trace, estimator: Estimator) -> Samples:
         """Return the samples from which to predict a candidate's bound."""
-        return self.plan.quantity.samples(estimator.for_forecasts(self.plan.bound), trace)
+        quantity = self.plan.quantity
+        samples = quantity.samples(estimator.for_forecasts(self.plan.bound), trace)
+        if not isinstance(quantity.comparator, OtherSubgroup):
+            return samples
+        matched = quantity.design(trace.data).independent(samples)
+        return matched if len(matched) > 1 else samples  # a subgroup may hardly have come up
 
     def predicted_bound(self, samples: Samples) -> float:
         """Return the bound that the test would give, on samples like these (§5.3).

@@ -37,7 +37,7 @@ def while_drawing(monkeypatch):
                 calls.pop()()
             Path(path).write_text(json.dumps(decision.to_dict()))
 
-        monkeypatch.setattr(page, "write_report", draw)
+        monkeypatch.setattr(page, "write_page", draw)
 
     return arrange
 

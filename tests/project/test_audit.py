@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from experiments import audit, audit_budget, audit_floors
+from experiments import audit, audit_budget, audit_comparators, audit_floors
 from experiments.problems import PROBLEMS, TRAPS
 from helpers import assert_mean
 
@@ -60,3 +60,10 @@ def test_a_learner_just_below_its_floor_is_rarely_promoted():
         tests, passes = np.sum(runs, axis=0)
         assert tests >= 8
         assert audit.within_delta(passes, tests) == held
+
+
+@pytest.mark.filterwarnings("ignore:.*rounded")
+@pytest.mark.parametrize("name", audit_comparators.CASES)
+def test_comparisons_keep_their_error_rate(name):
+    count = audit_comparators.false_passes(name, range(50))
+    assert audit.within_delta(count, 50) == (name != audit_comparators.CONTROL)

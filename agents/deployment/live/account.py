@@ -124,6 +124,16 @@ def limits_of(spec: ReturnSpec, constraints: Iterable[Constraint]) -> Limits:
     return limits
 
 
+def check_plain_sums(constraints: Iterable[Constraint]) -> None:
+    """Refuse a constraint whose `limits` are not of the plain sum that reports are held to."""
+    for constraint in constraints:
+        if constraint.gamma is not None or constraint.per_step:
+            raise ValueError(
+                f"a deployment that logs cannot hold reports to '{constraint}'; report the signal "
+                "already discounted or divided, and limit its plain sum"
+            )
+
+
 def is_within(total: float, limits: Span | None) -> bool:
     """Return whether a total lies within its limits, if it has any, apart from rounding."""
     if limits is None:

@@ -12,6 +12,7 @@ from safe_rl import _checks, _random, identity
 from safe_rl._types import CustomObjects
 from safe_rl.agents.deployment import live_terms
 from safe_rl.agents.deployment.live import inputs, portable
+from safe_rl.agents.deployment.live.account import check_plain_sums
 from safe_rl.agents.deployment.live_terms import LiveTerms, Place, Standing
 from safe_rl.agents.deployment.store import Store
 from safe_rl.agents.learning import checkpoint
@@ -45,6 +46,7 @@ def first_snapshot(
         default_reward = inputs.checked_amount("default_reward", default_reward)
         if outside(np.array([default_reward]), *spec.step_limits).any():
             raise ValueError(f"default_reward is {default_reward:g}, outside {spec.reward_range}")
+    check_plain_sums(agent.gate.options.constraints)
     inputs.check_observation_size(policy.observation_space)
     agent.gate.method.estimator.check_applies(unreported.whole(spec))
     terms = LiveTerms(

@@ -18,6 +18,7 @@ from safe_rl.agents.deployment.live.account import (
     REWARD,
     TIMEOUT,
     Account,
+    check_plain_sums,
     check_step_reward,
     limits_of,
 )
@@ -64,6 +65,7 @@ class Traffic:
 
     def check_can_watch(self, constraints: Sequence[Constraint]) -> None:
         """Refuse to watch a subgroup whose values `act` does not insist on."""
+        check_plain_sums(constraints)
         for name in group_columns(constraints):
             is_observed = not self._reads_rows and observed(name, self.terms.observation_space)
             if name not in self._group_names and not is_observed:

@@ -18,6 +18,10 @@ _AIM = 1 / 3
 # How far one episode that misses the aim by the whole distance to the limit moves a multiplier.
 # At 1, the worst outcome costs the learner a whole span of the return. Tuned on MuJoCo's walkers.
 _MULTIPLIER_STEP = 0.02
+# That is for episodes of this many steps, or of the whole horizon. Shorter ones move it less. A
+# hopper that falls at once plays many episodes between two updates of its learner, and at full
+# pace those drove the multiplier so high that it only ever learnt to stand still.
+_FULL_EPISODE_STEPS = 1000
 # One episode moves a multiplier by at most so many steps, lest an outlier stop all learning.
 _MOST_STEPS_UP = 4
 # The columns of `SafeLearner.episodes` that no constraint may be named after.
@@ -62,14 +66,20 @@ class Account:
         """Return the outcome of an episode whose steps add up to `total`."""
         return float(self.outcome.of_total(np.array(total)))
 
-    def multiplier_after(self, multiplier: float, outcome: float) -> float:
-        """Return the multiplier after one episode of the learner, by a step of dual ascent."""
+    def multiplier_after(self, multiplier: float, outcome: float, usual_steps: float) -> float:
+        """Return the multiplier after one episode of the learner, by a step of dual ascent.
+
+        Args:
+            usual_steps: The mean length of the learner's recent episodes. The episode's own length
+                will not do, since the episodes that a failure cuts short would then count less.
+        """
+        pace = min(usual_steps / min(self.outcome.spec.horizon, _FULL_EPISODE_STEPS), 1)
         best = self.outcome.spec.high
         room = best - self.demand.floor
         miss = (best - outcome) / room - _AIM
         if not self.is_yes_or_no:  # capping the rare failures would hide how often they happen
             miss = min(miss, _MOST_STEPS_UP)
-        return max(multiplier + _MULTIPLIER_STEP * miss, 0.0)
+        return max(multiplier + _MULTIPLIER_STEP * pace * miss, 0.0)
 
 
 def accounts_of(constraints: Sequence[Constraint], spec: ReturnSpec) -> list[Account]:
@@ -132,9 +142,9 @@ class Score:
         for place, account in enumerate(self._accounts):
             total = account.total
             value = discounted if total.name == RETURN else _signal(info, total.name)
-            if value:
-                before = self._totals[place]
-                after = before + (abs(value) if total.unsigned else value)
+            before = self._totals[place]
+            after = total.after(before, abs(value) if total.unsigned else value, self._steps - 1)
+            if after != before:
                 self._totals[place] = after
                 bonus += prices[place] * (account.outcome_of(after) - account.outcome_of(before))
         return bonus

@@ -217,8 +217,9 @@ class Referee:
 
     def _after_learner(self, episode: Episode, outcomes: np.ndarray) -> None:
         state = self.state
+        self._scout.add(outcomes, episode.steps)
         state.multipliers = [
-            account.multiplier_after(multiplier, outcome)
+            account.multiplier_after(multiplier, outcome, self._scout.mean_steps)
             for account, multiplier, outcome in zip(
                 self.accounts, state.multipliers, outcomes[1:], strict=True
             )
@@ -226,7 +227,6 @@ class Referee:
         self.prices = self._prices()
         if not state.ledger.debt.any():
             state.restarts.refills = 0
-        self._scout.add(outcomes, episode.steps)
         if self._is_dealing and self._trial is None and state.conditions.floor is not None:
             self._consider_a_trial()
 

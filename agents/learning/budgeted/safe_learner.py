@@ -128,6 +128,7 @@ class SafeLearner:
             budget=budget,
             seed=_random.resolve(seed),
         )
+        options.check_needs_no_log("SafeLearner")
         conditions = Conditions(
             spec=environments.spec_of(environments.raw_env(model), spec, worst_return),
             budgets=_budgets(loss_budget, constraint_budgets, options, model.n_envs),

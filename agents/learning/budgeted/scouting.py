@@ -47,6 +47,11 @@ class Scout:
         """The mean of their returns less two standard errors."""
         return pilot.level_of(self.outcomes[:, 0])
 
+    @property
+    def mean_steps(self) -> float:
+        """The mean of their lengths."""
+        return self._steps / len(self._outcomes)
+
     def add(self, outcomes: np.ndarray, steps: int) -> None:
         """Add the learner's next episode."""
         self._outcomes.append(outcomes)
@@ -95,7 +100,7 @@ class Scout:
         gain = level - state.lineage[-1].learner_level
         if conditions.suspended:  # any policy within the limits is a gain over the starting one
             gain = max(gain, conditions.span)
-        length = _LONGER_WHEN_SERVED * self._steps / len(self._outcomes)
+        length = _LONGER_WHEN_SERVED * self.mean_steps
         forecast = TrialForecast(
             outcomes=self.outcomes,
             specs=specs,

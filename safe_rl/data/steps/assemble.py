@@ -15,6 +15,7 @@ from safe_rl.data.ragged import Clipped, has_fractions, outside
 from safe_rl.data.returns import AUTO, ReturnSpec, SpecLike
 from safe_rl.data.steps import (
     actions,
+    allocation,
     endings,
     grouping,
     order,
@@ -54,6 +55,7 @@ class Declared:
     Attributes:
         finds_time: Whether to look for a time among the other columns, if no role gives one.
         day_first: Whether a date such as 01/02/2026 has the day first, if other files showed it.
+        is_whole_log: Whether the columns hold the whole log, and not one shard of it.
     """
 
     spec: SpecLike
@@ -64,7 +66,8 @@ class Declared:
     time_format: str | None = None
     finds_time: bool = True
     signals: tuple[str, ...] = ()
-    propensities: str | None = None
+    propensities: allocation.Propensities | None = None
+    is_whole_log: bool = True
     horizon: int | None = None
     worst_return: float | None = None
     max_weight: float | None = None
@@ -82,7 +85,7 @@ class Declared:
             if isinstance(self.spec, ReturnSpec) and self.spec.horizon != self.horizon:
                 raise ValueError("horizon= goes with spec='auto'; a ReturnSpec has its own")
         if self.propensities is not None:
-            _checks.choice("propensities", self.propensities, ["estimate"])
+            allocation.check(self.propensities)
         if self.clipped is not None:
             _checks.choice("clipped", self.clipped, get_args(Clipped))
 
@@ -202,13 +205,18 @@ def _probabilities(
     steps: Steps, taken: np.ndarray | None, declared: Declared, n_rows: int
 ) -> probabilities.Probabilities:
     """Return the logging policy's probabilities, or placeholders if they are to be estimated."""
-    if declared.propensities:
+    if declared.propensities is not None:
         logged = {"action_prob", "action_log_prob", "action_probs"} & set(steps.roles)
         if logged:
             raise ValueError(f"the log has its {min(logged)}; leave propensities out, and use that")
-        return probabilities.Probabilities(
-            logged=np.ones(n_rows), log_probs=np.zeros(n_rows), all_log_probs=None
-        )
+        probs = np.ones(n_rows)
+        if not isinstance(declared.propensities, str):
+            if declared.prob_decimals is not None:
+                raise ValueError("prob_decimals describes a column of probabilities; leave it out")
+            probs = allocation.of_actions(
+                declared.propensities, steps, taken, is_whole_log=declared.is_whole_log
+            )
+        return probabilities.Probabilities(probs, log_probs=np.log(probs), all_log_probs=None)
 
     # Actions are real numbers, with densities, if the user says so or if one has a fraction.
     acts_in_a_box = isinstance(getattr(declared.behavior, "action_space", None), spaces.Box)
@@ -324,6 +332,10 @@ def _assumptions(
             "The rows of each episode are in the order of its steps: no step or time column "
             "settles that."
         )
+    if declared.propensities not in (None, allocation.ESTIMATE):
+        assumptions.append(
+            "Every row's action was drawn with the probabilities that were declared."
+        )
     if steps.rewards_are_costs:
         assumptions.append(
             f"A reward is minus the column {steps.name_of('reward')!r}, so more is better."
@@ -341,7 +353,7 @@ def _assumptions(
 
 def _completed(data: Data, declared: Declared) -> Data:
     """Return the episodes with what can be worked out only once they exist."""
-    if declared.propensities:
+    if declared.propensities == allocation.ESTIMATE:
         data = propensities.estimated(data)
     data = replace(data, action_chances=implied.action_chances(data))
     data = signals.marked(data, declared.signals)

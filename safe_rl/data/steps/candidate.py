@@ -18,7 +18,8 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
     They come from the column `name`, from the columns `name_0`, `name_1`, …, or from both, in any
     letter case. Where two actions were declared, the one column gives the other action's too.
 
-    The second result is None unless the logging policy's whole table is there to compare it with.
+    The second result is None if the log lacks it. It is also None if the column `name` is there,
+    and the logging policy's whole table is not.
     """
     by_folded_name = {fold(key): values for key, values in data.columns.items()}
     column = data.columns.get(name, by_folded_name.get(fold(name)))
@@ -42,7 +43,7 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
     ]
     table = np.array(log_columns).T
     taken = _checked_taken(name, table, data, n_columns=len(columns_by_action), stated=taken)
-    return taken, None if n_actions is None else table
+    return taken, table
 
 
 def _checked_taken(

@@ -47,8 +47,8 @@ def read(
                 "the log has no action_prob or action_log_prob column. The bound reweights each "
                 "episode by the probability that the logging policy gave each action, and "
                 "estimating it afterwards voids the guarantee; log it when acting, or name it in "
-                "columns=. For an approximate result, pass propensities='estimate' "
-                "(--propensities estimate)"
+                "columns=. For a trial, give its allocation as propensities= (--propensities). For "
+                "an approximate result, pass propensities='estimate' (--propensities estimate)"
             )
         if half_unit:
             raise ValueError(

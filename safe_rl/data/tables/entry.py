@@ -50,7 +50,9 @@ def read_episodes(
         signals (list): Columns for constraints, to check now. A constraint may name any column.
         action_labels (list): The labels in the action column, in the order of the policy's actions.
         behavior (Policy | str): The one policy that wrote the log, or a name for it.
-        propensities (str): "estimate", for a log without probabilities. No result is then exact.
+        propensities (float | dict | str): For a log without a column of probabilities. Give a
+            trial's allocation, as `1/3` for three even arms or as `{"email": 0.8, "none": 0.2}`.
+            Or pass "estimate", after which no result is exact.
         prob_decimals (int): The number of decimals that the probabilities were rounded to.
         clipped (str): "mass" or "draw", as in `Episodes.from_steps`.
         in_start_order (bool): Declares that episodes first appear in the order in which they

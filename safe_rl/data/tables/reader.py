@@ -16,6 +16,7 @@ from safe_rl.data.ragged import ActionChances, Clipped
 from safe_rl.data.returns import SpecLike
 from safe_rl.data.signals import checked_names
 from safe_rl.data.steps import unused
+from safe_rl.data.steps.allocation import Propensities
 from safe_rl.data.steps.assemble import Declared, assemble
 from safe_rl.data.steps.cells import Steps
 from safe_rl.data.tables import (
@@ -46,7 +47,7 @@ class ReadOptions(TypedDict, total=False):
     signals: Sequence[str]
     action_labels: Sequence[labels.Label] | None
     behavior: Policy | str | None
-    propensities: str | None
+    propensities: Propensities | None
     prob_decimals: int | None
     clipped: Clipped | None
     in_start_order: bool
@@ -82,7 +83,7 @@ class Reader:
     signals: Sequence[str] = ()
     action_labels: Sequence[labels.Label] | None = None
     behavior: Policy | str | None = None
-    propensities: str | None = None
+    propensities: Propensities | None = None
     prob_decimals: int | None = None
     clipped: Clipped | None = None
     in_start_order: bool = False
@@ -209,6 +210,7 @@ class Reader:
             finds_time="time" not in self.named,
             signals=checked_names("signals", self.signals),
             propensities=self.propensities,
+            is_whole_log=self.is_whole_log,
         )
         data = assemble(Episodes, steps, declared)
         unused.refuse(self.suspects(data))

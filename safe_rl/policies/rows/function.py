@@ -17,6 +17,7 @@ from safe_rl.policies.base import Policy
 from safe_rl.policies.distributions import Categorical
 from safe_rl.policies.rows.encoding import feature_column
 from safe_rl.policies.rows.hashing import content_hash, hash_in_format_2
+from safe_rl.policies.rows.labels import check_env_actions, checked_labels
 from safe_rl.policies.rows.sampled_probes import ProbeRecorder, RowProbe
 
 if TYPE_CHECKING:
@@ -67,17 +68,9 @@ def from_function(
         function = copy.deepcopy(function)
     return FunctionPolicy(
         function,
-        labels=None if labels is None else _checked_labels(labels),
+        labels=None if labels is None else checked_labels("labels", labels),
         features=None if features is None else [str(name) for name in np.atleast_1d(features)],
     )
-
-
-def _checked_labels(labels: Any) -> tuple[Cell, ...]:
-    plain = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
-    are_cells = all(isinstance(label, Cell) for label in plain) and not isinstance(labels, str)
-    if not (plain and are_cells and len(set(map(_cells.text, plain))) == len(plain)):
-        raise ValueError(f"labels is {labels!r:.100}; list each action once, as text or a number")
-    return plain
 
 
 class FunctionPolicy(Policy):
@@ -113,17 +106,7 @@ class FunctionPolicy(Policy):
     def check_spaces(
         self, observation_space: spaces.Space | None, action_space: spaces.Space | None
     ) -> None:
-        """Refuse an env whose actions are not the labels. Any observations make a DataFrame."""
-        if action_space is None or isinstance(observation_space, Rows):
-            return
-        if isinstance(action_space, spaces.Discrete):
-            numbers = tuple(range(int(action_space.n)))
-            if not self.action_labels or self.action_labels == numbers:
-                return
-        raise ValueError(
-            f"the function's labels {self.action_labels} are not the env's actions, "
-            f"{action_space}; give a column for each of those, in order"
-        )
+        check_env_actions(self.action_labels, observation_space, action_space)
 
     def distribution(self, observations: Any) -> Categorical:
         frame = self._frame(_cells.named(observations))

@@ -6,6 +6,7 @@ from dials import UNIT, Dial, ScriptedA2C, ScriptedTD3, dials, scripted, worst_o
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safe_rl as srl
+from safe_rl.agents.learning.budgeted.accounts import Account
 from safe_rl.agents.learning.budgeted.ledger import LEARNER, Episode, Ledger, Terms
 
 COST = srl.Constraint("cost", at_most=0.5, limits=(0, 2))
@@ -153,6 +154,16 @@ def test_nothing_is_promised_for_a_limit_that_the_start_breaks_until_a_pass():
     assert np.isinf(episodes["cost_budget"][10])
     assert episodes["cost_budget"].iloc[-1] == 6
     assert agent.within_limits
+
+
+def test_the_multiplier_moves_at_one_pace_per_step_however_long_episodes_are():
+    limit = srl.Constraint("cost", at_most=30, limits=(0, 500))
+    account = Account(limit, srl.ReturnSpec(500, (0, 1)), "cost")
+    after_short_ones = 0.0
+    for _ in range(10):
+        after_short_ones = account.multiplier_after(after_short_ones, -40, usual_steps=50)
+    assert after_short_ones == pytest.approx(account.multiplier_after(0, -40, usual_steps=500))
+    assert after_short_ones > 0
 
 
 def test_the_multiplier_charges_the_learner_for_its_cost_and_not_the_ledger():
