@@ -26,7 +26,7 @@ nav:
       - Models as policies: models.md
       - Environments: environments.md
       - From a log to a report: logs.md
-      - From a raw table to a served policy: analysis.md
+      - Signing off on a trial: analysis.md
       - The record: record.md
   - Reference:
       - Commands: commands.md

@@ -1,5 +1,6 @@
 """`SafeLearner` on tasks of real size, beside the plain learner."""
 
+import io
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -170,19 +171,21 @@ def measure(name: str, study: Study) -> bool:
     return study.table(name, list(row), [[*row.values(), is_met]])
 
 
-_COLLAPSE_ENV = "Pendulum-v1"
+_COLLAPSE_ENV = "InvertedDoublePendulum-v5"
+_LEARNING_RATE = 1e-3
 
 
-def collapse_run(seed: int, steps: int) -> dict[str, Any]:
+def collapse_run(seed: int, training_steps: int, steps: int) -> dict[str, Any]:
     """Fine-tune a good SAC model with an empty buffer and ten times its learning rate, twice."""
     torch.set_num_threads(1)
     network = {"policy_kwargs": {"net_arch": [64, 64]}}
-    good = sac(_COLLAPSE_ENV, seed, learning_rate=1e-3, **network).learn(12_000)
+    saved = io.BytesIO()
+    good = sac(_COLLAPSE_ENV, seed, learning_rate=_LEARNING_RATE, **network)
+    good.learn(training_steps).save(saved)
 
     def reckless() -> BaseAlgorithm:
-        model = sac(_COLLAPSE_ENV, seed + 1, learning_rate=1e-2, **network)
-        model.policy.load_state_dict(good.policy.state_dict())
-        return model
+        options = {"learning_rate": 10 * _LEARNING_RATE, "seed": seed + 1, "device": "cpu"}
+        return SAC.load(io.BytesIO(saved.getvalue()), gym.make(_COLLAPSE_ENV), **options)
 
     alone = reckless().learn(steps)
     agent = srl.SafeLearner(reckless(), seed=seed).learn(steps)
@@ -193,17 +196,22 @@ def collapse_run(seed: int, steps: int) -> dict[str, Any]:
 
 def collapse(study: Study) -> bool:
     """Plot both runs, and print the worst stretch of each below the guarded run's first floor."""
-    [run] = study.map(collapse_run, [(0, study.size(2000, 10_000))], "collapse")
+    [run] = study.map(collapse_run, [study.size((0, 2000, 2000), (0, 25_000, 60_000))], "collapse")
     episodes = pd.DataFrame(run["guarded"])
     floor = episodes["floor"][0]
     figure, panels = figures.panels(2, columns=2)
     rows = []
     series = {"SAC": run["plain"], "SafeLearner": episodes["return"].to_numpy()}
-    lowest = min(returns.min() for returns in series.values())
+    everything = np.concatenate(list(series.values()))
+    room = 0.05 * np.ptp(everything)
     for axes, (name, returns) in zip(panels, series.items(), strict=True):
         stretch = worst_stretch(floor - returns).max()
         rows.append([name, f"{returns.mean():,.0f}", f"{stretch:,.0f}"])
-        axes.set(xlabel="Episodes", ylabel="Return", ylim=(1.05 * lowest, 20))
+        axes.set(
+            xlabel="Episodes",
+            ylabel="Return",
+            ylim=(everything.min() - room, everything.max() + room),
+        )
         axes.set_title(f"{name}: worst stretch {stretch:,.0f} short")
         axes.plot(returns, ".", color=plots.BLUE, label="uncertified")
         axes.axhline(floor, color=plots.GREY, linestyle="--", label="first floor")

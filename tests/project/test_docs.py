@@ -90,13 +90,15 @@ def test_the_logs_page(cli):
     assert srl.SafetyGate(0, record="looks.db").delta_spent == 0.05
 
 
-def test_the_guide_from_a_raw_table(cli):
+def test_the_guide_to_signing_off(cli):
     commands = (shlex.split(block.replace("\\\n", ""))[1:] for block in blocks("analysis.md", "sh"))
-    assert [cli(*command)[0] for command in commands] == [0, 0]
+    assert [cli(*command)[0] for command in commands] == [0, 0, 0]
     assert Path("offers.csv").read_text().startswith(blocks("analysis.md", "text")[0])
     names = run("analysis.md")
-    assert names["step"].action in ("call", "coupon", "email")
-    assert (names["decision"].passed, names["rough"].exact) == (True, False)
+    assert f"{names['rules']}\n" == blocks("analysis.md", "text")[1]
+    assert names["step"].action == "coupon"
+    assert all(names[name].passed for name in ("decision", "thrifty", "against_today", "choice"))
+    assert not names["rough"].exact
 
 
 def test_a_bound_is_added_as_one_file():
