@@ -97,15 +97,21 @@ def totals(
 def _total(quantity: Quantity, outcome: ArrayLike, signals: Signals, spec: ReturnSpec) -> float:
     """Return the episode's sum of the rewards, or of the signal, that a constraint concerns."""
     summed = getattr(quantity.outcome, "total", Total(RETURN))  # a plain return names none
+    reported = outcome if summed.name == RETURN else _required(signals, summed.name)
+    if not summed.is_plain_sum and spec.horizon > 1 and np.ndim(reported) == 0:
+        raise ValueError(
+            f"a constraint concerns the {summed.subject}, which a sum does not give; report a list "
+            f"with each step's {'reward' if summed.name == RETURN else summed.name}"
+        )
     if summed.name == RETURN:
         rewards = _finite_numbers(RETURN, outcome)[: spec.horizon]
         steps = rewards * spec.discounts[: len(rewards)]
     else:
-        steps = _finite_numbers(summed.name, _required(signals, summed.name))[: spec.horizon]
+        steps = _finite_numbers(summed.name, reported)[: spec.horizon]
     if summed.unsigned:  # a +1 and a −1 are two events, and must not add up to none
         steps = np.abs(steps)
     with np.errstate(over="ignore"):
-        totals = summed.add_up(steps, np.array([0, len(steps)])) if len(steps) else np.zeros(1)
+        totals = summed.add_up(steps, np.array([0, len(steps)]))
         return float(summed.checked(totals)[0])
 
 

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from safe_rl.policies import Policy
-from safe_rl.policies.coercion import as_policy
+from safe_rl.policies.coercion import as_policy, is_rules_file
 from safe_rl.policies.sb3 import from_sb3, zoo
 from safe_rl.storage import archive
 from safe_rl.storage.database import is_url
@@ -36,7 +36,7 @@ def load(path: str, args: argparse.Namespace, vec_normalize: Path | str | None =
         vec_normalize: Statistics for this one model, which override `--vec-normalize`.
     """
     statistics = vec_normalize or args.vec_normalize
-    is_our_format = is_url(path) or bool(archive.kind(zoo.locate(path)[0]))
+    is_our_format = is_url(path) or is_rules_file(path) or bool(archive.kind(zoo.locate(path)[0]))
     if is_our_format:
         if statistics:
             warnings.warn(f"{path} is a saved policy, and keeps its own statistics", stacklevel=1)

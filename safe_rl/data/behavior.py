@@ -2,11 +2,14 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 from gymnasium import spaces
 
+from safe_rl import _cells
+from safe_rl._cells import Cell
 from safe_rl.data import labelled
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.scoring import ON_EDGE, RESCORE, place_in_box, replay
@@ -57,10 +60,16 @@ def declare(data: Data, behavior: Policy | str) -> Data:
         data = dataclasses.replace(data, clipped="mass")
     elif (data.behaviors == tag(behavior)).all() and not behavior.traits.is_custom:
         return data  # our own policies are immutable, so an equal fingerprint is proof enough
-    if behavior.action_labels is not None:
-        data = labelled.renumbered(data, behavior.action_labels)
-
-    log_probs, all_log_probs = _recomputed(behavior, data)
+    labels = behavior.action_labels
+    log_probs, all_log_probs = _recomputed(
+        behavior, data if labels is None else labelled.renumbered(data, labels)
+    )
+    if labels is not None:
+        order = _order_of_actions(data, labels)
+        data = labelled.renumbered(data, order)
+        if all_log_probs is not None:  # the place −1 is that of an action which the policy lacks
+            padded = np.pad(all_log_probs, ((0, 0), (0, 1)), constant_values=-np.inf)
+            all_log_probs = padded[:, _cells.places(order, labels)]
     _check_agreement(behavior, log_probs, data)
     return dataclasses.replace(
         data,
@@ -69,8 +78,21 @@ def declare(data: Data, behavior: Policy | str) -> Data:
         behaviors=np.full(len(data), tag(behavior)),
         behavior_tables=tables(behavior),
         prob_decimals=None,
-        logged_labels=None,  # the behaviour policy's numbering is the log's from now on
+        unscored=None,
     )
+
+
+def _order_of_actions(data: Ragged, labels: Sequence[Cell]) -> list[Cell]:
+    """Return the actions in the log's own order if it has one, and otherwise in the policy's.
+
+    Columns such as `new_0`, and policies without labels, go by the numbers that the log gives.
+    """
+    logged, _ = labelled.labels_of(data)
+    if data.action_labels is None and data.all_log_probs is None and data.masks is None:
+        are_numbers = -1 not in _cells.places(range(len(labels)), labels)
+        logged = list(range(len(labels))) if are_numbers else []
+    places = _cells.places(labels, logged)
+    return [*logged, *(label for label, place in zip(labels, places, strict=True) if place < 0)]
 
 
 def reproduced_by(policy: Policy, data: Ragged) -> np.ndarray:

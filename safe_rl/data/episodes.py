@@ -80,10 +80,9 @@ class Episodes(Ragged, Log["Episodes"]):
         start_times: When each episode began, or NaN where unknown, if the log has times.
             Date-times become seconds since 1970, and other times stay the log's own numbers.
         behavior_policy: The one policy that ran all these episodes, if known. It is not saved.
-        logged_labels: While the actions are numbered for scoring some policy, the `action_labels`
-            that the log had, or () if it had none. It is not saved.
-        logged_observations: Likewise, the log's own observations, while `observations` has the form
-            that some policy reads.
+        unscored: While the episodes have the form that some policy reads, their own observations,
+            actions and tables. It is not saved.
+        unscored_labels: The `action_labels` that go with those.
 
     Examples:
         >>> import safe_rl as srl
@@ -297,7 +296,7 @@ class Episodes(Ragged, Log["Episodes"]):
     def to_state(self) -> dict[str, Any]:
         """Return the dict of arrays and plain values that `save` stores."""
         state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del state["behavior_policy"], state["logged_labels"], state["logged_observations"]
+        del state["behavior_policy"], state["unscored"], state["unscored_labels"]
         state["spec"] = dataclasses.asdict(self.spec)
         for name in SPACE_FIELDS:
             state[name] = _spaces.to_state(state[name])

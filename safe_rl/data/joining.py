@@ -36,7 +36,9 @@ def concatenate(parts: Sequence[Data]) -> Data:
         parts = [labelled.renumbered(part, action_labels) for part in parts]
 
     fields: dict[str, Any] = {name: _shared_space(parts, name) for name in SPACE_FIELDS}
-    fields |= {name: _joined_field(parts, name) for name in (*BY_STEP, *BY_EPISODE)}
+    fields |= {
+        name: _joined_field(parts, name) for name in (*BY_STEP, *BY_EPISODE) if name != "unscored"
+    }
     fields["max_weight"] = _joined_max_weight(parts)
     fields["start_times"] = _joined_start_times(parts)
     identity.check_distinct(fields["identities"])

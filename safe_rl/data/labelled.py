@@ -4,7 +4,6 @@ A policy for a table reads columns such as "age", and takes actions such as "ema
 here give a log's observations and actions in those terms.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -74,32 +73,12 @@ def renumbered(data: Data, labels: Sequence[Cell]) -> Data:
         return moved
 
     keeps_table = data.all_log_probs is not None and not unlisted
-    original_labels = data.logged_labels
-    if original_labels is None:
-        is_numbered = data.all_log_probs is not None or data.masks is not None
-        original_labels = data.action_labels or (tuple(logged_labels) if is_numbered else ())
-    return dataclasses.replace(
-        data,
+    return data.reshaped(
         actions=new_numbers[old_actions],
         action_labels=(*labels, *unlisted),
         all_log_probs=with_columns_moved(data.all_log_probs, -np.inf) if keeps_table else None,
         masks=None if data.masks is None else with_columns_moved(data.masks, False),
         behavior_policy=None,
-        logged_labels=original_labels,
-    )
-
-
-def with_logged_numbers(data: Data) -> Data:
-    """Return the episodes with their actions numbered as they were before `renumbered`."""
-    if data.logged_labels is None:
-        return data
-    if data.logged_labels:
-        return renumbered(data, data.logged_labels)
-    labels, numbers = labels_of(data)
-    places, codes = np.unique(numbers, return_inverse=True)
-    actions = np.array([labels[place] for place in places])[codes]
-    return dataclasses.replace(
-        data, actions=actions, action_labels=None, all_log_probs=None, logged_labels=None
     )
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from safe_rl import _cells, _spaces, _trees
+from safe_rl import _cells, _spaces
 from safe_rl.data import labelled
 from safe_rl.data.ragged import Ragged
 from safe_rl.policies import point
@@ -55,7 +55,7 @@ def readable(policy: Policy, data: Data) -> Data:
     if isinstance(policy.observation_space, _cells.Rows):
         if labelled.has_features(data):
             return data
-        return _showing(data, labelled.rows_of(data))
+        return data.reshaped(observations=labelled.rows_of(data))
 
     shape = policy.observation_space.shape
     if shape is not None:
@@ -64,20 +64,6 @@ def readable(policy: Policy, data: Data) -> Data:
     if not is_batch:
         raise ValueError("the log's observations do not fit the policy; use one built for them")
     return data
-
-
-def _showing(data: Data, observations: _trees.Tree) -> Data:
-    """Return the episodes with their observations in another form, and the log's own set aside."""
-    logged = data.observations if data.logged_observations is None else data.logged_observations
-    return dataclasses.replace(data, observations=observations, logged_observations=logged)
-
-
-def as_logged(policy: Policy | str, data: Data) -> Data:
-    """Return a copy of the episodes without what `readable` did to them for another policy."""
-    if isinstance(policy, str) or policy.action_labels is None:
-        data = labelled.with_logged_numbers(data)
-    logged = data.observations if data.logged_observations is None else data.logged_observations
-    return dataclasses.replace(data, observations=logged, logged_observations=None)
 
 
 def place_in_box(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
@@ -119,7 +105,7 @@ def _with_observations_of_shape(data: Data, shape: tuple[int, ...]) -> Data:
     """Return the episodes with each observation as an array of that shape, where it can be one."""
     if labelled.has_features(data):
         stacked = np.column_stack(list(labelled.rows_of(data).values()))
-        data = _showing(data, stacked)
+        data = data.reshaped(observations=stacked)
     observations = data.observations
     if not isinstance(observations, np.ndarray):
         return data

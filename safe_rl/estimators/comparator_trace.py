@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
-from safe_rl.data import scoring
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, trace
 from safe_rl.objectives.comparators import OtherPolicy
@@ -18,7 +17,7 @@ def comparator_trace(comparator: OtherPolicy, data: Episodes) -> Trace:
     known = _traces.setdefault(data, {})
     if comparator not in known:
         policy = comparator.policy
-        own = scoring.as_logged(policy, data)  # a copy, so the trace does not keep its key alive
+        own = data.as_logged()  # a copy, so the trace does not keep its key alive
         with blaming(comparator):
             known[comparator] = trace(policy, own)
     return known[comparator]

@@ -22,12 +22,13 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators.base import Estimator
+from safe_rl.estimators.design import Design
 from safe_rl.estimators.paired_tables import PairedTables
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.objectives.outcomes import Outcome
 
-_REFUSAL_LEVEL = 1e-6  # the share of sound logs that `_check_adds_up` refuses, at most
+_REFUSAL_LEVEL = 1e-6  # the share of sound logs that `check_adds_up` refuses, at most
 
 
 @dataclass(frozen=True)
@@ -170,8 +171,8 @@ class PairedRows:
         lowest_ratio = ((least_own - most_other) * inverse).min(axis=1)
         largest_drop = np.maximum(highest_ratio * b, -lowest_ratio * (1 - b))
 
-        own_cover = self._cover(tables.candidate, self._w, inverse)
-        other_cover = self._cover(tables.comparator, self._v, inverse)
+        own_cover = _cover(tables, tables.candidate)
+        other_cover = _cover(tables, tables.comparator)
         unlogged_loss = (np.maximum(least_other - least_own, 0) * ~is_logged).sum(axis=1)
         offset = b * (own_cover - other_cover) - unlogged_loss
         is_valid = ~np.isnan(offset)
@@ -181,15 +182,14 @@ class PairedRows:
             lowest=np.where(is_valid, offset - largest_drop, -np.inf),
         )
 
-    def _cover(
-        self, table: np.ndarray | None, weights: np.ndarray, inverse: np.ndarray
-    ) -> np.ndarray:
-        """Return a policy's chance of an action that the log takes too, or NaN if unknown."""
-        if table is not None:
-            return np.asarray((table * (inverse > 0)).sum(axis=1))
-        is_whole = (inverse[:, self.tables.is_declared] > 0).all(axis=1)
-        _check_adds_up(weights[is_whole], largest=inverse[is_whole].max(axis=1))
-        return np.where(is_whole, 1.0, np.nan)
+
+def _cover(tables: PairedTables, table: np.ndarray | None) -> np.ndarray:
+    """Return a policy's chance of an action that the log takes too, or NaN where it is unknown."""
+    assert tables.logger is not None
+    is_logged = tables.logger > 0
+    if table is not None:
+        return np.asarray((table * is_logged).sum(axis=1))
+    return np.where(is_logged[:, tables.is_declared].all(axis=1), 1.0, np.nan)
 
 
 def _between(table: np.ndarray | None) -> tuple[np.ndarray | float, np.ndarray | float]:
@@ -209,16 +209,40 @@ def mixed(plain: Form, centred: Form, floor: float) -> np.ndarray:
     return np.asarray(plain.values + shares * (centred.values - plain.values))
 
 
-def _check_adds_up(weights: np.ndarray, largest: np.ndarray) -> None:
-    """Refuse a column whose weights plainly average below 1, as those of the declared actions must.
+def shortfalls(candidate: Trace, comparator: Trace) -> np.ndarray:
+    """Return sums that show whether each policy's weights average 1, where that is taken on trust.
+
+    Each policy has three, which add up over the parts of a log: of 1 − w, of a bound on the
+    variance of that, and of the rows. A row counts by its sampling weight.
+    """
+    tables = PairedTables.of(candidate, comparator)
+    sums = np.zeros((2, 3))
+    if tables.logger is None or not tables.allows_centring:
+        return sums
+    design = Design.of(candidate.data)
+    shares = design.shares(len(candidate.data))
+    # A unit's rows may all have one action, so together they may vary as one row of their weight.
+    spreads = shares**2 if design.units is None else shares
+    largest_weights = 1 / np.where(tables.logger > 0, tables.logger, 1).min(axis=1)
+    sides = ((tables.candidate, candidate), (tables.comparator, comparator))
+    for side, (table, scored) in enumerate(sides):
+        if table is None:
+            is_trusted = _cover(tables, None) == 1
+            misses = shares * (1 - capped(scored.final_log_weights))
+            sums[side] = np.array([misses, spreads * largest_weights, shares]) @ is_trusted
+    return sums
+
+
+def check_adds_up(sums: np.ndarray) -> None:
+    """Refuse a column whose weights plainly average below 1, given a whole log's `shortfalls`.
 
     Weights are never negative, so their sum falls t short with a chance of at most
     exp(−t²/(2·Σ E[w²])) (Maurer, 2003). Each E[w²] is at most the row's largest possible weight.
     """
-    shortfall = len(weights) - weights.sum()
-    if shortfall > np.sqrt(-2 * np.log(_REFUSAL_LEVEL) * largest.sum()):
-        raise ValueError(
-            f"a column's probabilities of the declared actions add up to about "
-            f"{weights.mean():.3g}, and must sum to 1; fix the column, or add the action that is "
-            "missing to action_labels"
-        )
+    for shortfall, variance, rows in sums:
+        if shortfall > np.sqrt(-2 * np.log(_REFUSAL_LEVEL) * variance):
+            raise ValueError(
+                "a column's probabilities of the declared actions add up to about "
+                f"{1 - shortfall / rows:.3g}, and must sum to 1; fix the column, or add the action "
+                "that is missing to action_labels"
+            )

@@ -8,11 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from safe_rl import identity
+from safe_rl._cells import find
 from safe_rl.data import ranges, sample_ratio
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.log import Log
-from safe_rl.data.returns import Span
+from safe_rl.data.returns import RETURN, Span
 from safe_rl.env_checks import conditions
+from safe_rl.estimators import paired
+from safe_rl.estimators.comparator_trace import comparator_trace
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.samples import Samples
 from safe_rl.estimators.trace import Candidate, Trace, trace
@@ -31,12 +35,14 @@ class Answer:
         design: How those same episodes came to be in the log.
         extremes: The least and the greatest outcome, unclipped, in any episode, tested or not.
         group_values: Those of the values that the question's subgroup lists which occur.
+        shortfalls: What `paired.shortfalls` gives for these episodes, or zeros.
     """
 
     samples: Samples
     design: Design
     extremes: Span
     group_values: set[Any]
+    shortfalls: np.ndarray
 
     @classmethod
     def joined(cls, parts: Sequence["Answer"]) -> "Answer":
@@ -48,6 +54,7 @@ class Answer:
             design=Design.joined([part.design for part in parts], sizes),
             extremes=ranges.hull(*(part.extremes for part in parts)),
             group_values=set().union(*(part.group_values for part in parts)),
+            shortfalls=np.sum([part.shortfalls for part in parts], axis=0),
         )
 
 
@@ -82,10 +89,20 @@ def _reduce(candidate: Candidate, questions: Sequence[Question], data: Episodes)
         uncovered=scored.uncovered,
         in_start_order=data.in_start_order,
         assumptions=tuple(dict.fromkeys(assumptions)),
-        overlap=guards.overlap(scored) if data.estimated else None,
+        overlap=_least_overlap(scored, questions) if data.estimated else None,
         balances=(sample_ratio.balance(scored.data),),
     )
     return facts, answers
+
+
+def _least_overlap(scored: Trace, questions: Sequence[Question]) -> np.ndarray:
+    """Return `guards.overlap` for whichever of the candidate and its comparators has least."""
+    traces = [scored]
+    for question in questions:
+        comparator = question.quantity.comparator
+        if isinstance(comparator, comparators.OtherPolicy):
+            traces.append(comparator_trace(comparator, scored.data))
+    return np.asarray(np.min([guards.overlap(each) for each in traces], axis=0))
 
 
 def _answer(candidate: Candidate, question: Question, scored: Trace, data: Episodes) -> Answer:
@@ -98,6 +115,7 @@ def _answer(candidate: Candidate, question: Question, scored: Trace, data: Episo
         raise ValueError(
             f"rounded probabilities are allowed for by is and npdis only, not {estimator}"
         )
+    _check_signal(quantity.outcome.subject, data)
     max_ratio = np.inf
     if estimator.needs_max_ratio(method.bound, spec):
         max_ratio = guards.largest_ratio(
@@ -118,7 +136,21 @@ def _answer(candidate: Candidate, question: Question, scored: Trace, data: Episo
         totals = quantity.outcome.totals(data)
         extremes = (float(totals.min()), float(totals.max()))
     group_values = set().union(*(group.values_seen(data) for group in quantity.groups))
-    return Answer(samples=samples, design=design, extremes=extremes, group_values=group_values)
+    shortfalls = np.zeros((2, 3))
+    if isinstance(estimator, paired.Paired):
+        _, (_, other) = quantity.sides(scored)
+        shortfalls = paired.shortfalls(scored, other)
+    return Answer(samples, design, extremes, group_values=group_values, shortfalls=shortfalls)
+
+
+def _check_signal(name: str, data: Episodes) -> None:
+    """Refuse a signal that is also a feature of a one-step log. It cannot be both."""
+    role = data.roles.get(find(name, data.roles) or "")
+    if name != RETURN and data.spec.horizon == 1 and role in (FEATURE, CATEGORY):
+        raise ValueError(
+            f"{name!r} is a feature, which must be known before the action, and a constraint "
+            "limits it as if the action changed it; leave it out of features"
+        )
 
 
 def _tested_episodes(question: Question, data: Episodes) -> np.ndarray | None:

@@ -19,6 +19,7 @@ from safe_rl.evaluation import guards
 from safe_rl.evaluation.log_facts import LogFacts
 from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.results import Bound, Clipping
+from safe_rl.objectives.comparators import OtherPolicy
 
 _ROUNDING = 1e-12  # keeps an estimated gain of exactly 0 from passing by a rounding error
 _FINGERPRINT_DECIMALS = 6  # floating-point error in the log weights must not change a fingerprint
@@ -205,8 +206,10 @@ class Evidence:
         notes = [f"{UNCOVERED}{estimator} is not valid."] if self._lacks_support else []
         notes += [*self.quantity.notes, *self.log.assumptions, *self.design.notes]
         if self.overlap is not None:
+            has_other = isinstance(self.quantity.comparator, OtherPolicy)
+            whose = "the less covered policy's" if has_other else "the candidate's"
             notes.append(
-                f"{guards.ESTIMATED} Overlap: {self.overlap:.1%} of the candidate's choices had an "
+                f"{guards.ESTIMATED} Overlap: {self.overlap:.1%} of {whose} choices had an "
                 f"estimated chance of at least {guards.RARE:.0%} in the log."
             )
         clipping = self.clipping

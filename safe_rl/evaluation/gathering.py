@@ -11,6 +11,8 @@ from safe_rl._cells import Rows
 from safe_rl.data import ranges
 from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log
+from safe_rl.data.scoring import readable
+from safe_rl.estimators import paired
 from safe_rl.estimators.comparator_trace import blaming
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.samples import Samples
@@ -23,6 +25,8 @@ from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.question import Question
 from safe_rl.objectives.comparators import Comparator, OtherPolicy
 from safe_rl.policies.base import Policy
+from safe_rl.policies.rules import RulePolicy
+from safe_rl.policies.rules.tree import check_spellings
 
 
 @_parallel.one_thread()
@@ -76,7 +80,11 @@ def gather(
 
 def _check_labels(policy: Candidate, data: Log) -> None:
     if not isinstance(policy, str) and policy.action_labels is not None:
-        check_labels(policy, data.first(), whole=data.in_memory() is not None)
+        episodes = data.first()
+        is_whole = data.in_memory() is not None
+        check_labels(policy, episodes, whole=is_whole)
+        if is_whole and isinstance(policy, RulePolicy) and policy.features and not policy.fitted_on:
+            check_spellings(policy.tree, readable(policy, episodes).observations)  # written by hand
 
 
 def check_comparator(comparator: Comparator, candidate: Candidate, data: Log) -> None:
@@ -149,6 +157,7 @@ def _evidence_on(
     for question, answer in zip(questions, answered, strict=True):
         for group in question.quantity.groups:
             group.check_values(answer.group_values, data)
+        paired.check_adds_up(answer.shortfalls)
         answer.design.check_bound(question.method.bound)
         samples = answer.design.independent(answer.samples)
         _check_sample_count(question, len(samples), answer.design)

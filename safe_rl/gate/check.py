@@ -80,6 +80,8 @@ class Check:
         if self.reason == NOT_TESTED:
             return f"not tested: {self.constraint}"
         text = f"{self._status}: {self.constraint}. {self._finding}."
+        if self.constraint.cannot_bind:
+            text += " That certifies nothing: no policy could break this limit."
         if self.episodes_needed:
             text += f" About {forecast_in_words(self.episodes_needed, self.episodes_for_power)}."
         return text

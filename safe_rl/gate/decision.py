@@ -224,7 +224,10 @@ class Decision:
     @property
     def _finding_of_checks(self) -> str:
         if self.passed:
-            return f"all {len(self.checks)} checks are met."
+            finding = f"all {len(self.checks)} checks are met."
+            if self.own_lower is not None:
+                finding += " After a ladder, each bound is shown as its limit."
+            return finding
         unmet = [check for check in self.checks if not check.passed]
         if self.deployed:
             return f"the limit is not met yet: {_names(unmet)}."

@@ -195,8 +195,8 @@ def checked_limit(name: str, limit: Any) -> Limit:
     if isinstance(limit, str):
         if limit not in (INCUMBENT, BEST_ACTION):
             raise ValueError(
-                f"{name} is {limit!r}; pass a number or 'incumbent', or on a log a policy, "
-                "Column(name) or 'best_action'"
+                f"{name} is {limit!r}; pass a number or 'incumbent', or on a log 'best_action', "
+                "Column(name), or a policy such as RulePolicy.always(action, actions)"
             )
         return limit
     if isinstance(limit, Column | NamedPolicy):

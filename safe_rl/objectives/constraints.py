@@ -252,6 +252,14 @@ class Constraint:
         return self.comparator.threshold(self.limit, margin=self.margin, direction=self.direction)
 
     @property
+    def cannot_bind(self) -> bool:
+        """Whether the limit lies beyond the declared `limits`, so that every policy meets it."""
+        if self.limits is None or self.comparator.is_difference or self._statistic.is_probability:
+            return False
+        low, high = self.limits
+        return bool(self.limit <= low if self.direction > 0 else self.limit >= high)
+
+    @property
     def subject(self) -> str:
         """What the constraint's bound is on, in words."""
         if self.bounds_a_share:

@@ -39,6 +39,11 @@ class Total:
         """What is totalled, in words."""
         return self.name
 
+    @property
+    def is_plain_sum(self) -> bool:
+        """Whether the total is just the sum of the steps' values."""
+        return type(self) is Total
+
     def values(self, data: Episodes) -> np.ndarray:
         """Return each step's value."""
         steps = data.discounted_rewards if self.name == RETURN else signals.signal(data, self.name)

@@ -12,6 +12,7 @@ from safe_rl.evaluation.evidence import Evidence
 from safe_rl.evaluation.off_policy import curve
 from safe_rl.gate import Decision
 from safe_rl.gate.arm_outcomes import Runs
+from safe_rl.objectives.comparators import Comparator, OtherPolicy
 from safe_rl.policies.rules import RulePolicy
 from safe_rl.report import balance, breakdown, columns, estimates, plots, segments, templates
 from safe_rl.storage import archive
@@ -95,6 +96,7 @@ def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
         "observed": {"in the log": logged_mean},
         "candidate_name": f"the column {candidate!r}" if isinstance(candidate, str) else None,
         "rules": str(candidate) if isinstance(candidate, RulePolicy) else None,
+        "comparator_rules": _rules_of(comparator),
         "period": segments.period_in_words(evidence.design.start_times),
         "log_size": len(evidence.log.identities),
         "candidate_mean": logged_mean + over_logger,
@@ -106,6 +108,12 @@ def _content_for_log(decision: Decision, evidence: Evidence) -> _Content:
         "may_look_again": evidence.method.bound.anytime,
         "behaviors": [f"{tag:016x}" if tag else "not declared" for tag in evidence.log.behaviors],
     }
+
+
+def _rules_of(comparator: Comparator) -> str | None:
+    """Return the rules of the policy that is compared with, unless its name says it all."""
+    policy = comparator.given if isinstance(comparator, OtherPolicy) else None
+    return str(policy) if isinstance(policy, RulePolicy) and policy.only_action is None else None
 
 
 def _is_yes_or_no(returns: np.ndarray) -> bool:

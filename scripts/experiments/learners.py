@@ -196,7 +196,7 @@ def collapse_run(seed: int, training_steps: int, steps: int) -> dict[str, Any]:
 
 def collapse(study: Study) -> bool:
     """Plot both runs, and print the worst stretch of each below the guarded run's first floor."""
-    [run] = study.map(collapse_run, [study.size((0, 2000, 2000), (0, 25_000, 60_000))], "collapse")
+    [run] = study.map(collapse_run, [study.size((0, 2000, 2000), (0, 20_000, 30_000))], "collapse")
     episodes = pd.DataFrame(run["guarded"])
     floor = episodes["floor"][0]
     figure, panels = figures.panels(2, columns=2)

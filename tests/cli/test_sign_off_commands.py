@@ -34,8 +34,7 @@ def test_rules_are_found_printed_exported_and_then_compared_with(cli):
     assert Path("rules.sql").read_text().strip() == policy.to_sql()
     assert json.loads(Path("rules.json").read_text())["fingerprint"] == policy.fingerprint
 
-    srl.RulePolicy.from_json(policy.to_json()).save("unmarked.zip")
-    code, out, _ = cli("evaluate", *LOG, "--column", "old", "--against", "unmarked.zip", "--json")
+    code, out, _ = cli("evaluate", *LOG, "--column", "old", "--against", "rules.json", "--json")
     assert (code, json.loads(out)["rho_minus"]["fingerprint"]) == (1, policy.fingerprint)
 
 

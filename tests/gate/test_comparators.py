@@ -248,3 +248,67 @@ def test_a_refusal_says_how_many_episodes_give_80_per_cent_power():
     # The normal formula, at the next try's δ of 0.05/6, for a variance of 0.6.
     lead = refusal.bound.steady_estimate - 0.09
     assert refusal.episodes_for_power == pytest.approx(0.6 * ((2.394 + 0.842) / lead) ** 2, rel=0.2)
+
+
+@pytest.mark.parametrize("labels", [ARMS, None])
+def test_a_declared_logger_does_not_renumber_the_columns_of_either_side(labels):
+    rows = table().assign(each_0=1, each_1=0, each_2=0)
+    if labels is None:
+        rows["action"] = rows["action"].map(ARMS.index)
+    actions = labels or [0, 1, 2]
+    logger = srl.from_function(lambda rows: np.full((len(rows), 3), 1 / 3), labels=actions[::-1])
+    data = read(rows, action_labels=labels, behavior=logger)
+    nothing = srl.RulePolicy.always(actions[1], actions)
+    against_first = srl.SafetyGate(srl.Column("each")).test(nothing, data)
+    assert against_first.bound.estimate == pytest.approx(0.2 - 0.35, abs=0.03)
+    assert srl.estimate("each", data) == pytest.approx(0.35, abs=0.03)
+
+
+def test_a_column_that_reveals_the_action_cannot_be_a_feature_too():
+    def with_feature(name):
+        return srl.read_episodes(table(), spec=CLICK, features=["age", name], propensities=1 / 3)
+
+    with pytest.raises(ValueError, match="'old_prob' is read as a feature"):
+        srl.SafetyGate(srl.Column("old_prob")).test(targeting(), with_feature("old_prob"))
+    budget = srl.Constraint("treated", at_most=0.5, limits=(0, 1))
+    with pytest.raises(ValueError, match="'treated' is a feature"):
+        srl.SafetyGate(0, constraints=[budget]).test(targeting(), with_feature("treated"))
+
+
+def test_columns_add_up_over_a_whole_log_however_it_was_thinned_or_split(tmp_path):
+    rows = table(12_000)
+    kept = rows[(rows["reward"] == 1) | (rows.index % 20 == 0)]
+    weighting = {"columns": {"weight": "s"}, "max_weight": 20, "action_labels": ARMS}
+    thinned = read(kept.assign(s=20 - 19 * kept["reward"]), **weighting)
+    for number, (_, arm) in enumerate(rows.groupby("action")):
+        arm.to_csv(tmp_path / f"{number}.csv", index=False)
+    by_arm = srl.Shards(tmp_path, spec=CLICK, propensities=1 / 3, action_labels=ARMS)
+    for data in (thinned, by_arm):
+        decision = srl.SafetyGate(srl.Column("old_prob")).test("new_prob", data)
+        assert decision.bound.estimator.startswith("paired")
+        assert 0 < decision.bound.lower < 0.1
+
+
+def test_a_candidate_with_fewer_labels_leaves_the_comparator_its_masks():
+    rows = table().assign(action_mask_0=1, action_mask_1=1, action_mask_2=1)
+    data = read(rows, action_labels=ARMS)
+    decision = srl.SafetyGate(MENS).test(targeting(["women's", "men's"]), data)
+    assert decision.bound.estimate == pytest.approx(0.1, abs=0.03)
+
+
+def test_the_overlap_of_estimated_probabilities_covers_the_comparator_too():
+    rows = table().query("age == 'young' or action != 'none'")
+    data = srl.read_episodes(rows, spec=CLICK, features=["age"], propensities="estimate")
+    decision = srl.SafetyGate(srl.RulePolicy.always("none", ARMS)).test(targeting(), data)
+    assert decision.bound.overlap == pytest.approx((rows["age"] == "young").mean(), abs=0.01)
+
+
+def test_a_rule_with_a_misspelt_value_is_refused():
+    rules = {"if": {"feature": "age", "one_of": ["Young"]}, "then": {"action": "none"}}
+    misspelt = srl.RulePolicy(rules | {"else": {"action": "men's"}}, ARMS)
+    with pytest.raises(ValueError, match="which the log writes as 'young'"):
+        srl.SafetyGate(misspelt).test(targeting(), read(table()))
+
+
+def test_a_declared_allocation_is_the_incumbent():
+    assert srl.SafetyGate("incumbent").test(targeting(), read(table())).passed

@@ -162,3 +162,22 @@ def test_the_new_forms_are_stored():
 def test_a_constraint_that_makes_no_sense_is_refused(options, match):
     with pytest.raises(ValueError, match=match):
         srl.Constraint("cost", **{"at_most": 1, "limits": (0, 9), **options})
+
+
+@pytest.mark.parametrize("name", ["return", "cost"])
+def test_a_sum_is_not_taken_for_a_value_per_step(name):
+    spec = srl.ReturnSpec(10, (0, 1))
+    limit = srl.Constraint(name, at_least=0.3, limits=(0, 1), per_step=True)
+    quantities = [MeanFloor(limit).quantity(spec)]
+    with pytest.raises(ValueError, match="report a list"):
+        reports.totals(quantities, 0.9, {"cost": 0.9}, spec)
+    steps = [0.09] * 10
+    assert reports.totals(quantities, steps, {"cost": steps}, spec) == pytest.approx([0.09])
+
+
+def test_a_limit_that_no_policy_could_break_says_so():
+    def text(at_most):
+        return str(check(srl.Constraint("age", at_most=at_most, limits=(0, 100)), people(99)))
+
+    assert "certifies nothing" in text(100)
+    assert "certifies nothing" not in text(99)

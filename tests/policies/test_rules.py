@@ -154,3 +154,34 @@ def test_a_policy_with_no_faithful_export_is_refused_by_name():
 def test_malformed_rules_are_refused(rules, match):
     with pytest.raises(ValueError, match=match):
         srl.RulePolicy(rules, ["a", "b"])
+
+
+@pytest.mark.parametrize("form", [str, "category", "csv"])
+def test_codes_with_leading_zeros_are_tested_as_they_are_served(form):
+    rng = np.random.default_rng(0)
+    codes = rng.choice(["02134", "07030", "10001"], 900)
+    actions = rng.choice(["a", "b"], 900)
+    rows = pd.DataFrame({"zip": codes, "action": actions})
+    rows["reward"] = 1 * ((codes == "07030") == (actions == "a"))
+    if form == "csv":
+        rows.to_csv("log.csv", index=False)
+    source = "log.csv" if form == "csv" else rows.astype({"zip": form})
+    spec = srl.ReturnSpec(1, (0, 1))
+    data = srl.read_episodes(source, spec=spec, features=["zip"], propensities=0.5)
+    by_hand = srl.RulePolicy(split({"feature": "zip", "one_of": ["07030"]}, "a", "b"), ["a", "b"])
+    assert srl.estimate(by_hand, data) == pytest.approx(1)
+
+    found = srl.improve("RulePolicy", data, "best_action").policy
+    with sqlite3.connect(":memory:") as database:
+        rows.to_sql("rows", database)
+        in_sql = database.execute(f"SELECT {found.to_sql()} FROM rows").fetchall()
+    assert list(np.ravel(in_sql)) == list(found.act(rows).action) == list(by_hand.act(rows).action)
+
+
+def test_a_table_that_was_imported_as_text_gets_the_same_actions():
+    policy = srl.RulePolicy(RULES, LABELS)
+    as_text = ROWS.astype(object).where(ROWS.notna(), "").astype(str)
+    with sqlite3.connect(":memory:") as database:
+        as_text.to_sql("rows", database)
+        found = database.execute(f"SELECT {policy.to_sql()} FROM rows").fetchall()
+    assert list(np.ravel(found)) == list(policy.act(ROWS).action)

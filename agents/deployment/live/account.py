@@ -127,7 +127,7 @@ def limits_of(spec: ReturnSpec, constraints: Iterable[Constraint]) -> Limits:
 def check_plain_sums(constraints: Iterable[Constraint]) -> None:
     """Refuse a constraint whose `limits` are not of the plain sum that reports are held to."""
     for constraint in constraints:
-        if constraint.gamma is not None or constraint.per_step:
+        if not constraint.total.is_plain_sum:
             raise ValueError(
                 f"a deployment that logs cannot hold reports to '{constraint}'; report the signal "
                 "already discounted or divided, and limit its plain sum"

@@ -62,7 +62,7 @@ def in_spaces(episodes: Episodes, policy: Policy) -> Episodes:
     return dataclasses.replace(
         episodes,
         observations=observations,
-        logged_observations=None,
+        unscored=None,
         actions=policy.shaped(episodes.actions),
         observation_space=space,
         action_space=policy.action_space,

@@ -21,7 +21,11 @@ _ROWS_FOR_AN_ARM_TO_SHOW = 20
 def check(propensities: Any) -> None:
     """Refuse a `propensities` argument of another form, or whose arms do not add up to 1."""
     if isinstance(propensities, str):
-        _checks.choice("propensities", propensities, [ESTIMATE])
+        if propensities != ESTIMATE:
+            raise ValueError(
+                f"unknown propensities {propensities!r}; pass a number such as 1/3, without "
+                f"quotes, or each arm's probability, or {ESTIMATE!r}"
+            )
     elif isinstance(propensities, Mapping):
         total = sum(
             _checks.fraction(f"the probability of {label!r}", chance, closed=True)
@@ -39,6 +43,13 @@ def check(propensities: Any) -> None:
                 f"no number of arms with a probability of {chance:g} each would sum to 1; write a "
                 "third as 1/3, or give each arm's own, as {'email': 0.8, 'none': 0.2}"
             )
+
+
+def name_of(allocation: Any) -> str:
+    """Return a name for the policy that an allocation is, which equal allocations share."""
+    if not isinstance(allocation, Mapping):
+        return f"{round(1 / allocation)} even arms"
+    return ", ".join(sorted(f"{label}={chance:.6g}" for label, chance in allocation.items()))
 
 
 def of_actions(

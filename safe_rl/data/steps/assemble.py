@@ -332,6 +332,11 @@ def _assumptions(
             "The rows of each episode are in the order of its steps: no step or time column "
             "settles that."
         )
+    if horizon == 1 and episodes.lengths.max() > 1:
+        assumptions.append(
+            "Only the first row of each episode id counts, since the horizon is 1. If each row is "
+            "a decision of its own, name that id as the unit, and not as the episode."
+        )
     if declared.propensities not in (None, allocation.ESTIMATE):
         assumptions.append(
             "Every row's action was drawn with the probabilities that were declared."
@@ -361,4 +366,6 @@ def _completed(data: Data, declared: Declared) -> Data:
         data = ranges.with_own_range(data)
     if declared.behavior is not None:
         data = declare(data, declared.behavior)
+    elif declared.propensities not in (None, allocation.ESTIMATE):
+        data = declare(data, allocation.name_of(declared.propensities))
     return data

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from safe_rl._cells import fold
+from safe_rl._cells import find, fold
 from safe_rl.data import implied
+from safe_rl.data.labelled import CATEGORY, FEATURE
 from safe_rl.data.ragged import Ragged
 from safe_rl.data.steps import rounding
 from safe_rl.data.steps.cells import Steps
@@ -28,6 +29,12 @@ def log_probs(name: str, data: Ragged) -> tuple[np.ndarray, np.ndarray | None]:
         raise ValueError(
             f"the log has no column {name!r}; name one of {list(data.columns)!s:.300}, "
             "or pass a policy"
+        )
+    role = data.roles.get(find(name, data.roles) or "")
+    if column is not None and role in (FEATURE, CATEGORY, "obs"):
+        raise ValueError(
+            f"{name!r} is read as a feature, and as a policy's probability of the action taken, "
+            "which nobody knows before acting; leave it out of features, or name another column"
         )
     taken = None if column is None else _as_log_probs(name, column, data)
     n_actions = None if data.all_log_probs is None else data.all_log_probs.shape[1]

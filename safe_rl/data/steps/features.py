@@ -28,7 +28,7 @@ def read(series: pd.Series, describe_row: Callable[[int], str], decimal: str) ->
         raise _date_error(name)
 
     if not pd.api.types.is_numeric_dtype(series):
-        values = _read_text(series, name, describe_row, decimal)
+        values = _read_text(series, name, describe_row, decimal, is_category=is_category)
     elif series.hasnans:
         values = series.to_numpy(float, na_value=np.nan)
     else:
@@ -51,7 +51,12 @@ def _date_error(name: str) -> ValueError:
 
 
 def _read_text(
-    series: pd.Series, name: str, describe_row: Callable[[int], str], decimal: str
+    series: pd.Series,
+    name: str,
+    describe_row: Callable[[int], str],
+    decimal: str,
+    *,
+    is_category: bool,
 ) -> np.ndarray:
     """Return a column of text as booleans or numbers if that is what it spells, or else as text."""
     try:
@@ -68,7 +73,9 @@ def _read_text(
     if (is_gap | is_boolean).all() and (is_boolean.any() or (levels == "").any()):
         flags = np.where(is_gap, np.nan, words == "true")[codes]
         return flags if is_gap.any() else flags == 1
-    if not _is_meant_as_numbers(levels, codes, is_gap):
+    # As a number, a code such as 02134 would not be what a policy is given when it is served.
+    are_codes = is_category or levels.str.fullmatch(r"0\d+").any()
+    if are_codes or not _is_meant_as_numbers(levels, codes, is_gap):
         return _cells.text_array(levels)[codes]
 
     if decimal != "." and not levels.str.contains(".", regex=False).any():

@@ -50,11 +50,8 @@ class RulePolicy(Policy):
         >>> print(policy)
         if age <= 40: 'email'
         else: 'letter'
-        >>> print(policy.to_sql())
-        CASE
-          WHEN "age" <= 40 THEN 'email'
-          ELSE 'letter'
-        END
+        >>> policy.act({"age": None}).action, policy.to_sql().split()[0]
+        ('letter', 'CASE')
     """
 
     def __init__(
@@ -118,8 +115,8 @@ class RulePolicy(Policy):
     def to_sql(self, *, table: str | None = None) -> str:
         """Return a SQL expression for a row's action, which SQLite and PostgreSQL can run.
 
-        A numeric feature's column must have a numeric type. If the policy explores, the row needs a
-        column `exploration_draw`, with a fresh uniform number in [0, 1).
+        If the policy explores, the row needs a column `exploration_draw`, with a fresh uniform
+        number in [0, 1).
 
         Args:
             table: A name to put before each column's. With it, SQLite refuses a column that is

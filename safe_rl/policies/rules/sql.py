@@ -41,7 +41,7 @@ def case(tree: Tree, table: str | None) -> str:
 def exploring_case(tree: Tree, table: str | None, labels: Sequence[Cell], share: float) -> str:
     """Return the expression in which a draw below `share` picks among all the actions evenly."""
     branches = [
-        (f"WHEN {DRAW} < {share * (number / len(labels))!r}", Leaf(label))
+        (f"WHEN CAST({DRAW} AS DOUBLE PRECISION) < {share * (number / len(labels))!r}", Leaf(label))
         for number, label in enumerate(labels, start=1)
     ]
     return _case(branches, tree, table)
@@ -67,17 +67,23 @@ def _condition(condition: Condition, table: str | None) -> str:
     column = _quoted(condition.feature, '"')
     if table is not None:
         column = _quoted(table, '"') + "." + column
+    text = f"TRIM(CAST({column} AS TEXT))"
     if isinstance(condition, AtMost):
-        test = f"{column} <= {literal(condition.value)}"
+        test = f"<= {literal(condition.value)}"
     elif condition.reads_text or isinstance(condition.values[0], bool):
-        return _text_condition(condition, column)
+        return _text_condition(condition, text)
     else:
-        test = f"{column} IN ({', '.join(map(literal, condition.values))})"
-    return f"({test} OR {column} IS NULL)" if condition.missing else test
+        test = f"IN ({', '.join(map(literal, condition.values))})"
+    # A table that was imported from a file may hold its numbers as text, and its gaps as ''.
+    test = f"CAST({column} AS DOUBLE PRECISION) {test}"
+    return (
+        f"(COALESCE({text}, '') = '' OR {test})"
+        if condition.missing
+        else f"{text} <> '' AND {test}"
+    )
 
 
-def _text_condition(condition: OneOf, column: str) -> str:
-    cell = f"TRIM(CAST({column} AS TEXT))"
+def _text_condition(condition: OneOf, cell: str) -> str:
     accepted: list[str] = []
     for value in condition.values:
         if isinstance(value, bool):

@@ -5,6 +5,7 @@ The keys of that form are part of the stored format, and docs/analysis.md descri
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,11 +59,17 @@ class OneOf:
         """Flag the rows that meet the condition."""
         cells = feature_column(rows, self.feature)
         if not self.reads_text:
-            numbers = _cells.numbers(self.feature, cells)
-            return np.where(np.isnan(numbers), self.missing, np.isin(numbers, self.values))
-        accepted = {*self.values, ""} if self.missing else set(self.values)
+            values = _cells.numbers(self.feature, cells)
+            return np.where(np.isnan(values), self.missing, np.isin(values, self.values))
         levels, codes = _cells.distinct(cells)
-        return np.array([_cells.text(level) in accepted for level in levels], dtype=bool)[codes]
+        accepted = {*self.values, ""} if self.missing else set(self.values)
+        # A log may hold the code "02134" as the number 2134, and must be treated as the text is.
+        numbers = {_cells.number(value) for value in self.values} - {None}
+        is_met = [
+            _cells.text(level) in accepted or (isinstance(level, Real) and level in numbers)
+            for level in levels
+        ]
+        return np.array(is_met, dtype=bool)[codes]
 
     def __str__(self) -> str:
         if not self.values:
@@ -124,6 +131,21 @@ def conditions(tree: Tree) -> Iterator[Condition]:
         yield tree.condition
         yield from conditions(tree.then)
         yield from conditions(tree.otherwise)
+
+
+def check_spellings(tree: Tree, rows: Table) -> None:
+    """Refuse a value that no row has, if some row has it in another letter case."""
+    for condition in conditions(tree):
+        if isinstance(condition, OneOf) and condition.values and condition.reads_text:
+            levels, _ = _cells.distinct(feature_column(rows, condition.feature))
+            occurring = {_cells.text(level) for level in levels}
+            by_folded = {_cells.fold(level): level for level in occurring}
+            for value in condition.values:
+                if value not in occurring and _cells.fold(value) in by_folded:
+                    raise ValueError(
+                        f"the rules list {value!r} for {condition.feature}, which the log writes "
+                        f"as {by_folded[_cells.fold(value)]!r}; spell it as the log does"
+                    )
 
 
 def lines(tree: Tree) -> list[str]:

@@ -75,7 +75,7 @@ def uniform_rules(train: Episodes) -> RulePolicy:
             "rules are searched on episodes of one step, without action masks; use 'LinearPolicy'"
         )
     if train.observations is None or train.has_densities:
-        raise ValueError("rules need features and a choice among actions; name them for the log")
+        raise ValueError("rules need features= (--features), and a choice among actions")
     labels, _ = labelled.labels_of(train)
     n_features = len(labelled.rows_of(train))
     if len(labels) > _MOST_ACTIONS or n_features > _MOST_FEATURES:
