@@ -12,7 +12,7 @@ import numpy as np
 
 from safe_rl.data.collect.pairs import Pairs
 from safe_rl.data.episodes import Episodes
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.gate.arm_outcomes import GroupValues, Outcomes, Runs, outcomes_of, values_in
 from safe_rl.gate.sequential import OnPolicyTest
 from safe_rl.gate.tracks import CANDIDATE, INCUMBENT

@@ -11,7 +11,7 @@ from safe_rl._cells import matches
 from safe_rl.data import ranges
 from safe_rl.data.ragged import outside
 from safe_rl.data.returns import RETURN, ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.gate import SafetyGate
 from safe_rl.gate.arm_outcomes import GroupValues
 from safe_rl.objectives.statistics import Total

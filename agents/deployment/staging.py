@@ -24,7 +24,7 @@ from safe_rl.agents.deployment.trial.staged_rollout import (
 )
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.gate import Decision
 from safe_rl.gate.arm_outcomes import normalised, outcomes_of, values_in
 from safe_rl.gate.running_mean import SKIPPED

@@ -4,6 +4,7 @@ A policy for a table reads columns such as "age", and takes actions such as "ema
 here give a log's observations and actions in those terms.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ Data = TypeVar("Data", bound=Ragged)
 # The roles of feature columns in `Episodes.roles`.
 FEATURE = "feature"
 CATEGORY = "category"  # a feature that was declared categorical, even if its cells are numbers
+_RESHAPED = ("observations", "actions", "all_log_probs", "masks")  # the fields that a policy reads
 
 
 def has_features(data: Ragged) -> bool:
@@ -73,13 +75,30 @@ def renumbered(data: Data, labels: Sequence[Cell]) -> Data:
         return moved
 
     keeps_table = data.all_log_probs is not None and not unlisted
-    return data.reshaped(
+    return reshaped(
+        data,
         actions=new_numbers[old_actions],
         action_labels=(*labels, *unlisted),
         all_log_probs=with_columns_moved(data.all_log_probs, -np.inf) if keeps_table else None,
         masks=None if data.masks is None else with_columns_moved(data.masks, False),
         behavior_policy=None,
     )
+
+
+def reshaped(data: Data, **changes: Any) -> Data:
+    """Return the episodes with some fields as a policy reads them, and their own form set aside."""
+    if data.unscored is None:
+        changes["unscored"] = {name: getattr(data, name) for name in _RESHAPED}
+        changes["unscored_labels"] = data.action_labels
+    return dataclasses.replace(data, **changes)
+
+
+def as_logged(data: Data) -> Data:
+    """Return a copy of the episodes as they were before `reshaped`."""
+    if data.unscored is None:
+        return dataclasses.replace(data)
+    labels = data.unscored_labels
+    return dataclasses.replace(data, **data.unscored, action_labels=labels, unscored=None)
 
 
 def check_labels(policy: Policy | str, data: Ragged, *, whole: bool) -> None:

@@ -4,7 +4,7 @@ Episodes differ in length, so they are stored as ragged columns: each column has
 step, the episodes lie end to end, and `offsets` says where each episode begins.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
@@ -37,7 +37,6 @@ BY_EPISODE = (
     "sampling_weights",
     "start_times",
 )
-_RESHAPED = ("observations", "actions", "all_log_probs", "masks")  # to suit a policy
 SPACE_FIELDS = ("observation_space", "action_space")
 SIGNAL = "signal"  # the entry in `roles` of a column that constraints can limit
 GROUP = "group"  # the entry in `roles` of a column that was collected to define subgroups
@@ -107,23 +106,6 @@ class Ragged:
     def __post_init__(self) -> None:
         for name in (*BY_STEP, *BY_EPISODE, "offsets", "columns"):
             _trees.map(_trees.frozen, getattr(self, name))
-
-    def reshaped(self, **changes: Any) -> Self:
-        """Return the episodes in the form that some policy reads, with their own form set aside.
-
-        Args:
-            **changes: The fields to replace.
-        """
-        if self.unscored is None:
-            changes["unscored"] = {name: getattr(self, name) for name in _RESHAPED}
-            changes["unscored_labels"] = self.action_labels
-        return replace(self, **changes)
-
-    def as_logged(self) -> Self:
-        """Return a copy of the episodes as they were before `reshaped`."""
-        if self.unscored is None:
-            return replace(self)
-        return replace(self, **self.unscored, action_labels=self.unscored_labels, unscored=None)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

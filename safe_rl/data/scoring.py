@@ -55,7 +55,7 @@ def readable(policy: Policy, data: Data) -> Data:
     if isinstance(policy.observation_space, _cells.Rows):
         if labelled.has_features(data):
             return data
-        return data.reshaped(observations=labelled.rows_of(data))
+        return labelled.reshaped(data, observations=labelled.rows_of(data))
 
     shape = policy.observation_space.shape
     if shape is not None:
@@ -105,7 +105,7 @@ def _with_observations_of_shape(data: Data, shape: tuple[int, ...]) -> Data:
     """Return the episodes with each observation as an array of that shape, where it can be one."""
     if labelled.has_features(data):
         stacked = np.column_stack(list(labelled.rows_of(data).values()))
-        data = data.reshaped(observations=stacked)
+        data = labelled.reshaped(data, observations=stacked)
     observations = data.observations
     if not isinstance(observations, np.ndarray):
         return data

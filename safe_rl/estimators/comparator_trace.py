@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
+from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
 from safe_rl.estimators.trace import Trace, trace
 from safe_rl.objectives.comparators import OtherPolicy
@@ -17,7 +18,7 @@ def comparator_trace(comparator: OtherPolicy, data: Episodes) -> Trace:
     known = _traces.setdefault(data, {})
     if comparator not in known:
         policy = comparator.policy
-        own = data.as_logged()  # a copy, so the trace does not keep its key alive
+        own = labelled.as_logged(data)  # a copy, or the trace would keep its own key alive
         with blaming(comparator):
             known[comparator] = trace(policy, own)
     return known[comparator]

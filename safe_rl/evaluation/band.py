@@ -13,7 +13,7 @@ from safe_rl import _checks
 from safe_rl.bounds.betting import from_counts
 from safe_rl.data.log import Log, as_log
 from safe_rl.data.returns import RETURN, ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.estimators.weighted import relative_weights
 from safe_rl.evaluation.candidates import as_candidate, depends_on

@@ -10,8 +10,9 @@ from safe_rl import _parallel, _random, identity
 from safe_rl.data import sample_ratio
 from safe_rl.data.log import Log
 from safe_rl.data.returns import Span
-from safe_rl.estimators.base import UNCOVERED, Quantity
+from safe_rl.estimators.base import UNCOVERED
 from safe_rl.estimators.design import Design
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.samples import Samples, SelfNormalisedSamples
 from safe_rl.estimators.survey import Pilot
 from safe_rl.estimators.trace import Candidate

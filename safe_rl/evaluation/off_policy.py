@@ -13,9 +13,10 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.labelled import check_labels
 from safe_rl.data.log import Log, as_log
 from safe_rl.estimators import table
-from safe_rl.estimators.base import Estimator, Quantity
+from safe_rl.estimators.base import Estimator
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.importance import IS
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.self_normalised import CWPDIS, WIS, steadiest
 from safe_rl.estimators.table import EstimatorLike
 from safe_rl.estimators.trace import Trace, trace

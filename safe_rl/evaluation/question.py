@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from safe_rl.estimators.base import Plan, Quantity
+from safe_rl.estimators.base import Plan
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.survey import NO_PILOT, Pilot, Survey
 from safe_rl.evaluation.method import Method
 

@@ -9,7 +9,7 @@ import numpy as np
 from safe_rl._cells import Cell
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.gate.running_mean import SKIPPED
 
 Outcomes: TypeAlias = Mapping[str, np.ndarray]

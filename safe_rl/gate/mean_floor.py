@@ -5,7 +5,7 @@ from functools import cached_property
 
 from safe_rl.data.returns import RETURN, ReturnSpec
 from safe_rl.data.subgroups import Group
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.objectives.comparators import BEHAVIOR_POLICY, Comparator
 from safe_rl.objectives.constraints import STATISTICS, Constraint
 from safe_rl.objectives.statistics import Shortfall

@@ -23,7 +23,7 @@ from safe_rl.bounds.base import BoundMethod
 from safe_rl.bounds.betting import BETTING
 from safe_rl.data import ranges
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.gate import track_bounds
 from safe_rl.gate.arm_outcomes import GroupValues, Outcomes
 from safe_rl.gate.check import (

@@ -12,7 +12,7 @@ import numpy as np
 
 from safe_rl.bounds.base import BoundMethod
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.samples import Samples
 from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.gate.running_mean import SKIPPED, MeanBounds, Sums, clipped

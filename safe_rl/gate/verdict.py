@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import Candidate
 from safe_rl.evaluation.method import Method
 from safe_rl.evaluation.results import Bound

@@ -14,11 +14,11 @@ from safe_rl._cells import Cell
 from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
 from safe_rl.data.joining import concatenate
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.comparator_trace import comparator_trace
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.paired_tables import PairedTables, table_for
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import Trace, capped
 from safe_rl.evaluation.evidence import Evidence
 from safe_rl.objectives.comparators import BEHAVIOR_POLICY, OtherPolicy

@@ -6,8 +6,8 @@ import numpy as np
 
 from safe_rl.data.behavior import tag
 from safe_rl.data.episodes import Episodes
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.importance import IS
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import Trace, trace
 from safe_rl.estimators.weighted import effective_sample_size
 from safe_rl.gate import TestPlan

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import safe_rl as srl
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.importance import IS
 from safe_rl.estimators.paired import Paired
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import trace
 from safe_rl.objectives.comparators import OtherPolicy
 from safe_rl.objectives.outcomes import Return

@@ -310,8 +310,13 @@ def test_a_run_as_hugging_face_lays_it_out(zoo_run, tmp_path):
         )
 
 
-def test_a_zoo_run_brings_its_wrappers_stack_and_statistics(zoo_run, tmp_path):
+def test_a_zoo_run_brings_its_wrappers_stack_and_statistics(zoo_run, tmp_path, monkeypatch):
     from sb3_contrib.common.wrappers import TimeFeatureWrapper
+
+    for name in [name for name in sys.modules if name.startswith("rl_zoo3")]:
+        monkeypatch.delitem(
+            sys.modules, name
+        )  # an earlier test may have unpickled a zoo's schedule
 
     def raw():
         return DummyVecEnv(

@@ -12,16 +12,20 @@ from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives.constraints import STATISTICS, Constraint
 from safe_rl.objectives.statistics import Total
 
+# An episode of an env with no time limit may last this long before it is taken never to end.
+MOST_STEPS = 100_000
 # The learner aims a third of the way from the best outcome to the limit, such as at a cost of 8
 # under a limit of 25. A test can only certify a policy that is well inside its limit.
 _AIM = 1 / 3
 # How far one episode that misses the aim by the whole distance to the limit moves a multiplier.
 # At 1, the worst outcome costs the learner a whole span of the return. Tuned on MuJoCo's walkers.
 _MULTIPLIER_STEP = 0.02
-# That is for episodes of this many steps, or of the whole horizon. Shorter ones move it less. A
-# hopper that falls at once plays many episodes between two updates of its learner, and at full
-# pace those drove the multiplier so high that it only ever learnt to stand still.
-_FULL_EPISODE_STEPS = 1000
+# Episodes that end far before their time limit move it less, if the learner plays many of them
+# between two updates. At full pace, a hopper that falls at once drives the multiplier so high that
+# it learns only to stand. A slower pace costs steps, since the limit is broken for longer.
+_FULL_EPISODES_PER_UPDATE = 2
+_FULL_EPISODE_STEPS = 1000  # an episode of this length moves it in full in any case
+_SLOWEST_PACE = 0.1
 # One episode moves a multiplier by at most so many steps, lest an outlier stop all learning.
 _MOST_STEPS_UP = 4
 # The columns of `SafeLearner.episodes` that no constraint may be named after.
@@ -66,20 +70,29 @@ class Account:
         """Return the outcome of an episode whose steps add up to `total`."""
         return float(self.outcome.of_total(np.array(total)))
 
-    def multiplier_after(self, multiplier: float, outcome: float, usual_steps: float) -> float:
-        """Return the multiplier after one episode of the learner, by a step of dual ascent.
-
-        Args:
-            usual_steps: The mean length of the learner's recent episodes. The episode's own length
-                will not do, since the episodes that a failure cuts short would then count less.
-        """
-        pace = min(usual_steps / min(self.outcome.spec.horizon, _FULL_EPISODE_STEPS), 1)
+    def multiplier_after(self, multiplier: float, outcome: float, pace: float) -> float:
+        """Return the multiplier after one episode of the learner, by a step of dual ascent."""
         best = self.outcome.spec.high
         room = best - self.demand.floor
         miss = (best - outcome) / room - _AIM
         if not self.is_yes_or_no:  # capping the rare failures would hide how often they happen
             miss = min(miss, _MOST_STEPS_UP)
         return max(multiplier + _MULTIPLIER_STEP * pace * miss, 0.0)
+
+
+def multiplier_pace(usual_steps: float, steps_per_update: int, horizon: int) -> float:
+    """Return the share of a full step by which one episode moves a multiplier.
+
+    Args:
+        usual_steps: The mean length of the learner's recent episodes. The episode's own length
+            will not do, since the episodes that a failure cuts short would then count less.
+        steps_per_update: How many steps the learner takes between two of its updates.
+        horizon: The spec's, which is `MOST_STEPS` for an env without a time limit.
+    """
+    if horizon >= MOST_STEPS:
+        return 1.0
+    full_steps = min(horizon, steps_per_update / _FULL_EPISODES_PER_UPDATE, _FULL_EPISODE_STEPS)
+    return float(np.clip(usual_steps / full_steps, _SLOWEST_PACE, 1))
 
 
 def accounts_of(constraints: Sequence[Constraint], spec: ReturnSpec) -> list[Account]:

@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from safe_rl.agents.learning.budgeted.lanes import MOST_STEPS
+from safe_rl.agents.learning.budgeted.accounts import MOST_STEPS
 from safe_rl.data import returns
 from safe_rl.data.returns import ReturnSpec, SpecLike
 from safe_rl.env_checks import independence, limits, noise, wrappers

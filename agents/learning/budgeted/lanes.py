@@ -11,12 +11,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from safe_rl import _trees
 from safe_rl.agents.learning.budgeted import weights
-from safe_rl.agents.learning.budgeted.accounts import Result, Score
+from safe_rl.agents.learning.budgeted.accounts import MOST_STEPS, Result, Score
 from safe_rl.agents.learning.budgeted.ledger import Episode
 from safe_rl.policies import Policy
-
-# An episode of an env with no time limit may last this long before it is taken never to end.
-MOST_STEPS = 100_000
 
 
 class Dealer(Protocol):

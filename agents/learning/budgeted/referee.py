@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from safe_rl.agents.learning.budgeted import pilot, refills, weights
-from safe_rl.agents.learning.budgeted.accounts import Result, Score, accounts_of
+from safe_rl.agents.learning.budgeted.accounts import Result, Score, accounts_of, multiplier_pace
 from safe_rl.agents.learning.budgeted.budget import Conditions, check_pays_for
 from safe_rl.agents.learning.budgeted.ledger import (
     CERTIFIED,
@@ -69,6 +69,7 @@ class Referee:
         self._streak: list[np.ndarray] = []  # the certified policy's, since any other's
         self._start = 0
         self._end = 0
+        self._steps_per_update = 1
         self._is_dealing = False
 
     @property
@@ -85,6 +86,7 @@ class Referee:
         """Begin a call of `learn` that has so many steps."""
         self._learner = learner
         self._n_envs = learner.model.n_envs
+        self._steps_per_update = learner.steps_per_update
         self._start = self.state.steps
         self._end = self.state.steps + steps
         self._hooks = hooks
@@ -218,8 +220,10 @@ class Referee:
     def _after_learner(self, episode: Episode, outcomes: np.ndarray) -> None:
         state = self.state
         self._scout.add(outcomes, episode.steps)
+        horizon = state.conditions.spec.horizon
+        pace = multiplier_pace(self._scout.mean_steps, self._steps_per_update, horizon)
         state.multipliers = [
-            account.multiplier_after(multiplier, outcome, self._scout.mean_steps)
+            account.multiplier_after(multiplier, outcome, pace)
             for account, multiplier, outcome in zip(
                 self.accounts, state.multipliers, outcomes[1:], strict=True
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import (
     load_from_zip_file,
     recursive_getattr,
@@ -40,6 +41,12 @@ class Learner:
 
     model: BaseAlgorithm
     deterministic: bool
+
+    @property
+    def steps_per_update(self) -> int:
+        """The length of an on-policy model's rollout. Any other is taken to learn at each step."""
+        model = self.model
+        return model.n_steps * model.n_envs if isinstance(model, OnPolicyAlgorithm) else 1
 
 
 def freeze(learner: Learner) -> Frozen:

@@ -9,8 +9,9 @@ from safe_rl.data.episodes import Episodes
 from safe_rl.data.returns import ReturnSpec
 from safe_rl.estimators import auto_paired, survey
 from safe_rl.estimators.auto import AUTO, MIN_EPISODES_FOR_PILOT
-from safe_rl.estimators.base import Estimator, Plan, Quantity
+from safe_rl.estimators.base import Estimator, Plan
 from safe_rl.estimators.importance import IS
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import trace
 from safe_rl.evaluation.planning.outcomes import AssumedOutcomes, PilotOutcomes
 from safe_rl.evaluation.planning.power import Spread

@@ -10,8 +10,8 @@ from safe_rl import _checks, _parallel
 from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes, as_episodes
 from safe_rl.data.returns import ReturnSpec
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.design import Design
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.evaluation.candidates import as_candidate
 from safe_rl.evaluation.gathering import gather
 from safe_rl.evaluation.method import Method

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from safe_rl.data.episodes import Episodes
-from safe_rl.estimators.base import Quantity
 from safe_rl.estimators.comparator_trace import comparator_trace
 from safe_rl.estimators.design import Design
 from safe_rl.estimators.paired_tables import table_for
+from safe_rl.estimators.quantity import Quantity
 from safe_rl.estimators.trace import capped
 from safe_rl.objectives.comparators import OtherPolicy
 from safe_rl.search.upcoming import UpcomingTest

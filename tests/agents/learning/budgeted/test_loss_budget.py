@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from dials import UNIT, Dial, ScriptedA2C, ScriptedTD3, dials, scripted, worst_overdraft
+from stable_baselines3 import A2C
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safe_rl as srl
-from safe_rl.agents.learning.budgeted.accounts import Account
 from safe_rl.agents.learning.budgeted.ledger import LEARNER, Episode, Ledger, Terms
 
 COST = srl.Constraint("cost", at_most=0.5, limits=(0, 2))
@@ -156,14 +156,17 @@ def test_nothing_is_promised_for_a_limit_that_the_start_breaks_until_a_pass():
     assert agent.within_limits
 
 
-def test_the_multiplier_moves_at_one_pace_per_step_however_long_episodes_are():
-    limit = srl.Constraint("cost", at_most=30, limits=(0, 500))
-    account = Account(limit, srl.ReturnSpec(500, (0, 1)), "cost")
-    after_short_ones = 0.0
-    for _ in range(10):
-        after_short_ones = account.multiplier_after(after_short_ones, -40, usual_steps=50)
-    assert after_short_ones == pytest.approx(account.multiplier_after(0, -40, usual_steps=500))
-    assert after_short_ones > 0
+@pytest.mark.parametrize(("horizon", "pace"), [(2, 1), (10, 0.2), (500, 0.1)])
+def test_episodes_far_short_of_the_horizon_move_the_multiplier_less(horizon, pace):
+    env, _ = dials()
+    model = A2C("MlpPolicy", env, n_steps=400, seed=0)
+    limit = srl.Constraint("return", at_most=0.01, limits=(0, 1))  # nearly all miss it by far
+    spec = srl.ReturnSpec(horizon, return_range=(0, 1))
+    agent = srl.SafeLearner(model, 0.0, constraints=[limit], spec=spec, seed=0)
+    with pytest.warns(UserWarning, match="nothing is promised for it"):
+        played = (agent.learn(400).episodes["actor"] == "learner").sum()
+    [multiplier] = agent._referee.state.multipliers
+    assert multiplier == pytest.approx(played * pace * 4 * 0.02, rel=0.1)
 
 
 def test_the_multiplier_charges_the_learner_for_its_cost_and_not_the_ledger():
