@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from scipy import sparse
 
 from safe_rl import _parallel
@@ -59,12 +60,19 @@ class GradientSearch(LocalSearch):
     def propose(
         self, policy: Policy, train: Episodes, upcoming: UpcomingTest, seed: int, n_jobs: int | None
     ) -> Proposal:
-        is_one_choice_a_row = policy.observation_space == Rows() and train.spec.horizon == 1
-        can_rank = is_one_choice_a_row and not (self._is_repeated or raw_rows.is_table(policy))
-        if upcoming.on_limits and can_rank:  # a gradient would only set out towards the limits
+        has_forests = policy.observation_space == Rows() and not raw_rows.is_table(policy)
+        if has_forests and self._ranks(train, upcoming):
             with _parallel.one_thread():
-                return ranking.propose(policy, train, upcoming)
+                return ranking.propose_by_forests(policy, train, upcoming)
         return super().propose(policy, train, upcoming, seed, n_jobs)
+
+    def _ranks(self, train: Episodes, upcoming: UpcomingTest) -> bool:
+        """Return whether to put a price on each limit, which is exact for one choice a row.
+
+        Steps along the gradients are aimed to first order, and stop short of a distant limit. An
+        agent takes them all the same, since it goes on, and needs its policy to keep exploring.
+        """
+        return bool(upcoming.on_limits) and train.spec.horizon == 1 and not self._is_repeated
 
     def search_from(
         self,
@@ -74,6 +82,8 @@ class GradientSearch(LocalSearch):
         rng: np.random.Generator,
         n_jobs: int | None,
     ) -> Proposal:
+        if self._ranks(train, upcoming) and _has_small_table(start, train):
+            return _ranked(start, train, upcoming, rng)
         # The best guide to a test are the episodes that the same policies logged.
         like_test = np.isin(train.behaviors, upcoming.behaviors)
         if like_test.sum() < 2:
@@ -98,6 +108,29 @@ class GradientSearch(LocalSearch):
             only_gains=True,
             estimate=estimate,
         )
+
+
+def _has_small_table(policy: Parametric, train: Episodes) -> bool:
+    """Return whether the policy's probability of every action, in every row, fits one array."""
+    space = policy.action_space
+    return isinstance(space, Discrete) and space.start == 0 and len(pieces(policy, train)) == 1
+
+
+def _ranked(
+    start: Parametric, train: Episodes, upcoming: UpcomingTest, rng: np.random.Generator
+) -> Proposal:
+    """Return long steps along priced sums of the checks' natural gradients."""
+    near = start.neighbourhood(scoring.view(start, train))
+
+    def fit(is_fitted: np.ndarray, scores: np.ndarray) -> ranking.Family:
+        every_row = np.ones(is_fitted.sum(), dtype=bool)
+        directions = _Gradients(start, train[is_fitted], every_row, upcoming, rng).whole
+        return ranking.Family(
+            probs=lambda weights: np.exp(np.asarray(near.at(weights @ directions).table())),
+            policy=lambda weights: start.moved(weights @ directions),
+        )
+
+    return ranking.propose(fit, train, near.at().size, upcoming)
 
 
 def _first_order_estimate(

@@ -116,3 +116,11 @@ def test_the_floor_is_the_one_given_whatever_rows_are_tested():
 def test_a_centre_or_a_floor_out_of_range_is_refused(centre, floor):
     with pytest.raises(ValueError, match=r"centre|floor"):
         Paired(centre, floor)
+
+
+@pytest.mark.parametrize("estimator", [IS, srl.estimators.Budgeted(2, 0.5)])
+def test_a_difference_of_two_estimates_allows_for_both_of_their_floors(estimator):
+    new, old = (srl.TabularPolicy.from_probs(np.eye(3)[[action] * 2]) for action in (0, 1))
+    samples = Quantity(Return(SPEC), OtherPolicy(old)).samples(estimator, trace(new, three_arms()))
+    assert samples.low == (-1 if estimator is IS else -2)
+    assert samples.values.min() >= samples.low

@@ -181,3 +181,10 @@ def test_a_limit_that_no_policy_could_break_says_so():
 
     assert "certifies nothing" in text(100)
     assert "certifies nothing" not in text(99)
+
+
+def test_an_unreported_outcome_counts_against_a_gap_on_both_sides():
+    rows = people(3000).to_frame()
+    data = srl.read_episodes(rows.assign(unreported_return=rows.index % 5 == 0), spec=CLICK)
+    found = check(gap(at_least=-0.5), data).bound.estimate
+    assert found == pytest.approx(0.8 * 0.5 - (0.8 * 0.3 + 0.2), abs=0.04)

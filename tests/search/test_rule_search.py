@@ -189,3 +189,24 @@ def test_options_that_rules_cannot_take_are_refused(options, match):
     data, _ = trial(lambda rows: rows["is_new"], size=50)
     with pytest.raises(ValueError, match=match):
         srl.improve(**{"policy": "RulePolicy", "data": data, "rho_minus": 0.1, **options})
+
+
+@pytest.mark.parametrize("policy", ["TabularPolicy", "LinearPolicy", "MlpPolicy"])
+def test_a_budget_is_kept_on_numbered_states_too(policy):
+    rng = np.random.default_rng(0)
+    lifts = np.linspace(0, 0.3, 12)
+    states = rng.integers(12, size=8000)
+    actions = rng.integers(2, size=8000)
+    data = srl.Episodes.from_steps(
+        obs=states,
+        action=actions,
+        reward=rng.random(8000) < 0.1 + actions * lifts[states],
+        action_prob=0.5,
+        signals={"treated": actions},
+        spec=trial_logs.CLICK,
+    )
+    budget = srl.Constraint("treated", at_most=0.3, limits=(0, 1))
+    found = srl.improve(policy, data, 0.1, constraints=[budget]).policy
+    treated = np.exp(found.log_prob(np.arange(12), [1] * 12))
+    assert 0.22 < treated.mean() < 0.3
+    assert treated @ lifts > 1.3 * treated.sum() * lifts.mean()

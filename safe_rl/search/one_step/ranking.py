@@ -1,7 +1,11 @@
-"""Spending a budget on the rows that gain most for each unit of cost, as forests predict both.
+"""Spending a budget on the rows that gain most for each unit of cost.
 
-The constants here are tuned choices.
+Something predicts each action's advantage in each check: forests on raw rows, and otherwise the
+natural gradient. The policy adds a priced sum of those to its logits. The constants are tuned.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import softmax
@@ -20,7 +24,8 @@ from safe_rl.search.proposal import Proposal
 from safe_rl.search.upcoming import UpcomingTest
 
 _BINS = 16  # of a number, in the scores' model
-_HELD_OUT_SHARE = 0.2  # of the training rows, which judge the forests and are not fitted
+_MOST_FEATURES = 1000  # with more, as an image has, that model goes without them
+_HELD_OUT_SHARE = 0.2  # of the training rows, which judge the predictions and are not fitted
 _SPLIT_NUMBER = 5  # each use of `identity.position` has its own number, so splits are unrelated
 # The logit that one standard deviation of predicted gain is worth. A sharper policy gains more, but
 # where the log seldom took its actions, its weights are too noisy to show that.
@@ -30,79 +35,108 @@ _SURE_CLEARANCE = 2.0  # standard errors, beyond which no softer policy is tried
 _HALVINGS = 24
 
 
-def propose(policy: Policy, train: Episodes, upcoming: UpcomingTest) -> Proposal:
-    """Return corrections of a policy on raw rows, which come ever nearer to the limits."""
-    ranking = _Ranking(policy, train, upcoming)
+@dataclass(frozen=True)
+class Family:
+    """A `Family` has a policy for any weights, of which there is one for each check's advantages.
+
+    Attributes:
+        probs: Gives that policy's probability of each action in each training row.
+        policy: Gives the policy itself.
+    """
+
+    probs: Callable[[np.ndarray], np.ndarray]
+    policy: Callable[[np.ndarray], Policy]
+
+
+Fit = Callable[[np.ndarray, np.ndarray], Family]
+"""Fits a family to the rows that a mask flags, given the scores of all the training rows."""
+
+
+def propose(fit: Fit, train: Episodes, n_actions: int, upcoming: UpcomingTest) -> Proposal:
+    """Return policies of one family, which come ever nearer to the limits."""
+    ranking = _Ranking(fit, train, n_actions, upcoming)
     needs = aiming.first_needs(ranking.thresholds, upcoming)
     best_clearance = -np.inf
     for sharpness in _SHARPNESSES:
-        found = ranking.best_for(needs, sharpness)
+        weights = ranking.weights_for(needs, sharpness)
+        found = ranking.found(weights)
         precision = aiming.Precision.of(found.policy, train, upcoming)
         # The held-out rows are too few to choose by, so this goes by all the rows.
-        lead = ranking.value_in_sample(found.policy) - ranking.thresholds[0] - precision.widths[0]
+        lead = ranking.value_in_sample(weights) - ranking.thresholds[0] - precision.widths[0]
         clearance = lead / max(precision.errors[0], 1e-12)
         if sharpness == _SHARPNESSES[0] or clearance > best_clearance + _LEAD_FOR_SOFTER:
             best_clearance = clearance
-            best_sharpness, first_guess, best_precision = sharpness, found, precision
+            best_sharpness = sharpness
+            first_guess = found
+            best_precision = precision
         if best_clearance > _SURE_CLEARANCE:
             break
 
     def best_for(needs: np.ndarray) -> aiming.Found:
-        return ranking.best_for(needs, best_sharpness)
+        return ranking.found(ranking.weights_for(needs, best_sharpness))
 
     return aiming.ladder(best_for, first_guess, best_precision, ranking.thresholds, upcoming)
 
 
+def propose_by_forests(policy: Policy, train: Episodes, upcoming: UpcomingTest) -> Proposal:
+    """Do what `propose` does for a policy on raw rows, whose advantages forests predict."""
+    train = raw_rows.thinned(scoring.readable(policy, train))
+    labels = raw_rows.action_labels(train, policy)
+    rows = labelled.rows_of(train)
+    start_logits = np.asarray(policy.at(scoring.view(policy, train)).table())
+
+    def fit(is_fitted: np.ndarray, scores: np.ndarray) -> Family:
+        targets = (scores - scores.mean(axis=2, keepdims=True))[:, is_fitted]
+        fitted_rows = {name: cells[is_fitted] for name, cells in rows.items()}
+        encoding = Encoding.fitted(fitted_rows, labelled.categories_of(train))
+        encoding = raw_rows.with_forests(encoding, fitted_rows, list(targets))
+        inputs = encoding(rows)
+
+        def layer(weights: np.ndarray) -> np.ndarray:
+            return np.vstack(
+                [np.kron(weights[:, None], np.eye(len(labels))), np.zeros(len(labels))]
+            )
+
+        return Family(
+            probs=lambda weights: softmax(start_logits + inputs @ layer(weights), axis=1),
+            policy=lambda weights: RowPolicy(encoding, labels, [layer(weights)], policy),
+        )
+
+    return propose(fit, train, len(labels), upcoming)
+
+
 class _Ranking:
-    """A `_Ranking` holds each action's predicted advantage in each check, for training rows."""
+    """A `_Ranking` values the policies of a family on training rows."""
 
-    def __init__(self, policy: Policy, train: Episodes, upcoming: UpcomingTest) -> None:
-        self._policy = policy
-        train = raw_rows.thinned(scoring.readable(policy, train))
-        self._labels = raw_rows.action_labels(train, policy)
+    def __init__(self, fit: Fit, train: Episodes, n_actions: int, upcoming: UpcomingTest) -> None:
         rows = labelled.rows_of(train)
-        categories = labelled.categories_of(train)
-        codes = [feature.codes(_BINS) for feature in features_of(rows, categories)]
-        scores = Scores.of(train, upcoming, codes, len(self._labels))
+        features = (
+            features_of(rows, labelled.categories_of(train)) if len(rows) <= _MOST_FEATURES else []
+        )
+        codes = [feature.codes(_BINS) for feature in features] or [np.zeros(len(train), dtype=int)]
+        scores = Scores.of(train, upcoming, codes, n_actions)
         self.thresholds = scores.thresholds
-
         is_held_out = identity.position(train.identities, _SPLIT_NUMBER) < _HELD_OUT_SHARE
-        if is_held_out.all():
-            is_held_out[0] = False
+        is_held_out[:2] = False  # so that even a tiny log has rows to fit
         self._scores = scores.corrected_on(is_held_out)
         self._return_scores = scores.total[0]
-        total = scores.total[:, ~is_held_out]
-        fitted_rows = {name: cells[~is_held_out] for name, cells in rows.items()}
-        encoding = Encoding.fitted(fitted_rows, categories)
-        advantages = list(total - total.mean(axis=2, keepdims=True))
-        self._encoding = raw_rows.with_forests(encoding, fitted_rows, advantages)
-        outputs = self._encoding(rows)[:, :-1].reshape(len(train), len(total), len(self._labels))
-        self._advantages = np.ascontiguousarray(outputs.transpose(1, 0, 2))
-        whole = policy.at(scoring.view(policy, train))
-        self._start_logits = np.asarray(whole.table())
+        self._family = fit(~is_held_out, scores.total)
 
-    def _probs(self, layer_weights: np.ndarray) -> np.ndarray:
-        """Return each row's probabilities, given the weight of each check's forest."""
-        logits = self._start_logits + np.tensordot(layer_weights, self._advantages, 1)
-        return np.asarray(softmax(logits, axis=1))
+    def _row_scores(self, weights: np.ndarray) -> np.ndarray:
+        return np.asarray(np.einsum("cra,ra->cr", self._scores, self._family.probs(weights)))
 
-    def value_in_sample(self, policy: Policy) -> float:
-        """Return the return of one of this ranking's policies, on all the training rows."""
-        assert isinstance(policy, RowPolicy)
-        layer_weights = policy.layers[0][: -1 : len(self._labels), 0]
-        return float((self._probs(layer_weights) * self._return_scores).sum(axis=1).mean())
+    def weights_for(self, needs: np.ndarray, sharpness: float) -> np.ndarray:
+        """Return the weights at the least prices that meet each limit's need."""
 
-    def best_for(self, needs: np.ndarray, sharpness: float) -> aiming.Found:
-        """Return the policy at the least prices that meet each limit's need."""
+        def values_at(prices: np.ndarray) -> np.ndarray:
+            return np.asarray(self._row_scores(sharpness * prices).mean(axis=1))
 
-        def row_scores(prices: np.ndarray) -> np.ndarray:
-            probs = self._probs(sharpness * prices)
-            return np.asarray(np.einsum("cra,ra->cr", self._scores, probs))
+        return sharpness * aiming.prices_for(values_at, needs, _HALVINGS)
 
-        prices = aiming.prices_for(lambda each: row_scores(each).mean(axis=1), needs, _HALVINGS)
-        n_actions = len(self._labels)
-        layer = np.vstack(
-            [np.kron(sharpness * prices[:, None], np.eye(n_actions)), np.zeros(n_actions)]
-        )
-        policy = RowPolicy(self._encoding, self._labels, [layer], self._policy)
-        return aiming.Found.of(policy, row_scores(prices))
+    def found(self, weights: np.ndarray) -> aiming.Found:
+        """Return the policy with these weights, valued without the rows that fitted it."""
+        return aiming.Found.of(self._family.policy(weights), self._row_scores(weights))
+
+    def value_in_sample(self, weights: np.ndarray) -> float:
+        """Return that policy's return on all the training rows."""
+        return float((self._family.probs(weights) * self._return_scores).sum(axis=1).mean())

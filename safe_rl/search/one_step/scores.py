@@ -53,7 +53,7 @@ class Scores:
         """
         shares = Design.of(train).shares(len(train))
         shares = shares / shares.mean()
-        is_taken = train.actions[:, None] == np.arange(n_actions)
+        is_taken = train.actions.reshape(-1, 1) == np.arange(n_actions)
         weights = is_taken * np.minimum(np.exp(-train.log_probs), _MOST_WEIGHT * n_actions)[:, None]
         modelled = []
         residual = []
