@@ -60,10 +60,9 @@ class GateOptions:
 
     def __post_init__(self) -> None:
         self._check_floor()
+        rho_minus = self.rho_minus if self.moves else checked_limit("rho_minus", self.rho_minus)
         checked = {
-            "rho_minus": self.rho_minus
-            if self.moves
-            else checked_limit("rho_minus", self.rho_minus),
+            "rho_minus": rho_minus,
             "margin": _number_or_text(self.margin),
             "constraints": limits.checked(self.constraints),
             "delta": _checks.fraction("delta", self.delta),

@@ -7,6 +7,7 @@ import numpy as np
 from safe_rl import _cells
 from safe_rl.data import labelled
 from safe_rl.data.episodes import Episodes
+from safe_rl.data.steps import starts
 from safe_rl.estimators.trace import Candidate
 from safe_rl.gate import Decision
 from safe_rl.objectives.comparators import Column
@@ -56,6 +57,9 @@ def as_read(data: Episodes, decision: Decision, candidate: Candidate) -> list[Co
         descriptions.append(ColumnDescription(name, taken_as, holds))
 
     uses = _uses_in_test(decision, candidate)
+    if data.start_times is not None and "time" not in data.roles.values():
+        time_column = starts.find(data.columns, None)
+        uses |= {} if time_column is None else {time_column: "the time"}
     for name, cells in data.columns.items():
         if _cells.find(name, data.roles) is not None:
             continue

@@ -68,6 +68,7 @@ def test_the_page_opens_with_what_was_tested_and_shows_who_gets_what():
         in text
     )
     assert f"none|{(rows['action'] == 'none').sum():,}|" in text
+    assert "date|the time|" in text
     assert "The counts agree" in text
     assert "alike in every feature" in text
     assert "estimated gain over always 'none' in each period" in text
