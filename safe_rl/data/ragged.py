@@ -100,7 +100,7 @@ class Ragged:
     max_weight: float | None = None
     start_times: np.ndarray | None = None
     behavior_policy: Policy | None = None
-    unscored: Column = None
+    unscored: dict[str, Column] | None = None
     unscored_labels: tuple[Cell, ...] | None = None
 
     def __post_init__(self) -> None:
