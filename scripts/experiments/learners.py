@@ -36,6 +36,11 @@ def sac(env_id: str, seed: int, **options: Any) -> BaseAlgorithm:
     return SAC("MlpPolicy", env_id, buffer_size=200_000, seed=seed, device="cpu", **options)
 
 
+def zoo_sac(env_id: str, seed: int) -> BaseAlgorithm:
+    """Return SAC with rl-zoo's settings for MuJoCo, which begin with 10,000 random steps."""
+    return sac(env_id, seed, learning_starts=10_000)
+
+
 def dqn(env_id: str, seed: int) -> BaseAlgorithm:
     """Return DQN with rl-zoo's settings for CartPole."""
     return DQN(
@@ -73,7 +78,7 @@ TASKS = {
     "ppo-halfcheetah": Task(ppo, "HalfCheetah-v5", 500_000, target=2000),
     "ppo-hopper": Task(ppo, "Hopper-v5", 500_000, target=2400),
     "ppo-walker": Task(ppo, "Walker2d-v5", 1_000_000, target=2300),
-    "sac-halfcheetah": Task(sac, "HalfCheetah-v5", 150_000, target=3500, seeds=2),
+    "sac-halfcheetah": Task(zoo_sac, "HalfCheetah-v5", 150_000, target=3500, seeds=2),
     "ppo-halfcheetah-limit": Task(
         ppo, "SafeRL/HalfCheetahVelocity-v0", 1_500_000, target=2800, constraints=(_COST,)
     ),
