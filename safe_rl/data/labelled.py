@@ -97,8 +97,8 @@ def as_logged(data: Data) -> Data:
     """Return a copy of the episodes as they were before `reshaped`."""
     if data.unscored is None:
         return dataclasses.replace(data)
-    labels = data.unscored_labels
-    return dataclasses.replace(data, **data.unscored, action_labels=labels, unscored=None)
+    own_form: dict[str, Any] = {**data.unscored, "action_labels": data.unscored_labels}
+    return dataclasses.replace(data, **own_form, unscored=None)
 
 
 def check_labels(policy: Policy | str, data: Ragged, *, whole: bool) -> None:
