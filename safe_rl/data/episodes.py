@@ -13,7 +13,7 @@ from safe_rl import _spaces, _trees, identity
 from safe_rl._cells import Cell
 from safe_rl._types import Observation, PathLike
 from safe_rl.data import long_texts
-from safe_rl.data.joining import concatenate
+from safe_rl.data.joining import check_same_numbering, concatenate
 from safe_rl.data.log import Log
 from safe_rl.data.offsets import offsets_of
 from safe_rl.data.ragged import BY_EPISODE, BY_STEP, SPACE_FIELDS, Clipped, Ragged
@@ -236,6 +236,7 @@ class Episodes(Ragged, Log["Episodes"]):
         """Join two sets. Nothing says which started first, so the sum is not in start order."""
         if not isinstance(other, Episodes):
             return NotImplemented
+        check_same_numbering(self, other)
         joined = concatenate([self, other])
         identity.check_apart(self.identities, other.identities)
         return dataclasses.replace(joined, in_start_order=False)

@@ -64,6 +64,21 @@ def concatenate(parts: Sequence[Data]) -> Data:
     )
 
 
+def check_same_numbering(first: Ragged, second: Ragged) -> None:
+    """Refuse two logs in which columns such as `new_0` would stand for different actions."""
+    pairs = zip(first.action_labels or (), second.action_labels or (), strict=False)
+    if all(one == other for one, other in pairs):
+        return
+    for name in first.columns:
+        is_numbered = name.endswith("_0") and _cells.find(name, first.roles) is None
+        if is_numbered and name in second.columns:
+            raise ValueError(
+                f"these logs number their actions differently, so their columns {name}, … would "
+                "mean different actions; give both the same action_labels, with the columns in "
+                "that order"
+            )
+
+
 def _check_not_cut_short(part: Ragged, horizon: int) -> None:
     """Refuse episodes that were cut at their own table's horizon, if the joint one is longer."""
     marks_endings = not {"done", "truncated"}.isdisjoint(part.roles.values())

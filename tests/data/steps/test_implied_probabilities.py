@@ -127,3 +127,20 @@ def test_rounded_probabilities_imply_nothing():
     data = read(frame.assign(new=0.5), action_labels=[0, 1], prob_decimals=1)
     assert not trace("new", data).tables
     assert trace(leaning(2), data).data.all_log_probs is None
+
+
+def test_logs_that_number_a_candidates_columns_differently_are_not_joined():
+    """Joining would renumber the second log's actions, and so swap its columns' meanings."""
+    frame, _ = logged([[0.5, 0.5]])
+    frame["action"] = np.array(["story", "discount"])[frame.action]
+    early, late = frame[: ROWS // 2], frame[ROWS // 2 :]
+    labels = ["story", "discount"]
+    first = read(early.assign(new_0=0.1, new_1=0.9), action_labels=labels)
+    alike = read(late.assign(new_0=0.1, new_1=0.9), action_labels=labels)
+    swapped = read(late.assign(new_0=0.9, new_1=0.1), action_labels=labels[::-1])
+    whole = read(frame.assign(new_0=0.1, new_1=0.9), action_labels=labels)
+
+    assert srl.hcope("new", first + alike).lower == pytest.approx(srl.hcope("new", whole).lower)
+    with pytest.raises(ValueError, match=r"new_0.*same action_labels"):
+        first + swapped
+    assert len(first + read(late, action_labels=labels[::-1])) == ROWS
