@@ -173,6 +173,8 @@ class Decision:
     @property
     def advice(self) -> str:
         """Why the candidate was refused, and what would help."""
+        if self._was_stopped_with_enough_evidence:
+            return self.remedy
         cause = _CAUSES.get(self.reason, "")
         if self.reason == TOO_LITTLE_EVIDENCE and self.episodes_needed is None:
             cause = "There is too little evidence, and no telling how many episodes would do."
@@ -180,6 +182,14 @@ class Decision:
             needed = checking.forecast_in_words(self.episodes_needed or 0, self.episodes_for_power)
             cause = f"There is too little evidence: about {needed}."
         return f"{cause} {self.remedy}".strip()
+
+    @property
+    def _was_stopped_with_enough_evidence(self) -> bool:
+        """Whether every bound cleared its limit, so that only the remedy explains the refusal."""
+        if self.reason != TOO_LITTLE_EVIDENCE or self.episodes_needed or not self.remedy:
+            return False
+        others_passed = all(check.passed for check in self.checks[1:])
+        return others_passed and self.bound.lower >= self.threshold
 
     def __str__(self) -> str:
         sentences = [self._verdict]

@@ -35,6 +35,14 @@ def test_a_cancelled_test_is_a_refusal_in_the_callers_words():
     test = after_best_outcomes(gate, gate.plan(), 300)
     decision = test.conclude(gate, POLICY, cancelled=True, remedy="The budget ran out.")
     assert (decision.passed, decision.remedy) == (False, "The budget ran out.")
+    assert decision.advice == "The budget ran out."
+
+
+def test_a_test_that_is_cancelled_short_of_its_threshold_also_lacks_evidence():
+    gate = srl.SafetyGate(0.9, bound="betting")
+    test = after_best_outcomes(gate, gate.plan(), 3)
+    decision = test.conclude(gate, POLICY, cancelled=True, remedy="The budget ran out.")
+    assert decision.advice.startswith("There is too little evidence")
 
 
 def test_a_cancelled_test_deploys_no_step_towards_a_limit():
