@@ -1,4 +1,4 @@
-"""What an episode earns in each account, and the multipliers that steer the learner by it."""
+"""What an episode earns in each account, and what that adds to the learner's reward."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,20 +14,6 @@ from safe_rl.objectives.statistics import Total
 
 # An episode of an env with no time limit may last this long before it is taken never to end.
 MOST_STEPS = 100_000
-# The learner aims a third of the way from the best outcome to the limit, such as at a cost of 8
-# under a limit of 25. A test can only certify a policy that is well inside its limit.
-_AIM = 1 / 3
-# How far one episode that misses the aim by the whole distance to the limit moves a multiplier.
-# At 1, the worst outcome costs the learner a whole span of the return. Tuned on MuJoCo's walkers.
-_MULTIPLIER_STEP = 0.02
-# Episodes that end far before their time limit move it less, if the learner plays many of them
-# between two updates. At full pace, a hopper that falls at once drives the multiplier so high that
-# it learns only to stand. A slower pace costs steps, since the limit is broken for longer.
-_FULL_EPISODES_PER_UPDATE = 2
-_FULL_EPISODE_STEPS = 1000  # an episode of this length moves it in full in any case
-_SLOWEST_PACE = 0.1
-# One episode moves a multiplier by at most so many steps, lest an outlier stop all learning.
-_MOST_STEPS_UP = 4
 # The columns of `SafeLearner.episodes` that no constraint may be named after.
 _OWN_COLUMNS = ("actor", "steps", RETURN, "floor", "budget", "balance", "worst_return", "finished")
 
@@ -70,30 +56,6 @@ class Account:
         """Return the outcome of an episode whose steps add up to `total`."""
         return float(self.outcome.of_total(np.array(total)))
 
-    def multiplier_after(self, multiplier: float, outcome: float, pace: float) -> float:
-        """Return the multiplier after one episode of the learner, by a step of dual ascent."""
-        best = self.outcome.spec.high
-        room = best - self.demand.floor
-        miss = (best - outcome) / room - _AIM
-        if not self.is_yes_or_no:  # capping the rare failures would hide how often they happen
-            miss = min(miss, _MOST_STEPS_UP)
-        return max(multiplier + _MULTIPLIER_STEP * pace * miss, 0.0)
-
-
-def multiplier_pace(usual_steps: float, steps_per_update: int, horizon: int) -> float:
-    """Return the share of a full step by which one episode moves a multiplier.
-
-    Args:
-        usual_steps: The mean length of the learner's recent episodes. The episode's own length
-            will not do, since the episodes that a failure cuts short would then count less.
-        steps_per_update: How many steps the learner takes between two of its updates.
-        horizon: The spec's, which is `MOST_STEPS` for an env without a time limit.
-    """
-    if horizon >= MOST_STEPS:
-        return 1.0
-    full_steps = min(horizon, steps_per_update / _FULL_EPISODES_PER_UPDATE, _FULL_EPISODE_STEPS)
-    return float(np.clip(usual_steps / full_steps, _SLOWEST_PACE, 1))
-
 
 def accounts_of(constraints: Sequence[Constraint], spec: ReturnSpec) -> list[Account]:
     """Return an account for each constraint, named after its signal if no other has that name."""
@@ -119,6 +81,19 @@ class Result:
     span: Span
 
 
+@dataclass(frozen=True)
+class Charges:
+    """How the constraints change the learner's reward.
+
+    Attributes:
+        multipliers: For each constraint, the reward that one unit of its outcome is worth.
+        refund: The reward that every step gets back.
+    """
+
+    multipliers: Sequence[float] = ()
+    refund: float = 0.0
+
+
 class Score:
     """The running totals of one episode. Only the steps within the spec's horizon count."""
 
@@ -136,13 +111,13 @@ class Score:
         """The number of steps that count."""
         return self._spec.horizon
 
-    def add(self, reward: float, info: Mapping[str, Any], prices: Sequence[float]) -> float:
+    def add(self, reward: float, info: Mapping[str, Any], charges: Charges) -> float:
         """Count one step, and return what the constraints add to the learner's reward for it.
 
         Args:
             reward: The env's reward.
             info: The env's info, which holds the signals.
-            prices: For each constraint, the reward that one unit of its outcome is worth.
+            charges: The charges that are in force.
         """
         if self._steps >= self._spec.horizon:
             return 0.0
@@ -151,7 +126,7 @@ class Score:
         self._return += discounted
         self._lowest = min(self._lowest, self._return)
         self._highest = max(self._highest, self._return)
-        bonus = 0.0
+        bonus = charges.refund
         for place, account in enumerate(self._accounts):
             total = account.total
             value = discounted if total.name == RETURN else _signal(info, total.name)
@@ -159,7 +134,8 @@ class Score:
             after = total.after(before, abs(value) if total.unsigned else value, self._steps - 1)
             if after != before:
                 self._totals[place] = after
-                bonus += prices[place] * (account.outcome_of(after) - account.outcome_of(before))
+                change = account.outcome_of(after) - account.outcome_of(before)
+                bonus += charges.multipliers[place] * change
         return bonus
 
     def result(self) -> Result:

@@ -1,12 +1,10 @@
 """One bound on the certified policy, from fresh episodes in the model's own env."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from safe_rl.agents.learning.budgeted import environments, pilot
-from safe_rl.agents.learning.budgeted.accounts import Result, Score
+from safe_rl.agents.learning.budgeted.accounts import Charges, Result, Score
 from safe_rl.agents.learning.budgeted.lanes import SharedLanes
 from safe_rl.agents.learning.budgeted.ledger import CERTIFIED, Episode
 from safe_rl.agents.learning.budgeted.referee import Referee
@@ -20,7 +18,7 @@ from safe_rl.evaluation.results import Bound, Clipping
 class _Sample:
     """Deals every episode to the certified policy, outside the ledger."""
 
-    prices: Sequence[float] = ()
+    charges = Charges()
 
     def __init__(self, referee: Referee) -> None:
         self.episodes: list[Episode] = []

@@ -1,7 +1,7 @@
 """Stepping a VecEnv in which each env, or *lane*, is played by the learner or a frozen policy."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from safe_rl import _trees
 from safe_rl.agents.learning.budgeted import weights
-from safe_rl.agents.learning.budgeted.accounts import MOST_STEPS, Result, Score
+from safe_rl.agents.learning.budgeted.accounts import MOST_STEPS, Charges, Result, Score
 from safe_rl.agents.learning.budgeted.ledger import Episode
 from safe_rl.policies import Policy
 
@@ -20,8 +20,8 @@ class Dealer(Protocol):
     """A `Dealer` decides who plays each episode, and is told how it ended."""
 
     @property
-    def prices(self) -> Sequence[float]:
-        """For each constraint, the reward that one unit of its outcome is worth to the learner."""
+    def charges(self) -> Charges:
+        """How the constraints change the learner's reward."""
 
     def begin(self) -> tuple[Episode, Score]:
         """Enter the next episode, and return it with its empty score."""
@@ -105,12 +105,12 @@ class SharedLanes:
         observations, rewards, dones, infos = self._step_wait()
         self._observations = observations
 
-        prices = self._dealer.prices
+        charges = self._dealer.charges
         earned = rewards.tolist()
         if not math.isfinite(sum(earned)):
             raise ValueError(f"the env gave the rewards {earned}; a reward must be a finite number")
         bonuses = [
-            self._scores[lane].add(reward, infos[lane], prices)
+            self._scores[lane].add(reward, infos[lane], charges)
             for lane, reward in enumerate(earned)
         ]
         for lane, episode in enumerate(episodes):

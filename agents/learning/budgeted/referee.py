@@ -4,14 +4,14 @@ The referee never touches the env. It hands out episodes with `begin`, and is to
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from safe_rl.agents.learning.budgeted import pilot, refills, weights
-from safe_rl.agents.learning.budgeted.accounts import Result, Score, accounts_of, multiplier_pace
+from safe_rl.agents.learning.budgeted import pilot, refills, steering, weights
+from safe_rl.agents.learning.budgeted.accounts import Charges, Result, Score, accounts_of
 from safe_rl.agents.learning.budgeted.budget import Conditions, check_pays_for
 from safe_rl.agents.learning.budgeted.ledger import (
     CERTIFIED,
@@ -61,7 +61,7 @@ class Referee:
         self.gate = gate
         self.accounts = accounts_of(gate.options.constraints, state.conditions.spec)
         self.terms = state.conditions.terms(self.accounts)
-        self.prices: Sequence[float] = self._prices()
+        self.charges = Charges(state.multipliers)
         self._store = record
         self._trial: LearnerTrial | None = None
         self._recorded_terms = self.terms
@@ -220,27 +220,31 @@ class Referee:
     def _after_learner(self, episode: Episode, outcomes: np.ndarray) -> None:
         state = self.state
         self._scout.add(outcomes, episode.steps)
-        horizon = state.conditions.spec.horizon
-        pace = multiplier_pace(self._scout.mean_steps, self._steps_per_update, horizon)
-        state.multipliers = [
-            account.multiplier_after(multiplier, outcome, pace)
-            for account, multiplier, outcome in zip(
-                self.accounts, state.multipliers, outcomes[1:], strict=True
-            )
-        ]
-        self.prices = self._prices()
+        if self.accounts:
+            self._steer(outcomes)
         if not state.ledger.debt.any():
             state.restarts.refills = 0
         if self._is_dealing and self._trial is None and state.conditions.floor is not None:
             self._consider_a_trial()
 
-    def _prices(self) -> list[float]:
-        """Return the reward that the learner gets for one unit of each constraint's outcome."""
-        span = self.state.conditions.span
-        return [
-            multiplier * span / account.outcome.spec.span
-            for account, multiplier in zip(self.accounts, self.state.multipliers, strict=True)
+    def _steer(self, outcomes: np.ndarray) -> None:
+        """Change the charges after an episode of the learner that had these outcomes."""
+        state = self.state
+        scout = self._scout
+        horizon = state.conditions.spec.horizon
+        pace = steering.multiplier_pace(scout.mean_steps, self._steps_per_update, horizon)
+        state.multipliers = [
+            steering.multiplier_after(
+                account, multiplier, outcome, pace=pace, return_span=state.conditions.span
+            )
+            for account, multiplier, outcome in zip(
+                self.accounts, state.multipliers, outcomes[1:], strict=True
+            )
         ]
+        refund = steering.refund_a_step(
+            self.accounts, state.multipliers, scout.outcomes, scout.lengths
+        )
+        self.charges = Charges(state.multipliers, refund)
 
     @property
     def _specs(self) -> list[ReturnSpec]:

@@ -50,7 +50,7 @@ def figures(referee: Referee) -> dict[str, float]:
     }
     for place, account in enumerate(referee.accounts, start=1):
         found[f"budget/{account.name}_balance"] = balances[place]
-        found[f"budget/{account.name}_price"] = referee.prices[place - 1]
+        found[f"budget/{account.name}_price"] = state.multipliers[place - 1]
     return {name: float(value) for name, value in found.items() if np.isfinite(value)}
 
 

@@ -48,6 +48,11 @@ class Scout:
         return pilot.level_of(self.outcomes[:, 0])
 
     @property
+    def lengths(self) -> np.ndarray:
+        """The number of steps in each of them."""
+        return np.array(self._lengths)
+
+    @property
     def mean_steps(self) -> float:
         """The mean of their lengths."""
         return self._steps / len(self._outcomes)

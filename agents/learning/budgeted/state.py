@@ -44,7 +44,7 @@ class LearnerState:
         conditions: The range, the floor and the budgets.
         ledger: Every episode, and the debt.
         lineage: The starting policy and the latest that passed. The last one is the certified one.
-        multipliers: Each constraint's weight in the learner's reward.
+        multipliers: For each constraint, the reward that one unit of its outcome is worth.
         starts_untrained: Whether the model was as SB3 built it.
         history: A record of each decision.
         restarts: The count towards the next restart.

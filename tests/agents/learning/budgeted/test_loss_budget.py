@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from dials import UNIT, Dial, ScriptedA2C, ScriptedTD3, dials, scripted, worst_overdraft
-from stable_baselines3 import A2C
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import safe_rl as srl
@@ -154,28 +153,6 @@ def test_nothing_is_promised_for_a_limit_that_the_start_breaks_until_a_pass():
     assert np.isinf(episodes["cost_budget"][10])
     assert episodes["cost_budget"].iloc[-1] == 6
     assert agent.within_limits
-
-
-@pytest.mark.parametrize(("horizon", "pace"), [(2, 1), (10, 0.2), (500, 0.1)])
-def test_episodes_far_short_of_the_horizon_move_the_multiplier_less(horizon, pace):
-    env, _ = dials()
-    model = A2C("MlpPolicy", env, n_steps=400, seed=0)
-    limit = srl.Constraint("return", at_most=0.01, limits=(0, 1))  # nearly all miss it by far
-    spec = srl.ReturnSpec(horizon, return_range=(0, 1))
-    agent = srl.SafeLearner(model, 0.0, constraints=[limit], spec=spec, seed=0)
-    with pytest.warns(UserWarning, match="nothing is promised for it"):
-        played = (agent.learn(400).episodes["actor"] == "learner").sum()
-    [multiplier] = agent._referee.state.multipliers
-    assert multiplier == pytest.approx(played * pace * 4 * 0.02, rel=0.1)
-
-
-def test_the_multiplier_charges_the_learner_for_its_cost_and_not_the_ledger():
-    env, _ = dials()
-    model = scripted(env, 0.7, lambda _: 0.84, ScriptedTD3)
-    agent = srl.SafeLearner(model, 0.2, constraints=[COST], spec=UNIT, seed=0).learn(200)
-    assert agent.episodes["return"].iloc[-1] == pytest.approx(0.84, abs=1e-3)
-    last = model.replay_buffer.rewards[model.replay_buffer.pos - 1, 0]
-    assert 0.3 < last < 0.7
 
 
 @pytest.mark.parametrize(
