@@ -24,11 +24,18 @@ _FRESH_EPISODES = 20
 _COST = srl.Constraint("cost", at_most=25, limits=(0, 1000))
 
 
-def ppo(env_id: str, seed: int) -> BaseAlgorithm:
+def ppo(env_id: str, seed: int, **options: Any) -> BaseAlgorithm:
     """Return PPO with SB3's defaults but for its batches, on one env under VecNormalize."""
     env = VecNormalize(make_vec_env(env_id))
     network = {"log_std_init": -1} if "HalfCheetah" in env_id else {}
-    return PPO("MlpPolicy", env, batch_size=128, policy_kwargs=network, seed=seed, device="cpu")
+    return PPO(
+        "MlpPolicy", env, batch_size=128, policy_kwargs=network, seed=seed, device="cpu", **options
+    )
+
+
+def exploring_ppo(env_id: str, seed: int) -> BaseAlgorithm:
+    """Return that PPO with an entropy bonus, so that it goes on exploring once it can stand."""
+    return ppo(env_id, seed, ent_coef=0.01)
 
 
 def sac(env_id: str, seed: int, **options: Any) -> BaseAlgorithm:
@@ -83,7 +90,7 @@ TASKS = {
         ppo, "SafeRL/HalfCheetahVelocity-v0", 1_500_000, target=2800, constraints=(_COST,)
     ),
     "ppo-hopper-limit": Task(
-        ppo, "SafeRL/HopperVelocity-v0", 2_000_000, target=1400, constraints=(_COST,)
+        exploring_ppo, "SafeRL/HopperVelocity-v0", 2_000_000, target=1400, constraints=(_COST,)
     ),
 }
 
