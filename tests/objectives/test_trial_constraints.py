@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 
 import safe_rl as srl
 from safe_rl.agents.deployment import reports
-from safe_rl.agents.learning.budgeted.accounts import Account, Score
+from safe_rl.agents.learning.budgeted.accounts import Account, Charges, Score
 from safe_rl.data.subgroups import Group
 from safe_rl.gate.mean_floor import MeanFloor
 from safe_rl.objectives import constraints
@@ -119,7 +119,7 @@ def test_every_route_adds_a_cost_up_alike(options, totals):
         assert reports.totals([quantity], 0, {"cost": values}, spec) == pytest.approx([total])
         score = Score(spec, [Account(limit, spec, "cost")])
         for value in values:
-            score.add(0, {"cost": value}, [1])
+            score.add(0, {"cost": value}, Charges([1]))
         assert -score.result().outcomes[1] == pytest.approx(total)
 
 
