@@ -36,6 +36,12 @@ def _axes(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
+def _label_counts(axes: Axes) -> None:
+    """Label the x axis with whole numbers, few enough that millions do not overlap."""
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.locator_params(axis="x", nbins=6, integer=True)
+
+
 def save(figure: Figure, path: archive.PathLike) -> None:
     """Write a figure atomically, in the format of the path's suffix."""
     with archive.atomic(path) as scratch:
@@ -46,7 +52,7 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
     """Plot the mean return of each iteration of `agent.history`, with the floor and verdicts."""
     figure, axes = _axes("Steps", "Mean return of the iteration")
     axes.set_title(title, parse_math=False)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _label_counts(axes)
     steps = [iteration.timesteps for iteration in history]
     axes.plot(steps, [iteration.mean_return for iteration in history], color=BLUE)
     for verdict, marker, colour in (
@@ -75,7 +81,7 @@ def learning_curve(history: Sequence[Any], title: str = "") -> Figure:
 def live_curve(points: Sequence[Any]) -> Figure:
     """Plot the iterations of a deployment's agent, with the floor and what changed the policy."""
     figure, axes = _axes("Episodes", "Mean return of the iteration")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _label_counts(axes)
     episodes = [point.episodes for point in points]
     axes.plot(episodes, [point.mean_return for point in points], ".-", color=BLUE, label="return")
     if points[0].floor is not None:
@@ -109,7 +115,7 @@ def budget_curve(episodes: "pd.DataFrame", title: str = "") -> Figure:
     balances.plot(steps, episodes["balance"], color=RED, label="balance")
     balances.axhline(0, color="black", linewidth=0.5)
     balances.set(xlabel="Steps", ylabel="Balance")
-    balances.xaxis.set_major_formatter("{x:,.0f}")
+    _label_counts(balances)
     for axes in (returns, balances):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
