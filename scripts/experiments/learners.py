@@ -21,7 +21,8 @@ from experiments.trials import Study
 from safe_rl.report import plots
 
 _FRESH_EPISODES = 20
-_COST = srl.Constraint("cost", at_most=25, limits=(0, 1000))
+_COST_LIMIT = 25
+_COST = srl.Constraint("cost", at_most=_COST_LIMIT, limits=(0, 1000))
 
 
 def ppo(env_id: str, seed: int, **options: Any) -> BaseAlgorithm:
@@ -118,10 +119,22 @@ def worst_stretch(shortfalls: np.ndarray) -> np.ndarray:
     return totals - np.minimum.accumulate(np.append(0, totals[:-1]))
 
 
-def most_of_budget_used(episodes: pd.DataFrame) -> float:
+def largest_share(shortfalls: pd.Series, budgets: pd.Series, actors: pd.Series) -> float:
     """Return the largest share of its budget that a stretch ending uncertified fell short by."""
-    stretches = worst_stretch((episodes["floor"] - episodes["return"]).to_numpy())
-    return float((stretches / episodes["budget"])[episodes["actor"] != "certified"].max())
+    stretches = worst_stretch(shortfalls.to_numpy())
+    return float((stretches / budgets)[actors != "certified"].max())
+
+
+def most_of_budget_used(episodes: pd.DataFrame) -> float:
+    """Return that share for the return's budget."""
+    shortfalls = episodes["floor"] - episodes["return"]
+    return largest_share(shortfalls, episodes["budget"], episodes["actor"])
+
+
+def most_of_cost_budget_used(episodes: pd.DataFrame) -> float:
+    """Return that share for the cost's budget."""
+    excesses = episodes["cost"] - _COST_LIMIT
+    return largest_share(excesses, episodes["cost_budget"], episodes["actor"])
 
 
 def guarded(name: str, seed: int, steps: int) -> dict[str, Any]:
@@ -177,6 +190,9 @@ def measure(name: str, study: Study) -> bool:
         "Worst stretch": f"{used:.0%}",
     }
     if task.constraints:
+        cost_used = max(map(most_of_cost_budget_used, tables))
+        used = max(used, cost_used)
+        row["Worst stretch of cost"] = f"{cost_used:.0%}"
         row["Cost"] = f"{np.median([run['cost'] for run in runs]):.1f}"
         row["Cost in training"] = f"{np.median([table['cost'].mean() for table in tables]):.1f}"
     is_met = used <= 1 and (study.quick or np.median(values) >= task.target)
