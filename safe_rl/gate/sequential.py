@@ -58,7 +58,8 @@ class OnPolicyTest:
     Attributes:
         spec: The spec that was fixed before the first episode.
         delta: The δ that the gate has spent on this test.
-        max_episodes: The most episodes that the candidate may run.
+        max_episodes: The episodes after which the test is settled. Only the betting bounds move
+            on any later ones, and they stay valid.
         paired: Whether the policies run from the same seeds. Otherwise they share live traffic.
         tracks: The evidence on each constraint, the return's first. An index into them is called
             a place.
@@ -377,6 +378,6 @@ class OnPolicyTest:
 
     @property
     def _method_name(self) -> str:
-        if self.final_bound is not None and self.episodes == self.max_episodes:
+        if self.final_bound is not None and self.episodes >= self.max_episodes:
             return f"{BETTING.name} and {self.final_bound.name}"
         return BETTING.name

@@ -5,7 +5,7 @@ wrong forecast can waste a test, but cannot make a pass false.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,9 @@ _FORECAST_ROOM = 1.3
 # A call with less than this share of the steps so far is taken for one of many, so a test may run
 # on into the next.
 _ONE_OF_MANY_CALLS = 0.25
+# The learner's latest episodes can miss a rare cost, so a test may run on to this many times its
+# planned size for the sake of a constraint.
+_MOST_OVERRUN = 2
 _SIZE_GRID = 1.15  # the factor between the sizes of a test that are tried in a forecast
 
 
@@ -83,10 +86,17 @@ class TrialForecast:
 
 @dataclass(frozen=True)
 class TrialPlan:
-    """The floor that a test must certify, and the most episodes that it may run."""
+    """What a test must show, and how long it may take.
+
+    Attributes:
+        floor: The floor that it must certify.
+        episodes: The most episodes that it may run for that.
+        spare_episodes: How many more it may run if only a constraint is left to show.
+    """
 
     floor: float
     episodes: int
+    spare_episodes: int = 0
 
 
 def plan_trial(
@@ -125,12 +135,15 @@ def plan_trial(
         return None
     # Half of what is left stays for later tests, and no test is long beside the run so far.
     most = min(ration / 2, max(clock.now / length / 2, LEAST_EPISODES))
+    available = ration
     if clock.end - clock.start > _ONE_OF_MANY_CALLS * clock.end:
         most = min(most, until_end)
+        available = min(available, until_end)
     plan = _highest_floor(forecast, floors, aim, most)
     if plan is None or max(gain, plan.floor - floors[0]) < least_gain:
         return None
-    return plan
+    longest = int(min(_MOST_OVERRUN * plan.episodes, available))
+    return replace(plan, spare_episodes=longest - plan.episodes)
 
 
 def _highest_floor(

@@ -48,6 +48,7 @@ class LearnerTrial:
         self.plan = plan
         self.learner_level = learner_level
         self.begun = 0
+        self._allowed = plan.episodes
         self._level_to_match = level_to_match
         self._gate = gate.at(Floor(value=plan.floor), spec)
         self._test = OnPolicyTest.start(
@@ -65,7 +66,7 @@ class LearnerTrial:
     @property
     def wants_episodes(self) -> bool:
         """Whether it may begin another episode."""
-        return self.begun < self.plan.episodes
+        return self.begun < self._allowed
 
     @property
     def returns(self) -> Tally:
@@ -83,11 +84,14 @@ class LearnerTrial:
         self._outcomes.append(outcomes)
         self._turns.append(turn)
         count = len(self._outcomes)
-        if count < min(_GROWTH * self._test.episodes, self.plan.episodes):
+        if count < min(_GROWTH * self._test.episodes, self._allowed):
             return None
         self._look()
         if self._is_hopeless():
             return self._conclude(cancelled=True)
+        if count >= self.plan.episodes and self._spare_episodes_may_settle_it():
+            self._allowed = self.plan.episodes + self.plan.spare_episodes
+            return None
         is_refuted = any(track.is_refuted for track in self._test.tracks)
         if not self._test.is_settled or (count < LEAST_EPISODES and not is_refuted):
             return None
@@ -112,6 +116,20 @@ class LearnerTrial:
             for place, quantity in enumerate(self._test.quantities)
         ]
         return {CANDIDATE: np.column_stack(columns)}
+
+    def _spare_episodes_may_settle_it(self) -> bool:
+        """Return whether only constraints are left to show, and the spare episodes should do it.
+
+        Going on costs no δ. The betting bounds hold after any number of episodes, and the bound
+        for a fixed size is used only at the planned one.
+        """
+        test = self._test
+        growth = (self.plan.episodes + self.plan.spare_episodes) / test.episodes
+        lower, _ = test.limits()
+        open_tracks = [track for track in test.tracks if not track.is_cleared]
+        if growth <= 1 or lower < self.plan.floor or not open_tracks:
+            return False
+        return all(track.forecast(growth, test.delta_each).is_cleared for track in open_tracks)
 
     def _is_hopeless(self) -> bool:
         """Return whether some mean is so far short that more episodes would be wasted."""
