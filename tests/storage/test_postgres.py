@@ -64,7 +64,10 @@ def test_the_commands_take_a_url_and_write_no_password(postgres, cli, tmp_path):
         cli("rollback", url),
         cli("deploy", "--incumbent", url, *flags, "--record", url, "--report", "deploy.html"),
         cli("status", url, "--json", "--report", "status.html"),
-        cli("collect", "--env", GRID, "--policy", url, "--episodes", 99, "-o", "log.zip"),
+        cli(
+            *("collect", "--env", GRID, "--policy", url),
+            *("--episodes", 99, "--seed", 0, "-o", "log.zip"),
+        ),
         cli(
             *("evaluate", "log.zip", "--policy", url, "--rho-minus", -9),
             *("--record", postgres.new_url(), "--report", "evaluate.html"),
