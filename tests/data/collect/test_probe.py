@@ -255,7 +255,8 @@ def test_an_agent_and_a_command_are_refused_too(cli, tmp_path):
     gym.register("OwnCursor-v0", OwnCursor)
     for command in (
         ["collect", "--episodes", 20, "-o", tmp_path / "log.zip"],
-        ["train", "--n-episodes", 20, "-f", tmp_path],
+        # Several copies would run in step, which another check refuses even without the probe.
+        ["train", "--n-episodes", 20, "-f", tmp_path, "-params", "n_envs:1"],
     ):
         code, _, error = cli(*command, "--env", "OwnCursor-v0")
         assert (code, "--no-probe" in error) == (2, True)
