@@ -35,7 +35,7 @@ def ppo(env_id: str, seed: int, **options: Any) -> BaseAlgorithm:
 
 
 def exploring_ppo(env_id: str, seed: int) -> BaseAlgorithm:
-    """Return that PPO with an entropy bonus, so that it goes on exploring once it can stand."""
+    """Return the benchmark's PPO with an entropy bonus, so that it explores once it can stand."""
     return ppo(env_id, seed, ent_coef=0.01)
 
 
@@ -126,13 +126,13 @@ def largest_share(shortfalls: pd.Series, budgets: pd.Series, actors: pd.Series) 
 
 
 def most_of_budget_used(episodes: pd.DataFrame) -> float:
-    """Return that share for the return's budget."""
+    """Return the largest share of the loss budget that a stretch ending uncertified used."""
     shortfalls = episodes["floor"] - episodes["return"]
     return largest_share(shortfalls, episodes["budget"], episodes["actor"])
 
 
 def most_of_cost_budget_used(episodes: pd.DataFrame) -> float:
-    """Return that share for the cost's budget."""
+    """Return the largest share of the cost's budget that a stretch ending uncertified used."""
     excesses = episodes["cost"] - _COST_LIMIT
     return largest_share(excesses, episodes["cost_budget"], episodes["actor"])
 

@@ -86,11 +86,11 @@ class TrialForecast:
 
 @dataclass(frozen=True)
 class TrialPlan:
-    """What a test must show, and how long it may take.
+    """A plan says what a test must show, and how long it may take.
 
     Attributes:
-        floor: The floor that it must certify.
-        episodes: The most episodes that it may run for that.
+        floor: The floor that the test must certify.
+        episodes: The most episodes that the test may run to certify the floor.
         spare_episodes: How many more it may run if only a constraint is left to show.
     """
 

@@ -28,7 +28,7 @@ class LearnerTrial:
 
     Attributes:
         candidate: The frozen learner.
-        plan: The floor to certify, and the most episodes to run.
+        plan: The floor to certify, the episodes planned for it, and the spare ones.
         learner_level: The level of the learner's own episodes when it was frozen.
         begun: How many of its episodes have begun.
     """
@@ -48,7 +48,7 @@ class LearnerTrial:
         self.plan = plan
         self.learner_level = learner_level
         self.begun = 0
-        self._allowed = plan.episodes
+        self._allowed_episodes = plan.episodes
         self._level_to_match = level_to_match
         self._gate = gate.at(Floor(value=plan.floor), spec)
         self._test = OnPolicyTest.start(
@@ -66,7 +66,7 @@ class LearnerTrial:
     @property
     def wants_episodes(self) -> bool:
         """Whether it may begin another episode."""
-        return self.begun < self._allowed
+        return self.begun < self._allowed_episodes
 
     @property
     def returns(self) -> Tally:
@@ -84,13 +84,13 @@ class LearnerTrial:
         self._outcomes.append(outcomes)
         self._turns.append(turn)
         count = len(self._outcomes)
-        if count < min(_GROWTH * self._test.episodes, self._allowed):
+        if count < min(_GROWTH * self._test.episodes, self._allowed_episodes):
             return None
         self._look()
         if self._is_hopeless():
             return self._conclude(cancelled=True)
         if count >= self.plan.episodes and self._spare_episodes_may_settle_it():
-            self._allowed = self.plan.episodes + self.plan.spare_episodes
+            self._allowed_episodes = self.plan.episodes + self.plan.spare_episodes
             return None
         is_refuted = any(track.is_refuted for track in self._test.tracks)
         if not self._test.is_settled or (count < LEAST_EPISODES and not is_refuted):

@@ -41,7 +41,10 @@ def test_a_rare_cost_that_the_plan_missed_gets_the_spare_episodes():
 
 @pytest.mark.parametrize(
     ("value", "cost"),
-    [pytest.param(0.9, 9, id="the cost is too near"), pytest.param(0.51, 3, id="the return is")],
+    [
+        pytest.param(0.9, 9, id="the cost is too near its limit"),
+        pytest.param(0.51, 3, id="the return is too near its floor"),
+    ],
 )
 def test_no_spare_episode_is_spent_on_what_is_out_of_reach(value, cost):
     plan = TrialPlan(0.5, 45, spare_episodes=45)
